@@ -1,0 +1,1 @@
+"""The JAX inference stack for quantized models."""

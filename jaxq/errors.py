@@ -1,0 +1,9 @@
+"""The error and the warning that are addressed to jaxq's users."""
+
+
+class JaxqError(ValueError):
+    """A mistake that the user can put right. Its one line names the value and the remedy."""
+
+
+class JaxqWarning(UserWarning):
+    """The work goes on, but not quite as it was asked for."""

@@ -1,0 +1,54 @@
+"""The definition of the packed matmul, and the path on devices that have no kernel."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxq.kernels.matmul import Activations
+from jaxq.kernels.packed import NEUTRAL, Layout, PackedWeight
+
+# A vocabulary's matrix is many layers' worth of weights, so large ones are unpacked a block at a time.
+_BLOCK_WEIGHTS = 2**26
+
+
+def objection(weight: PackedWeight, activations: Activations | None) -> str | None:
+    return None
+
+
+def layout(weight: PackedWeight) -> Layout:
+    return NEUTRAL
+
+
+def matmul(x: jax.Array, weight: PackedWeight, activations: Activations | None) -> jax.Array:
+    if activations in ("int8", "fp8"):
+        levels, scales = round_tokens(x, activations)
+        x = (levels.astype(jnp.float32) * scales).astype(x.dtype)
+    # Without the barrier XLA may unpack every layer's weights before it needs the first.
+    x, weight = jax.lax.optimization_barrier((x, weight))
+    rows, columns = weight.shape
+    blocks = -(-rows * columns // _BLOCK_WEIGHTS)
+    if blocks == 1:
+        return dense_matmul(x, weight.unpack(x.dtype))
+    block_rows = -(-rows // blocks)
+    indices = jnp.minimum(jnp.arange(blocks * block_rows), rows - 1).reshape(blocks, block_rows)
+    products = jax.lax.map(lambda block: dense_matmul(x, weight.take(block).unpack(x.dtype)), indices)
+    return products.swapaxes(0, 1).reshape(len(x), blocks * block_rows)[:, :rows]
+
+
+def dense_matmul(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """`[..., in]` by `[out, in]`, summed in float32. `x @ weight.T` would copy the weight on the CPU."""
+    precision = "highest" if x.dtype == jnp.float32 else None
+    product = jnp.einsum(
+        "...i,oi->...o", x, weight.astype(x.dtype), precision=precision, preferred_element_type=jnp.float32
+    )
+    return product.astype(x.dtype)
+
+
+def round_tokens(x: jax.Array, activations: Activations) -> tuple[jax.Array, jax.Array]:
+    """`x` as int8 or e4m3fn levels, and float32 scales `[tokens, 1]`."""
+    x = x.astype(jnp.float32)
+    largest = 127.0 if activations == "int8" else float(jnp.finfo(jnp.float8_e4m3fn).max)
+    scales = jnp.abs(x).max(-1, keepdims=True) / largest
+    levels = jnp.clip(x / jnp.where(scales == 0, 1, scales), -largest, largest)
+    if activations == "int8":
+        return jnp.round(levels).astype(jnp.int8), scales
+    return levels.astype(jnp.float8_e4m3fn), scales

@@ -1,0 +1,1 @@
+"""Flax NNX modules, one architecture a file. They know no format, kernel or device."""

@@ -1,0 +1,47 @@
+"""A module's parameters under their checkpoint names."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxq.kernels.packed import PackedWeight
+
+
+class Codes(nnx.Variable):
+    """The integer arrays of a packed weight. Its float arrays are `nnx.Param`s, and so take gradients."""
+
+
+def described(*shape: int) -> Any:
+    """A parameter that has a shape and no memory yet."""
+    return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32))
+
+
+def value_of(parameter: Any) -> Any:
+    """The array, the packed weight or the description that a parameter holds."""
+    return jax.tree.map(lambda v: v.get_value(), parameter, is_leaf=lambda v: isinstance(v, nnx.Variable))
+
+
+def named_parameters(module: nnx.Module) -> dict[str, Any]:
+    return {name: value_of(getattr(owner, field)) for name, owner, field in parameter_slots(module)}
+
+
+def assign(module: nnx.Module, values: Mapping[str, Any]) -> None:
+    """Gives the named parameters their values: arrays, packed weights, or descriptions of either."""
+    slots = {name: (owner, field) for name, owner, field in parameter_slots(module)}
+    for name, value in values.items():
+        setattr(*slots[name], nnx.data(jax.tree.map(_variable, value)))
+
+
+def parameter_slots(module: nnx.Module) -> Iterator[tuple[str, nnx.Module, str]]:
+    """Each parameter's name, the module that owns it, and its attribute there."""
+    for path, owner in nnx.iter_modules(module):
+        for field, held in vars(owner).items():
+            if isinstance(held, nnx.Param | PackedWeight):
+                yield ".".join(map(str, (*path, field))), owner, field
+
+
+def _variable(leaf: Any) -> nnx.Variable:
+    return nnx.Param(leaf) if jnp.issubdtype(leaf.dtype, jnp.floating) else Codes(leaf)

@@ -1,0 +1,40 @@
+import os
+from pathlib import Path
+
+# Read when JAX is imported. They let libtpu compile without a TPU, and keep it off the metadata server.
+os.environ.update(
+    TPU_SKIP_MDS_QUERY="1",
+    TPU_ACCELERATOR_TYPE="v5litepod-4",
+    TPU_WORKER_HOSTNAMES="localhost",
+    TPU_WORKER_ID="0",
+    TPU_LOG_DIR="disabled",
+    ENABLE_RUNTIME_UPTIME_TELEMETRY="0",
+    ALLOW_MULTIPLE_LIBTPU_LOAD="1",
+    JAX_PLATFORMS="cpu",
+    JAX_NUM_CPU_DEVICES="2",
+)
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Other people's manifests and texts, which lie beside the checkout."""
+    folder = Path(__file__).parents[2] / "shared"
+    if not folder.is_dir():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{folder} is absent")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def one_bit_tiny():
+    return Path(__file__).parent / "data" / "one-bit-tiny"
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """The folder of SmolLM2-135M-Instruct, with its real weights."""
+    from huggingface_hub import snapshot_download
+
+    files = ["*.json", "model.safetensors"]
+    return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files))
