@@ -1,7 +1,8 @@
 """The packed weight and the operations on it. The names below are public; the submodules are not."""
 
+from jaxq.kernels.attention import attention
 from jaxq.kernels.matmul import matmul_implementation, quantized_matmul
 from jaxq.kernels.packed import PackedWeight
 from jaxq.kernels.packing import pack
 
-__all__ = ["PackedWeight", "matmul_implementation", "pack", "quantized_matmul"]
+__all__ = ["PackedWeight", "attention", "matmul_implementation", "pack", "quantized_matmul"]
