@@ -66,6 +66,12 @@ class Attention(nnx.Module):
         return attention(q, k, v, precision=self.precision, **options)
 
 
+def packable_layers(module: nnx.Module) -> list[str]:
+    """The names of the layers whose `weight` may be packed."""
+    layers = nnx.iter_modules(module)
+    return [".".join(map(str, path)) for path, layer in layers if isinstance(layer, Linear | Embedding)]
+
+
 def _project(x: jax.Array, weight: Any, activations: Activations | None) -> jax.Array:
     if isinstance(weight, jax.Array):
         return dense_matmul(x, weight)

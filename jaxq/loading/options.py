@@ -1,0 +1,69 @@
+"""The arguments of `jaxq.load`, checked."""
+
+import os
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, get_args
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxq.errors import JaxqError
+from jaxq.kernels import dispatch
+from jaxq.kernels.attention import Precision
+from jaxq.kernels.matmul import Activations
+from jaxq.quantize.recipes import Recipe, read_recipe
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions:
+    recipe: Recipe | None = None
+    dtype: str | None = None
+    attention: Precision = "float"
+    attention_scales: Path | None = None
+    kv_cache: str = "float"
+    context: int | None = None
+
+    @classmethod
+    def parse(
+        cls,
+        quantize: str | os.PathLike[str] | None = None,
+        dtype: DTypeLike | None = None,
+        attention: str | None = None,
+        attention_scales: str | os.PathLike[str] | None = None,
+        kv_cache: str | None = None,
+        context: int | None = None,
+    ) -> "LoadOptions":
+        if context is not None and (not isinstance(context, int) or context < 2):
+            raise JaxqError(f"context is {context!r}: give a number of tokens, at least 2")
+        dtype = dtype if dtype is None or isinstance(dtype, str) else jnp.dtype(dtype).name
+        return cls(
+            recipe=None if quantize is None else read_recipe(quantize),
+            dtype=_choice("dtype", dtype, ("float32", "bfloat16")),
+            attention=_choice("attention", attention, get_args(Precision)) or "float",
+            attention_scales=None if attention_scales is None else Path(attention_scales).expanduser(),
+            kv_cache=_choice("kv_cache", kv_cache, ("float", "int8")) or "float",
+            context=context,
+        )
+
+    @property
+    def compute_dtype(self) -> jnp.dtype:
+        """The type of the hidden states. CPUs have no fast bfloat16 arithmetic."""
+        return jnp.dtype(self.dtype or ("float32" if dispatch.target_device_kind() == "cpu" else "bfloat16"))
+
+    @property
+    def activations(self) -> Activations | None:
+        if self.dtype == "float32":
+            return "float"
+        return self.recipe.activations if self.recipe else None
+
+    @property
+    def cache_dtype(self) -> jnp.dtype:
+        return jnp.dtype("int8" if self.kv_cache == "int8" else self.dtype or "bfloat16")
+
+
+def _choice(name: str, value: str | None, choices: Collection[str]) -> Any:
+    if value is not None and str(value).lower() not in choices:
+        raise JaxqError(f"{name} is {value!r}: choose from {', '.join(choices)}")
+    return value and value.lower()

@@ -1,0 +1,1 @@
+"""Recipes, which say how each layer is rounded."""
