@@ -1,13 +1,26 @@
 """What every format is read into and written from: named tensors that are read one at a time."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxq.errors import JaxqError
+from jaxq.formats.files import brief
 from jaxq.kernels.packed import PackedWeight
 from jaxq.models.decoder_config import DecoderConfig
+
+Tensor = np.ndarray | PackedWeight
+Spec = jax.ShapeDtypeStruct | PackedWeight
+
+# Told how many bytes are done, and how many there are in all.
+Progress = Callable[[int, int], None]
+
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
 
 
 @dataclass(frozen=True)
@@ -18,28 +31,77 @@ class StoredTensor:
     host memory: in the stored type, and if packed in the neutral layout. Errors name `file`.
     """
 
-    spec: jax.ShapeDtypeStruct | PackedWeight
-    read: Callable[[], np.ndarray | PackedWeight]
+    spec: Spec
+    read: Callable[[], Tensor]
     file: str
+
+    @property
+    def nbytes(self) -> int:
+        return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.spec))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Vocabulary:
-    """What turns text into tokens. `tokenizer_json` adds BOS, in its post-processor, if the model wants it."""
+    """What turns text into tokens. The post-processor of `tokenizer_json` adds BOS if the model wants it."""
 
     tokenizer_json: str
     chat_template: str | None = None
     bos_token_id: int | None = None
     eos_token_id: int | None = None
     stop_token_ids: tuple[int, ...] = ()
+    pad_token_id: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
-    """A language model. Tensors have Hugging Face's names and row order, whatever the format."""
+    """A language model. Tensors have Hugging Face's names and row order, whatever the format.
+
+    `about` has what the publisher says of it (`name`, `license`, ...), under GGUF's `general.*` keys.
+    """
 
     format: str
     path: str
     config: DecoderConfig
     vocabulary: Vocabulary | None
     tensors: Mapping[str, StoredTensor]
+    about: Mapping[str, str] = field(default_factory=dict)
+
+
+def check_tensors(
+    expected: Mapping[str, Sequence[int]], tensors: Mapping[str, StoredTensor], path: object
+) -> None:
+    """Raises unless the tensors are the model's, one for one in name and shape."""
+    if missing := [name for name in expected if name not in tensors]:
+        raise JaxqError(f"{path}: missing tensor {_some(missing)}: the weights do not match the config")
+    if unused := [name for name in tensors if name not in expected]:
+        raise JaxqError(
+            f"{tensors[unused[0]].file}: unused tensor {_some(unused)}: the weights do not match the config"
+        )
+    for name, shape in expected.items():
+        if tuple(shape) != tuple(stored := tensors[name].spec.shape):
+            raise JaxqError(
+                f"{tensors[name].file}: tensor {name!r} has shape {list(stored)}, "
+                f"but the config calls for {list(shape)}"
+            )
+
+
+def _some(names: Collection[str]) -> str:
+    return brief(next(iter(names))) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+
+
+def require_finite(tensor: Tensor, file: object, name: str) -> Tensor:
+    """The tensor, unless one of its values or scales is infinite or NaN."""
+    for leaf in jax.tree.leaves(tensor):
+        if jnp.issubdtype(leaf.dtype, jnp.floating) and not _is_finite(leaf):
+            part = "scales" if isinstance(tensor, PackedWeight) else "values"
+            raise JaxqError(f"{file}: corrupt: tensor {brief(name)} has {part} that are not finite")
+    return tensor
+
+
+def _is_finite(array: np.ndarray) -> bool:
+    if array.itemsize != 2:
+        return bool(np.isfinite(array).all())
+    # NumPy is slow on 16-bit floats. As integers, infinity and the NaNs are the largest of each sign.
+    infinity = int(np.array(np.inf, array.dtype).view(np.uint16))
+    positive, negative = (int(array.view(kind).max(initial=0)) for kind in (np.int16, np.uint16))
+    return positive < infinity and negative < 0x8000 + infinity
