@@ -1,0 +1,1 @@
+"""Image models, from prompt to picture."""

@@ -1,0 +1,55 @@
+"""What every pipeline is read into: settings, tokenizers, and tensors named as its module's parameters."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from jaxq.formats.checkpoint import StoredTensor
+from jaxq.formats.files import Fields
+
+STORE_KIND = "image"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PipelineCheckpoint:
+    """`settings` is plain JSON that is enough to build the module. `tokenizers` holds `tokenizer.json` texts.
+
+    Orbax stores the family, the settings and the tokenizers as they are, so their keys never change.
+    """
+
+    family: str
+    format: str
+    path: str
+    settings: Mapping[str, Any]
+    tokenizers: Mapping[str, str]
+    tensors: Mapping[str, StoredTensor]
+
+
+def write_pipeline(
+    checkpoint: PipelineCheckpoint, path: str | os.PathLike[str], *, overwrite: bool = False
+) -> None:
+    from jaxq.formats.orbax_store import Store, write_store
+
+    store = Store(
+        kind=STORE_KIND,
+        description={"family": checkpoint.family, "settings": checkpoint.settings},
+        texts=checkpoint.tokenizers,
+        tensors=checkpoint.tensors,
+    )
+    write_store(path, store, overwrite=overwrite)
+
+
+def open_stored_pipeline(path: Any) -> PipelineCheckpoint:
+    from jaxq.formats.orbax_store import open_store
+
+    store = open_store(path)
+    description = Fields(store.description, str(path))
+    return PipelineCheckpoint(
+        family=description.text("family"),
+        format="orbax",
+        path=str(path),
+        settings=description.child("settings").values,
+        tokenizers=store.texts,
+        tensors=store.tensors,
+    )

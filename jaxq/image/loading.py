@@ -1,0 +1,119 @@
+"""Opening, loading and converting whole pipelines."""
+
+import dataclasses
+import os
+import pkgutil
+import tomllib
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from jaxq.errors import JaxqError
+from jaxq.formats.checkpoint import check_tensors
+from jaxq.formats.files import Fields, brief
+from jaxq.image import weights
+from jaxq.image.checkpoint import PipelineCheckpoint, open_stored_pipeline, write_pipeline
+from jaxq.image.model import ImageModel
+from jaxq.image.pipeline import Pipeline
+from jaxq.loading.options import LoadOptions
+from jaxq.loading.random_weights import PREFIX, named_config, random_tensors
+from jaxq.loading.weights import quantized
+from jaxq.models.parameters import named_parameters
+
+_FAMILIES = {
+    "flux": "jaxq.image.flux:FluxPipeline",
+    "qwen-image": "jaxq.image.qwen_image:QwenImagePipeline",
+    "canter": "jaxq.image.canter.pipeline:CanterPipeline",
+}
+
+
+def is_pipeline(path: Any) -> bool:
+    """Whether `path`, as `formats.locate` gives it, is a published pipeline's folder."""
+    return (path / "model_index.json").exists() or (path / "text_encoder").is_dir()
+
+
+def open_pipeline(path: Any) -> PipelineCheckpoint:
+    """A published folder or an Orbax checkpoint, from its headers alone."""
+    if not is_pipeline(path):
+        return open_stored_pipeline(path)
+    for family in map(_family, _FAMILIES):
+        if family.recognises(path):
+            return family.read(path)
+    name = Fields.of_file(path / "model_index.json").text("_class_name")
+    raise JaxqError(f"{path}: {brief(name)} is not supported; jaxq runs Canter, FLUX.1 and Qwen-Image (Edit)")
+
+
+def random_pipeline(name: str, options: LoadOptions) -> PipelineCheckpoint:
+    """The model of `configs/models/NAME.toml`, whose tensors are made as `options` would round them."""
+    config = named_config(name)
+    family, settings = config["family"], config["settings"]
+    module = _family(family)(settings, {}, options.compute_dtype).module
+    return PipelineCheckpoint(
+        family=family,
+        format="random",
+        path=PREFIX + name,
+        settings=settings,
+        tokenizers={},
+        tensors=random_tensors(module, _protecting(options, family).recipe),
+    )
+
+
+def prepare(checkpoint: PipelineCheckpoint, options: LoadOptions) -> tuple[Pipeline, PipelineCheckpoint]:
+    """The pipeline without memory, and the checkpoint, checked against it, as the recipe rounds it."""
+    if options.kv_cache != "float" or options.context is not None:
+        raise JaxqError(f"{checkpoint.path} is an image model: leave out kv_cache and context")
+    family = _family(checkpoint.family)
+    try:
+        pipeline = family(checkpoint.settings, checkpoint.tokenizers, options.compute_dtype)
+    except JaxqError as error:
+        raise JaxqError(f"{checkpoint.path}: {error}") from None
+    shapes = {name: value.shape for name, value in named_parameters(pipeline.module).items()}
+    check_tensors(shapes, checkpoint.tensors, checkpoint.path)
+    if options.attention_scales:
+        pipeline.use_attention_scales(options.attention_scales)
+    tensors = quantized(pipeline.module, checkpoint.tensors, _protecting(options, checkpoint.family))
+    return pipeline, dataclasses.replace(checkpoint, tensors=tensors)
+
+
+def load(checkpoint: PipelineCheckpoint, options: LoadOptions) -> ImageModel:
+    pipeline, checkpoint = prepare(checkpoint, options)
+    weights.describe(pipeline, checkpoint.tensors, options)
+    weights.fill(pipeline, checkpoint.tensors, options, checkpoint.path)
+    # Pictures get passed around, so they carry names and no paths.
+    loaded_with = {
+        "model": _name(checkpoint.path),
+        "quantize": options.recipe and _name(options.recipe.name),
+        "dtype": options.compute_dtype.name,
+        "attention": options.attention,
+        "attention_scales": options.attention_scales and options.attention_scales.name,
+    }
+    return ImageModel(pipeline, checkpoint, {key: value for key, value in loaded_with.items() if value})
+
+
+def convert(
+    checkpoint: PipelineCheckpoint, out: str | os.PathLike[str], options: LoadOptions, overwrite: bool = False
+) -> None:
+    """Writes the pipeline as Orbax, a tensor at a time."""
+    write_pipeline(prepare(checkpoint, options)[1], out, overwrite=overwrite)
+
+
+def _family(name: str) -> type[Pipeline]:
+    if name not in _FAMILIES:
+        raise JaxqError(f"unknown image model {brief(name)}: upgrade jaxq, which runs {', '.join(_FAMILIES)}")
+    return pkgutil.resolve_name(_FAMILIES[name])
+
+
+def _protecting(options: LoadOptions, family: str) -> LoadOptions:
+    if options.recipe is None:
+        return options
+    text = (resources.files("jaxq") / f"configs/recipes/{family}.toml").read_text(encoding="utf-8")
+    return dataclasses.replace(options, recipe=options.recipe.protecting(tomllib.loads(text)["layers"]))
+
+
+def _name(path: str) -> str:
+    """The last part of a path, or the repository if the path is in the hub's cache."""
+    parts = Path(path).absolute().parts
+    cached = [
+        part.removeprefix("models--").replace("--", "/") for part in parts if part.startswith("models--")
+    ]
+    return (cached or parts)[-1]

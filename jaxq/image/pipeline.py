@@ -1,0 +1,95 @@
+"""What a family of image models provides: how it is read, and how it turns noise into a picture."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import jax
+from flax import nnx
+from jax.typing import DTypeLike
+from PIL import Image
+
+from jaxq.errors import JaxqError
+from jaxq.image.checkpoint import PipelineCheckpoint
+from jaxq.image.request import Defaults, Request
+from jaxq.image.solvers import State
+
+
+class Pipeline(ABC):
+    """Latents are float32 `[batch, channels, h, w]`, and pixels `[batch, height, width, 3]` in [-1, 1]."""
+
+    family: ClassVar[str]
+    """The name in checkpoints, and of the recipe in `configs/recipes/` that spares its sensitive layers."""
+
+    Options: ClassVar[type]
+    """A frozen dataclass of the family's own arguments to `generate`. It raises JaxqError on bad values."""
+
+    text_encoders: ClassVar[tuple[str, ...]]
+    """The attributes of the module that only `encode` uses."""
+
+    denoiser: ClassVar[str]
+    """The attribute of the module whose attention takes the precision that loading chose."""
+
+    kept_in_float32: ClassVar[tuple[str, ...]] = ()
+    """Patterns for the names of dense tensors that never take the type of the arithmetic."""
+
+    size_multiple: ClassVar[int] = 16
+
+    module: Any
+
+    @staticmethod
+    @abstractmethod
+    def recognises(folder: Path) -> bool: ...
+
+    @staticmethod
+    @abstractmethod
+    def read(folder: Path) -> PipelineCheckpoint:
+        """The folder as published, with the tensors that the module uses under the module's names."""
+
+    @abstractmethod
+    def __init__(self, settings: Mapping[str, Any], tokenizers: Mapping[str, str], dtype: DTypeLike) -> None:
+        """Builds `module` without memory. A tokenizer that is absent is a byte tokenizer."""
+
+    @abstractmethod
+    def defaults(self, images: Sequence[Image.Image]) -> Defaults: ...
+
+    @abstractmethod
+    def latent_shape(self, height: int, width: int) -> tuple[int, int, int]: ...
+
+    def check(self, request: Request) -> None:
+        """Raises JaxqError for whatever in the request this model would have to ignore."""
+        if request.images:
+            raise JaxqError(f"{self.family} takes no input pictures: use a Qwen-Image-Edit model")
+
+    @abstractmethod
+    def encode(self, request: Request) -> Any:
+        """Whatever `denoise` needs of the prompts."""
+
+    @abstractmethod
+    def denoise(self, request: Request, encoded: Any, noise: jax.Array) -> Iterator[State]:
+        """The state after each of `request.steps` steps."""
+
+    @abstractmethod
+    def decode(self, request: Request, latent: jax.Array) -> jax.Array:
+        """Pixels, which need not be clipped, for a request of one picture."""
+
+    @property
+    def has_preview(self) -> bool:
+        return False
+
+    def preview(self, estimate: jax.Array) -> jax.Array:
+        """Small, cheap pixels of a clean estimate, if `has_preview`."""
+        raise JaxqError("this model has no latent preview: leave the preview out")
+
+    def use_attention_scales(self, file: Path) -> None:
+        """Called before any weight is read."""
+        raise JaxqError(f"attention scales are for FLUX.1, not {self.family}: leave out {file}")
+
+
+class Components(nnx.Module):
+    """A pipeline's module: its networks, under the names of their folders."""
+
+    def __init__(self, **networks: nnx.Module) -> None:
+        for name, network in networks.items():
+            setattr(self, name, network)

@@ -1,0 +1,43 @@
+"""Prompts as rows of tokens."""
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from jaxq.errors import JaxqError, JaxqWarning
+
+
+def prompt_tokenizer(tokenizer_json: str | None) -> Tokenizer:
+    """A tokenizer that neither pads nor cuts, and reads typed control tokens as text. None gives bytes."""
+    if tokenizer_json is None:
+        alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+        tokenizer = Tokenizer(models.BPE({character: i for i, character in enumerate(alphabet)}, []))
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        return tokenizer
+    try:
+        tokenizer = Tokenizer.from_str(tokenizer_json)
+    except Exception as error:  # The library raises nothing narrower.
+        raise JaxqError(f"a tokenizer.json is damaged ({error}): download it again") from None
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    tokenizer.encode_special_tokens = True
+    return tokenizer
+
+
+def cut(ids: Sequence[int], limit: int, encoder: str) -> list[int]:
+    """The first `limit` tokens, with a warning if there were more."""
+    if len(ids) > limit:
+        message = f"the prompt has {len(ids)} tokens, and {encoder} reads only the first {limit}"
+        warnings.warn(message, JaxqWarning, stacklevel=2)
+    return list(ids[:limit])
+
+
+def padded(rows: Sequence[Sequence[int]], multiple: int, fill: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    """The rows, filled on the right to a multiple so that few shapes are compiled, and their lengths."""
+    lengths = np.array([len(row) for row in rows], np.int32)
+    ids = np.full((len(rows), max(-(-lengths.max() // multiple), 1) * multiple), fill, np.int32)
+    for target, row in zip(ids, rows, strict=True):
+        target[: len(row)] = row
+    return ids, lengths

@@ -1,0 +1,135 @@
+"""One call of `generate`, checked before any work is done."""
+
+import dataclasses
+import math
+import numbers
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from PIL import Image
+
+from jaxq.errors import JaxqError
+
+MAX_SIDE = 4096
+MAX_STEPS = 1000
+MAX_PROMPT_CHARACTERS = 32_000
+SEEDS = 2**32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Defaults:
+    width: int
+    height: int
+    steps: int
+    guidance: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """A picture for each prompt, each with its own seed. `options` is the pipeline's own dataclass."""
+
+    prompts: tuple[str, ...]
+    negative_prompts: tuple[str, ...] | None
+    seeds: tuple[int, ...]
+    width: int
+    height: int
+    steps: int
+    guidance: float
+    images: tuple[Image.Image, ...]
+    options: Any
+
+    def __getitem__(self, part: slice) -> "Request":
+        negatives = self.negative_prompts and self.negative_prompts[part]
+        return dataclasses.replace(
+            self, prompts=self.prompts[part], negative_prompts=negatives, seeds=self.seeds[part]
+        )
+
+    def keys(self, stream: int) -> jax.Array:
+        """A random key for each picture. Stream 0 draws the starting noise; pipelines number the others."""
+        return _keys(np.array(self.seeds, np.uint32), stream)
+
+    def settings(self, index: int) -> dict[str, Any]:
+        """The arguments of `generate` that make picture `index` again."""
+        negative = {"negative_prompt": self.negative_prompts[index]} if self.negative_prompts else {}
+        shared = {name: getattr(self, name) for name in ("width", "height", "steps", "guidance")}
+        own = {"prompt": self.prompts[index], **negative, "seed": self.seeds[index]}
+        return own | shared | dataclasses.asdict(self.options)
+
+
+@jax.jit
+def _keys(seeds: jax.Array, stream: int) -> jax.Array:
+    return jax.vmap(lambda seed: jax.random.fold_in(jax.random.key(seed), stream))(seeds)
+
+
+@jax.jit(static_argnums=1)
+def normal(keys: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Float32 noise `[len(keys), *shape]`. A picture's noise does not depend on its batch."""
+    return jax.vmap(lambda key: jax.random.normal(key, shape, jnp.float32))(keys)
+
+
+def checked_texts(name: str, texts: str | Sequence[str]) -> tuple[str, ...]:
+    listed = tuple(texts) if isinstance(texts, list | tuple) else (texts,)
+    if not listed:
+        raise JaxqError(f"{name} is an empty list: give at least one text")
+    for text in listed:
+        if not isinstance(text, str):
+            raise JaxqError(f"{name} holds {type(text).__name__}: give a string or a list of strings")
+        if len(text) > MAX_PROMPT_CHARACTERS:
+            raise JaxqError(f"{name} has {len(text):,} characters: shorten it to {MAX_PROMPT_CHARACTERS:,}")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise JaxqError(f"{name} is not Unicode text at character {error.start}: use UTF-8") from None
+    return listed
+
+
+def checked_negatives(negatives: str | Sequence[str] | None, count: int) -> tuple[str, ...] | None:
+    if negatives is None:
+        return None
+    listed = checked_texts("negative_prompt", negatives)
+    if len(listed) not in (1, count):
+        raise JaxqError(
+            f"there are {len(listed)} negative prompts for {count} prompts: give one, or one each"
+        )
+    return listed * (count // len(listed))
+
+
+def checked_integer(name: str, value: Any, lowest: int, highest: int) -> int:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Integral)
+        or not lowest <= int(value) <= highest
+    ):
+        raise JaxqError(f"{name} is {value!r}: give a whole number from {lowest} to {highest}")
+    return int(value)
+
+
+def checked_number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+        raise JaxqError(f"{name} is {value!r}: give a finite number")
+    return float(value)
+
+
+def checked_side(name: str, value: Any, multiple: int) -> int:
+    side = checked_integer(name, value, 1, MAX_SIDE)
+    if side % multiple:
+        below = max(side // multiple, 1) * multiple
+        raise JaxqError(f"{name} {side} is not a multiple of {multiple}: use {below} or {below + multiple}")
+    return side
+
+
+def checked_seeds(seed: int | None, count: int) -> tuple[int, ...]:
+    first = secrets.randbelow(SEEDS) if seed is None else checked_integer("seed", seed, 0, SEEDS - 1)
+    return tuple((first + index) % SEEDS for index in range(count))
+
+
+def checked_options(kind: Any, options: Mapping[str, Any]) -> Any:
+    known = [field.name for field in dataclasses.fields(kind)]
+    if unknown := sorted(options.keys() - known):
+        raise JaxqError(f"this model has no option {unknown[0]!r}: its own are {', '.join(known)}")
+    return kind(**options)

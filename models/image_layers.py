@@ -1,0 +1,74 @@
+"""The layers that image models share, beside those of `layers.py`. Pictures are `[batch, h, w, channels]`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxq.models.parameters import described
+
+Rotation = tuple[jax.Array, jax.Array]
+Padding = tuple[int, int]
+
+
+def standardize(x: jax.Array, epsilon: float, axis: int | tuple[int, ...] = -1) -> jax.Array:
+    """Zero mean and unit variance, in float32."""
+    centered = x.astype(jnp.float32) - x.mean(axis, jnp.float32, keepdims=True)
+    return centered * jax.lax.rsqrt(jnp.square(centered).mean(axis, keepdims=True) + epsilon)
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, features: int, epsilon: float) -> None:
+        self.weight = described(features)
+        self.bias = described(features)
+        self.epsilon = epsilon
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return (standardize(x, self.epsilon) * self.weight[...] + self.bias[...]).astype(x.dtype)
+
+
+class Conv(nnx.Module):
+    """A square convolution with a bias, stored as PyTorch does. By default it is padded to keep the size."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        size: int,
+        *,
+        stride: int = 1,
+        padding: Padding | None = None,
+        groups: int = 1,
+    ) -> None:
+        self.weight = described(out_channels, in_channels // groups, size, size)
+        self.bias = described(out_channels)
+        self.stride, self.groups = stride, groups
+        self.padding = padding or (size // 2, size // 2)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y = jax.lax.conv_general_dilated(
+            x,
+            self.weight[...].astype(x.dtype),
+            window_strides=(self.stride, self.stride),
+            padding=(self.padding, self.padding),
+            dimension_numbers=("NHWC", "OIHW", "NHWC"),
+            feature_group_count=self.groups,
+            precision="highest" if x.dtype == jnp.float32 else None,
+        )
+        return y + self.bias[...].astype(y.dtype)
+
+
+def time_angles(times: jax.Array, count: int = 128, divisor: int = 128) -> jax.Array:
+    """`1000 t 10000^(-j / divisor)` for `j < count`, along a new last axis: the phases of time features."""
+    frequencies = (10_000.0 ** (-np.arange(count) / divisor)).astype(np.float32)
+    return 1000 * times.astype(jnp.float32)[..., None] * frequencies
+
+
+def rotate_neighbours(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+    """Turns element `2 i` of `x` `[..., heads, d]` with element `2 i + 1`, by angles `[..., d / 2]`."""
+    wide = x.astype(jnp.float32)
+    cos, sin = (jnp.repeat(part, 2, axis=-1)[..., None, :] for part in (cos, sin))
+    # Shifts keep the head whole. A last axis of two would be padded to 128 lanes on a TPU.
+    is_first = np.arange(x.shape[-1]) % 2 == 0
+    partner = jnp.where(is_first, -jnp.roll(wide, -1, axis=-1), jnp.roll(wide, 1, axis=-1))
+    return (wide * cos + partner * sin).astype(x.dtype)
