@@ -1,22 +1,36 @@
 """Checks the arguments of `jax.nn.dot_product_attention`, and brings them into one form."""
 
+from dataclasses import dataclass, field
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxq.kernels.attention.operands import Inputs
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Inputs:
+    q: jax.Array  # [batch, queries, heads, head_dim]
+    k: jax.Array  # [batch, keys, kv_heads, head_dim]
+    v: jax.Array  # like k
+    keep: jax.Array | None  # bool [batch, keys]: False for padding
+    mask: jax.Array | None  # bool, broadcasts to [batch, heads, queries, keys]; None if `keep` says it all
+    bias: jax.Array | None  # broadcasts likewise
+    scale: float = field(metadata={"static": True})
+    is_causal: bool = field(metadata={"static": True})
 
 
 def checked_inputs(
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
     bias: ArrayLike | None = None,
     mask: ArrayLike | None = None,
-    scale: ArrayLike | None = None,
+    scale: float | None = None,
     is_causal: bool = False,
     key_value_seq_lengths: ArrayLike | None = None,
 ) -> Inputs:
+    q, k, v = map(jnp.asarray, (query, key, value))
     _check_operands(q, k, v)
     (batch, queries, heads, head_dim), keys = q.shape, k.shape[1]
     logits_shape = (batch, heads, queries, keys)
@@ -31,10 +45,8 @@ def checked_inputs(
     if key_value_seq_lengths is not None:
         within = within_lengths("key_value_seq_lengths", key_value_seq_lengths, batch, keys)
         keep = within if keep is None else keep & within
-    scale = jnp.asarray(head_dim**-0.5 if scale is None else scale, jnp.float32)
-    if scale.ndim:
-        raise ValueError(f"scale is {list(scale.shape)}: pass one number")
-    return Inputs(q, k, v, scale, keep, mask, bias, bool(is_causal))
+    scale = head_dim**-0.5 if scale is None else float(scale)
+    return Inputs(q, k, v, keep, mask, bias, scale, bool(is_causal))
 
 
 def within_lengths(name: str, lengths: ArrayLike, batch: int, tokens: int) -> jax.Array:
@@ -63,6 +75,7 @@ def _per_logit(name: str, array: ArrayLike | None, shape: tuple[int, ...]) -> ja
     sizes = (1,) * (4 - array.ndim) + array.shape
     if len(sizes) > 4 or any(size not in (1, full) for size, full in zip(sizes, shape, strict=True)):
         raise ValueError(
-            f"{name} is {list(array.shape)}: it must broadcast to [batch, heads, queries, keys], {list(shape)}"
+            f"{name} is {list(array.shape)}: it must broadcast to [batch, heads, queries, keys], "
+            f"which is {list(shape)}"
         )
     return array.reshape(sizes)

@@ -1,11 +1,23 @@
 """Attention's operands as the back ends take them: head-major, rounded, and with padding cleared."""
 
+import dataclasses
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from jaxq.kernels.attention.inputs import Inputs
 from jaxq.kernels.attention.levels import Precision, to_levels
+from jaxq.kernels.tiles import padded_to_tiles
+
+
+class Tiles(NamedTuple):
+    """The multiples to which a kernel wants its operands padded."""
+
+    queries: int
+    keys: int
+    head_dim: int
 
 
 @jax.tree_util.register_dataclass
@@ -13,7 +25,7 @@ from jaxq.kernels.attention.levels import Precision, to_levels
 class Operands:
     """Query head `h` reads key head `h // (heads // kv_heads)`. The logit of query `i` and key `j` is
 
-        (q[i] . k[j]) * q_scales[i] * k_scales[j] + bias[i, j]
+        (q[i] . k[j]) * scale * q_scales[i] * k_scales[j] + bias[i, j]
 
     where `keep[j]` and `mask[i, j]` hold and, if causal, `j <= i`. A row with no such key gives zeros.
 
@@ -26,30 +38,16 @@ class Operands:
 
     q: jax.Array  # [batch, heads, queries, head_dim]
     k: jax.Array  # [batch, kv_heads, keys, head_dim], zero where not kept
-    v: jax.Array  # [batch, kv_heads, keys, head_dim], zero where not kept
-    q_scales: jax.Array  # float32 [batch, heads, queries, 1], with the softmax's scale
-    k_scales: jax.Array | None  # float32 [batch, kv_heads, 1, keys]; not in float
+    v: jax.Array  # like k
+    q_scales: jax.Array | None  # float32 [batch, heads, queries, 1], not negative; None in float
+    k_scales: jax.Array | None  # float32 [batch, kv_heads, 1, keys], likewise
     v_scales: jax.Array | None  # float32 [batch, kv_heads, 1, head_dim], a factor of the output; only in fp8
     keep: jax.Array | None  # bool [batch, keys]
-    mask: jax.Array | None  # bool, broadcasts to [batch, heads, queries, keys]
-    bias: jax.Array | None  # broadcasts likewise
+    mask: jax.Array | None  # as in `Inputs`; never given to a kernel
+    bias: jax.Array | None  # likewise
+    scale: float = field(metadata={"static": True})  # 1 unless in float
     is_causal: bool = field(metadata={"static": True})
     precision: Precision = field(metadata={"static": True})
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Inputs:
-    """A checked call. `q`, `k` and `v` are `[batch, tokens, heads, head_dim]`; the rest is as in `Operands`."""
-
-    q: jax.Array
-    k: jax.Array
-    v: jax.Array
-    scale: jax.Array
-    keep: jax.Array | None
-    mask: jax.Array | None
-    bias: jax.Array | None
-    is_causal: bool = field(metadata={"static": True})
 
 
 def prepare(inputs: Inputs, precision: Precision) -> Operands:
@@ -57,25 +55,37 @@ def prepare(inputs: Inputs, precision: Precision) -> Operands:
     kept = jnp.ones((1, 1, k.shape[2], 1), bool) if inputs.keep is None else inputs.keep[:, None, :, None]
     if inputs.keep is not None:
         k, v = jnp.where(kept, k, 0), jnp.where(kept, v, 0)
-    q_scales, k_scales, v_scales = jnp.full((*q.shape[:-1], 1), inputs.scale), None, None
+    scale, q_scales, k_scales, v_scales = inputs.scale, None, None, None
     if precision != "float":
         q, k, v = (x.astype(jnp.float32) for x in (q, k, v))
         # The mean adds one constant to each row of logits, which the softmax ignores.
         mean = k.sum(2, keepdims=True) / jnp.maximum(kept.sum(2, keepdims=True), 1)
-        q, q_scales = to_levels(q, precision)
+        q, q_scales = to_levels(q * scale, precision)
         k, k_scales = to_levels(jnp.where(kept, k - mean, 0), precision)
-        q_scales, k_scales = q_scales * inputs.scale, k_scales.swapaxes(2, 3)
+        scale, k_scales = 1.0, k_scales.swapaxes(2, 3)
         v, v_scales = to_levels(v, "fp8", axis=2) if precision == "fp8" else (v.astype(jnp.bfloat16), None)
-    return Operands(
-        q,
-        k,
-        v,
-        q_scales,
-        k_scales,
-        v_scales,
-        inputs.keep,
-        inputs.mask,
-        inputs.bias,
-        inputs.is_causal,
-        precision,
-    )
+    masks = (inputs.keep, inputs.mask, inputs.bias)
+    return Operands(q, k, v, q_scales, k_scales, v_scales, *masks, scale, inputs.is_causal, precision)
+
+
+def padded(operands: Operands, tiles: Tiles) -> Operands:
+    """Whole tiles, with the added keys left out of `keep`."""
+    batch, _, keys, _ = operands.k.shape
+    if operands.keep is None and keys % tiles.keys:
+        operands = dataclasses.replace(operands, keep=jnp.ones((batch, keys), bool))
+    tile_of = {
+        "q": (tiles.queries, tiles.head_dim),
+        "k": (tiles.keys, tiles.head_dim),
+        "v": (tiles.keys, tiles.head_dim),
+        "q_scales": (tiles.queries, 1),
+        "k_scales": (tiles.keys,),
+        "v_scales": (tiles.head_dim,),
+        "keep": (tiles.keys,),
+    }
+    arrays = vars(operands)
+    grown: dict = {
+        name: padded_to_tiles(arrays[name], *tile)
+        for name, tile in tile_of.items()
+        if arrays[name] is not None
+    }
+    return dataclasses.replace(operands, **grown)

@@ -31,9 +31,9 @@ def attend(
         def rows(x: jax.Array) -> jax.Array:
             return x if x.shape[2] == 1 else jax.lax.dynamic_slice_in_dim(x, start, size, axis=2)
 
-        logits = _grouped("bhqd,bhkd->bhqk", product_operand(rows(operands.q)), k) * rows(operands.q_scales)
-        if operands.k_scales is not None:
-            logits *= jnp.repeat(operands.k_scales, heads // k.shape[1], axis=1)
+        logits = _grouped("bhqd,bhkd->bhqk", product_operand(rows(operands.q)), k) * operands.scale
+        if operands.q_scales is not None and operands.k_scales is not None:
+            logits *= rows(operands.q_scales) * jnp.repeat(operands.k_scales, heads // k.shape[1], axis=1)
         if operands.bias is not None:
             logits += rows(operands.bias)
         if operands.keep is not None:

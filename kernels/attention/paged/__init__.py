@@ -1,16 +1,26 @@
-"""Causal attention over a paged cache."""
+"""Causal attention over a paged cache.
+
+Each back end (`reference`, `cpu`, `tpu`, `gpu`) is a module with:
+
+- `objection(q, cache, precision)`: why it cannot take the call, or None. It looks only at shapes and types;
+- `ROW_MULTIPLE`: the multiple to which the rows of `Queries` are padded;
+- `attend(queries, cache)`: floats shaped like `queries.rows`, on one device. Rows of padding, whether of
+  tokens or of sequences, may hold anything.
+"""
+
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 
-from jaxq.kernels.attention.levels import Precision
-from jaxq.kernels.attention.paged.cache import PAGE_SIZE, PagedCache, Sequences
-from jaxq.kernels.attention.reference import product
+from jaxq.kernels import dispatch
+from jaxq.kernels.attention.devices import on_each_device
+from jaxq.kernels.attention.levels import Precision, check_precision
+from jaxq.kernels.attention.paged.cache import HEAD_MULTIPLES, PAGE_SIZE, PagedCache, Sequences
+from jaxq.kernels.attention.paged.queries import prepare
 from jaxq.kernels.dispatch import Implementation
 
-__all__ = ["PAGE_SIZE", "PagedCache", "Sequences", "paged_attention"]
-
-_BLOCK_TOKENS = 128
+__all__ = ["PAGE_SIZE", "PagedCache", "Sequences", "paged_attention", "paged_implementation"]
 
 
 def paged_attention(
@@ -20,35 +30,54 @@ def paged_attention(
     precision: Precision = "float",
     implementation: Implementation | None = None,
 ) -> jax.Array:
-    """`q` `[sequences, tokens, heads, head_dim]` over a cache that already holds this step's tokens."""
-    count, tokens, heads, head_dim = q.shape
-    _, kv_heads, page_size, _ = cache.keys.shape
-    block_pages = -(-_BLOCK_TOKENS // page_size)
-    block = block_pages * page_size
-    rows = q.astype(jnp.float32).reshape(count, tokens, kv_heads, -1, head_dim) * head_dim**-0.5
-    steps = jnp.arange(tokens)
-    ends = jnp.where(steps < sequences.counts[:, None], sequences.starts[:, None] + steps + 1, 0)
+    """`q` `[sequences, tokens, heads, head_dim]` over a cache that already holds this step's tokens.
 
-    def step(index: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        peak, total, mixed = state
-        pages = sequences.page_table.take(index * block_pages + jnp.arange(block_pages), axis=1, mode="clip")
-        positions = index * block + jnp.arange(block)
+    `"int8"` and `"fp8"` round the queries, and the keys of a float cache. Padding tokens give zeros.
+    """
+    if not len(q) == len(sequences.page_table) == len(sequences.starts) == len(sequences.counts):
+        raise ValueError(f"q has {len(q)} sequences, and so must page_table, starts and counts")
+    return _attend(q, cache, sequences, precision, paged_implementation(q, cache, precision, implementation))
 
-        def read(array: jax.Array, scales: jax.Array | None) -> jax.Array:
-            x = array.take(pages, axis=0, mode="clip").astype(jnp.float32)
-            if scales is not None:
-                x *= scales.take(pages, axis=0, mode="clip")[..., None]
-            x = x.swapaxes(1, 2).reshape(count, kv_heads, block, head_dim)
-            return jnp.where((positions < ends.max(1, keepdims=True))[:, None, :, None], x, 0)
 
-        logits = product("sthgd,shkd->sthgk", rows, read(cache.keys, cache.key_scales))
-        logits = jnp.where((positions < ends[..., None])[:, :, None, None], logits, -jnp.inf)
-        new_peak = jnp.maximum(peak, logits.max(-1, keepdims=True))
-        weights, decay = jnp.exp(logits - new_peak), jnp.exp(peak - new_peak)
-        update = product("sthgk,shkd->sthgd", weights, read(cache.values, cache.value_scales))
-        return new_peak, total * decay + weights.sum(-1, keepdims=True), mixed * decay + update
+def paged_implementation(
+    q: jax.Array,
+    cache: PagedCache,
+    precision: Precision = "float",
+    implementation: Implementation | None = None,
+) -> Implementation:
+    """The implementation that `paged_attention` takes for these arrays, or their shapes."""
+    _, kv_heads, _, width = cache.keys.shape
 
-    zeros = jnp.zeros_like(rows[..., :1])
-    state = (zeros + jnp.finfo(jnp.float32).min, zeros, jnp.zeros_like(rows))
-    _, total, mixed = jax.lax.fori_loop(0, -(-ends.max() // block), step, state)
-    return (mixed / jnp.where(total == 0, 1, total)).reshape(count, tokens, heads, head_dim).astype(q.dtype)
+    def objection(name: Implementation) -> str | None:
+        if width % HEAD_MULTIPLES[name]:
+            return f"the cache's heads of {width} were laid out for another device"
+        return dispatch.backend(__name__, name).objection(q, cache, precision)
+
+    check_precision(precision)
+    if q.ndim != 4 or q.shape[2] % kv_heads or q.shape[3] != cache.head_dim:
+        raise ValueError(
+            f"q is {list(q.shape)}, but the cache takes "
+            f"[sequences, tokens, a multiple of {kv_heads} heads, {cache.head_dim}]"
+        )
+    return dispatch.choose("paged_attention", implementation, objection)
+
+
+@partial(jax.jit, static_argnums=(3, 4))
+def _attend(
+    q: jax.Array,
+    cache: PagedCache,
+    sequences: Sequences,
+    precision: Precision,
+    implementation: Implementation,
+) -> jax.Array:
+    backend = dispatch.backend(__name__, implementation)
+
+    def on_device(q: jax.Array, cache: PagedCache, sequences: Sequences) -> jax.Array:
+        count, tokens, _, head_dim = q.shape
+        queries = prepare(q, cache, sequences, precision, backend.ROW_MULTIPLE)
+        rows = backend.attend(queries, cache)[:, :, : tokens * queries.group, :head_dim]
+        mixed = rows.reshape(count, -1, tokens, queries.group, head_dim).swapaxes(1, 2).reshape(q.shape)
+        real = jnp.arange(tokens) < sequences.counts[:, None]
+        return jnp.where(real[..., None, None], mixed, 0).astype(q.dtype)
+
+    return on_each_device(on_device, (q, cache, sequences), ("b.h", cache.dimensions(), "b"), "b.h")

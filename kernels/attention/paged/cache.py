@@ -1,17 +1,25 @@
 """One layer's keys and values, in pages that sequences own."""
 
 import dataclasses
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxq.kernels import dispatch
 from jaxq.kernels.attention.levels import to_levels
+from jaxq.kernels.tiles import padded_to_tiles
 
 # One TPU tile of int8 rows, and one int8 wgmma step on Hopper.
 PAGE_SIZE = 32
+
+# Heads are padded to what each kernel loads at once. Given narrower ones, XLA would store the cache in
+# another order on the TPU and copy it at every call.
+HEAD_MULTIPLES = {"xla": 1, "cpu": 32, "gpu": 64, "tpu": 128}
+
+_TYPES = ("float32", "bfloat16", "float16", "int8")
 
 
 @jax.tree_util.register_dataclass
@@ -27,11 +35,15 @@ class Sequences:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class PagedCache:
-    keys: jax.Array  # [pages, kv_heads, page_size, head_dim]
+    """A key is stored as `(key - key_offset) / key_spread`, and in int8 with one scale a token and head."""
+
+    keys: jax.Array  # [pages, kv_heads, page_size, width], where width is head_dim padded with zeros
     values: jax.Array  # like keys
-    key_scales: jax.Array | None  # float32 [pages, kv_heads, page_size], for int8
+    key_scales: jax.Array | None  # float32 [pages, kv_heads, page_size]; only for int8
     value_scales: jax.Array | None  # likewise
     key_offset: jax.Array | None  # float32 [kv_heads, head_dim]
+    key_spread: jax.Array | None  # likewise; powers of two
+    head_dim: int = field(metadata={"static": True})
 
     @classmethod
     def empty(
@@ -43,30 +55,71 @@ class PagedCache:
         dtype: DTypeLike,
         key_sample: ArrayLike | None = None,
     ) -> Self:
-        shape, rounded = (pages, kv_heads, page_size, head_dim), jnp.dtype(dtype) == jnp.int8
+        """A cache for the target device.
+
+        `key_sample` `[tokens, kv_heads, head_dim]` holds typical keys, rotated to positions all over the
+        context. Keys that are to be rounded to 8 bits need it if some channels are far larger than others.
+        """
+        dtype = jnp.dtype(dtype)
+        if dtype.name not in _TYPES:
+            raise ValueError(f"a cache cannot hold {dtype}: choose from {', '.join(_TYPES)}")
+        width = head_dim + -head_dim % HEAD_MULTIPLES[dispatch.target_implementation()]
+        shape = (pages, kv_heads, page_size, width)
+        offset = spread = None
+        if key_sample is not None:
+            sample = jnp.asarray(key_sample)
+            if sample.shape[1:] != (kv_heads, head_dim) or sample.size == 0:
+                raise ValueError(f"key_sample is {list(sample.shape)}, not [tokens, {kv_heads}, {head_dim}]")
+            offset, spread = _offset_and_spread(sample)
         return cls(
             keys=jnp.zeros(shape, dtype),
             values=jnp.zeros(shape, dtype),
-            key_scales=jnp.zeros(shape[:-1], jnp.float32) if rounded else None,
-            value_scales=jnp.zeros(shape[:-1], jnp.float32) if rounded else None,
-            key_offset=None if key_sample is None else jnp.asarray(key_sample, jnp.float32).mean(0),
+            key_scales=jnp.zeros(shape[:-1], jnp.float32) if dtype == jnp.int8 else None,
+            value_scales=jnp.zeros(shape[:-1], jnp.float32) if dtype == jnp.int8 else None,
+            key_offset=offset,
+            key_spread=spread,
+            head_dim=head_dim,
         )
 
     def write(self, k: jax.Array, v: jax.Array, sequences: Sequences) -> Self:
         """The cache with `k` and `v` `[sequences, tokens, kv_heads, head_dim]`. Padding writes nothing."""
-        page_count, _, page_size, _ = self.keys.shape
-        steps = jnp.arange(k.shape[1])
-        positions = sequences.starts[:, None] + steps
-        pages = jnp.take_along_axis(sequences.page_table, positions // page_size, axis=1, mode="clip")
-        pages = jnp.where(steps < sequences.counts[:, None], pages, page_count)
-        if self.key_offset is not None:
-            k = k - self.key_offset
+        page_count, kv_heads, page_size, width = self.keys.shape
+        if k.shape != v.shape or k.shape[2:] != (kv_heads, self.head_dim):
+            raise ValueError(
+                f"k is {list(k.shape)} and v is {list(v.shape)}, "
+                f"but the cache takes [sequences, tokens, {kv_heads}, {self.head_dim}]"
+            )
+        if self.key_offset is not None and self.key_spread is not None:
+            k = (k - self.key_offset) / self.key_spread
+        k, v = padded_to_tiles(k, width), padded_to_tiles(v, width)
         rows = {"keys": k, "values": v}
         if self.key_scales is not None:
             (k, k_scales), (v, v_scales) = (to_levels(x.astype(jnp.float32), "int8") for x in (k, v))
             rows = {"keys": k, "values": v, "key_scales": k_scales[..., 0], "value_scales": v_scales[..., 0]}
-        written = {}
+        steps = jnp.arange(k.shape[1])
+        entries, slots = jnp.divmod(sequences.starts[:, None] + steps, page_size)
+        pages = jnp.take_along_axis(sequences.page_table, entries, axis=1, fill_value=page_count)
+        pages = jnp.where(steps < sequences.counts[:, None], pages, page_count)
+        places = (pages[..., None], jnp.arange(kv_heads), slots[..., None])
+        written: dict[str, Any] = {}
         for name, new in rows.items():
             old = getattr(self, name)
-            written[name] = old.at[pages, :, positions % page_size].set(new.astype(old.dtype), mode="drop")
+            written[name] = old.at[places].set(
+                new.astype(old.dtype), mode="drop", wrap_negative_indices=False
+            )
         return dataclasses.replace(self, **written)
+
+    def dimensions(self) -> Self:
+        """Where each array has its heads, for `on_each_device`."""
+        return jax.tree.map(lambda array: "h" if array.ndim == 2 else ".h", self)
+
+
+@jax.jit
+def _offset_and_spread(sample: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each channel's mean, and a divisor that moves half of its excess range over to the queries."""
+    sample = sample.astype(jnp.float32)
+    deviation = sample.std(0)
+    excess = deviation / jnp.maximum(jnp.median(deviation, axis=-1, keepdims=True), 1e-30)
+    return sample.mean(0), jnp.ldexp(
+        1.0, jnp.round(jnp.log2(jnp.clip(excess, 1, 2**16)) / 2).astype(jnp.int32)
+    )

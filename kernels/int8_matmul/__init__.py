@@ -1,0 +1,43 @@
+"""The exact product of two 8-bit matrices with zero points.
+
+Matrix units take only signed operands, so the zero points are applied here, from sums of rows and columns.
+Each back end (`reference`, `tpu`, `gpu`) is a module with two functions:
+
+- `tiles(rows, columns, depth)`: the multiples to which those three sizes are padded;
+- `matmul(x, weight)`: int8 `[rows, depth]` by int8 `[columns, depth]`, to int32 `[rows, columns]`.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from jaxq.kernels import dispatch
+from jaxq.kernels.dispatch import Implementation
+from jaxq.kernels.tiles import padded_to_tiles
+
+
+def int8_matmul(
+    x: jax.Array, x_zero: jax.Array, weight: jax.Array, weight_zero: jax.Array, implementation: Implementation
+) -> jax.Array:
+    """`(x - x_zero) @ (weight - weight_zero)` in int32, for `[rows, depth]` and `[depth, columns]`."""
+    (x, x_zero), (weight, weight_zero) = _signed(x, x_zero), _signed(weight, weight_zero)
+    (rows, depth), columns = x.shape, weight.shape[1]
+    backend = dispatch.backend(__name__, implementation if x.size and weight.size else "xla")
+    row_tile, column_tile, depth_tile = backend.tiles(rows, columns, depth)
+    product = backend.matmul(
+        padded_to_tiles(x, row_tile, depth_tile), padded_to_tiles(weight.T, column_tile, depth_tile)
+    )[:rows, :columns]
+    x_sums, weight_sums = x.sum(1, jnp.int32, keepdims=True), weight.sum(0, jnp.int32)
+    return product - x_sums * weight_zero - x_zero * (weight_sums - depth * weight_zero)
+
+
+def int8_matmul_implementation(implementation: Implementation | None = None) -> Implementation:
+    return dispatch.choose(
+        "int8_matmul",
+        implementation,
+        lambda name: "the CPU runs it on the XLA path" if name == "cpu" else None,
+    )
+
+
+def _signed(levels: jax.Array, zero: jax.Array) -> tuple[jax.Array, jax.Array]:
+    shift = 128 if levels.dtype == jnp.uint8 else 0
+    return (levels.astype(jnp.int32) - shift).astype(jnp.int8), zero.astype(jnp.int32) - shift
