@@ -1,0 +1,30 @@
+"""What the TPU kernels need to know of the chip that they are traced for."""
+
+from jax.experimental.pallas import tpu as pltpu
+
+# A register holds 8 x 128 words.
+SUBLANES = 8
+LANES = 128
+
+# Chips since v5 have 64 MiB or more.
+VMEM_BYTES = 48 * 2**20
+
+
+def matrix_depth() -> int:
+    """How many products the matrix unit sums in one pass. The interpreter stands in for a v5e."""
+    return pltpu.get_tpu_info().mxu_column_size if pltpu.is_tpu_device() else 128
+
+
+def has_bfloat16_arithmetic() -> bool:
+    """Whether the vector unit works on pairs of bfloat16, rather than through float32."""
+    return pltpu.is_tpu_device() and pltpu.get_tpu_info().generation >= 6
+
+
+def round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def even_block(size: int, most: int, unit: int) -> int:
+    """The size of the fewest equal blocks of at most `most`, so that the last is not nearly empty."""
+    blocks = -(-size // max(most // unit * unit, unit))
+    return round_up(-(-size // blocks), unit)
