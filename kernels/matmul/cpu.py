@@ -1,8 +1,192 @@
-"""The packed matmul on the CPU."""
+"""The packed matmul on the CPU: C++ (`native/`) behind XLA's FFI, and the layouts that it reads."""
 
+import ctypes
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+
+from jaxq.kernels.bits import word_count
 from jaxq.kernels.matmul import Activations
-from jaxq.kernels.packed import PackedWeight
+from jaxq.kernels.packed import NEUTRAL, Layout, PackedWeight
+
+INSTRUCTION_SETS = ("portable", "avx2", "avx512")
+
+_NATIVE = Path(__file__).with_name("native")
+_TARGET = "jaxq_matmul"
+_FACTOR_TYPES = ("float32", "float16", "bfloat16", "int8")
+
+# As in native/kernel.h.
+_LINE_ROWS = 16
+_STREAMS = 4
+_BLOCK_COLUMNS = 32
+_TALL_TILE_ROWS = _STREAMS * _LINE_ROWS
+
+
+@dataclass(frozen=True)
+class Tiles(Layout):
+    """Rows interleaved in tiles of 16 or 64, so that a vector's lanes are rows.
+
+    Eight codes fill `bits` whole bytes, called a stream, so only bytes move. Codes are uint8
+    `[tiles, steps, bits, 16, 4]`. The last axis has four streams: a row's next 32 columns in a tile of 16,
+    and the same 8 columns of four rows, 16 apart, in a tile of 64. The other arrays are
+    `[tiles, groups, rows]`.
+    """
+
+    rows: int
+
+    def arrange(self, neutral: PackedWeight) -> PackedWeight:
+        bits, blocks = neutral.code.bits, -(-neutral.shape[1] // _BLOCK_COLUMNS)
+        tiles = -(-neutral.shape[0] // self.rows)
+
+        def in_tiles(leaf: jax.Array, width: int) -> jax.Array:
+            padded = jnp.pad(leaf, [(0, tiles * self.rows - len(leaf)), (0, width - leaf.shape[1])])
+            return padded.reshape(tiles, self.rows, width)
+
+        def arrange_codes(words: jax.Array) -> jax.Array:
+            streams = jax.lax.bitcast_convert_type(in_tiles(words, blocks * bits), jnp.uint8)
+            streams = streams.reshape(tiles, self._bands, _LINE_ROWS, -1, _STREAMS // self._bands, bits)
+            return streams.transpose(0, 3, 5, 2, 1, 4).reshape(tiles, -1, bits, _LINE_ROWS, _STREAMS)
+
+        arranged = _map(neutral, arrange_codes, lambda leaf: in_tiles(leaf, leaf.shape[1]).swapaxes(1, 2))
+        return dataclasses.replace(arranged, layout=self)
+
+    def restore(self, weight: PackedWeight) -> PackedWeight:
+        rows = weight.shape[0]
+
+        def restore_codes(codes: jax.Array) -> jax.Array:
+            by_row = self._in_bands(codes).transpose(0, 4, 3, 1, 2, 5)
+            return _words(by_row.reshape(-1, *by_row.shape[3:])[:rows], weight)
+
+        restored = _map(
+            weight, restore_codes, lambda leaf: leaf.swapaxes(1, 2).reshape(-1, leaf.shape[1])[:rows]
+        )
+        return dataclasses.replace(restored, layout=NEUTRAL)
+
+    def take(self, weight: PackedWeight, rows: jax.Array) -> PackedWeight:
+        # Rows out of range are wrapped and clamped as by indexing, and so never reach the padding.
+        rows = jnp.asarray(rows, jnp.int32)
+        rows = jnp.clip(jnp.where(rows < 0, rows + weight.shape[0], rows), 0, weight.shape[0] - 1)
+        tile, row = jnp.divmod(rows, self.rows)
+        band, lane = jnp.divmod(row, _LINE_ROWS)
+        taken = _map(
+            weight,
+            lambda codes: _words(self._in_bands(codes)[tile, :, :, lane, band], weight),
+            lambda leaf: leaf[tile, :, row],
+        )
+        return dataclasses.replace(taken, shape=(len(rows), weight.shape[1]), layout=NEUTRAL)
+
+    @property
+    def _bands(self) -> int:
+        return self.rows // _LINE_ROWS
+
+    def _in_bands(self, codes: jax.Array) -> jax.Array:
+        return codes.reshape(*codes.shape[:-1], self._bands, _STREAMS // self._bands)
+
+
+def _map(
+    weight: PackedWeight,
+    on_codes: Callable[[jax.Array], jax.Array],
+    on_factors: Callable[[jax.Array], jax.Array],
+) -> PackedWeight:
+    factors = jax.tree.map(
+        lambda leaf: on_factors(jnp.asarray(leaf)), dataclasses.replace(weight, codes=None)
+    )
+    return dataclasses.replace(factors, codes=on_codes(jnp.asarray(weight.codes)))
+
+
+def _words(codes: jax.Array, weight: PackedWeight) -> jax.Array:
+    """Bytes `[rows, steps, bits, streams]` as the neutral layout's words."""
+    rows, steps, bits, streams = codes.shape
+    quads = codes.swapaxes(2, 3).reshape(rows, steps * bits * streams // 4, 4)
+    return jax.lax.bitcast_convert_type(quads, jnp.uint32)[:, : word_count(weight.shape[1], bits)]
 
 
 def objection(weight: PackedWeight, activations: Activations | None) -> str | None:
-    return "the CPU kernel is not built"
+    if weight.code.is_float or activations == "fp8":
+        return "the CPU kernel has no fp8 arithmetic"
+    if not _groups_hold(weight, _BLOCK_COLUMNS // 2):
+        return f"groups of {weight.group_size} are neither a whole row nor a multiple of 16"
+    for leaf in jax.tree.leaves(dataclasses.replace(weight, codes=None)):
+        if leaf.dtype.name not in _FACTOR_TYPES:
+            return f"the CPU kernel reads no {leaf.dtype} scales or biases"
+    library = _library()
+    return library if isinstance(library, str) else None
+
+
+def layout(weight: PackedWeight) -> Layout:
+    by_table = weight.code.bits == 1 and _groups_hold(weight, _BLOCK_COLUMNS) and weight.super_scales is None
+    return Tiles(_TALL_TILE_ROWS if by_table else _LINE_ROWS)
+
+
+def _groups_hold(weight: PackedWeight, columns: int) -> bool:
+    return weight.group_size % columns == 0 or weight.group_size == weight.shape[1]
+
+
+def matmul(
+    x: jax.Array, weight: PackedWeight, activations: Activations | None, instruction_set: str | None = None
+) -> jax.Array:
+    """`instruction_set` is the best that this CPU has, unless a test or a benchmark names another."""
+    assert isinstance(weight.layout, Tiles)
+    attributes = {
+        "bits": weight.code.bits,
+        "step": weight.code.step,
+        "offset": weight.code.offset,
+        "group_size": weight.group_size,
+        "tile_rows": weight.layout.rows,
+        "round_activations": activations != "float",
+        "instruction_set": INSTRUCTION_SETS.index(instruction_set or instruction_sets()[-1]),
+    }
+    rows = weight.shape[0]
+
+    @jax.custom_batching.custom_vmap
+    def call(x: jax.Array, *leaves: jax.Array) -> jax.Array:
+        product = jax.ShapeDtypeStruct((len(x), rows), jnp.float32)
+        return jax.ffi.ffi_call(_TARGET, product)(x, *leaves, **attributes)
+
+    @call.def_vmap
+    def call_batched(size: int, batched: list[bool], *operands: jax.Array) -> tuple[jax.Array, bool]:
+        x, *leaves = operands
+        if not any(batched[1:]):
+            # As more tokens, so that the weight is read once.
+            return call(x.reshape(-1, x.shape[-1]), *leaves).reshape(size, x.shape[1], rows), True
+
+        def call_one(index: jax.Array) -> jax.Array:
+            return call(
+                *(each[index] if many else each for each, many in zip(operands, batched, strict=True))
+            )
+
+        return jax.lax.map(call_one, jnp.arange(size)), True
+
+    return call(x.astype(jnp.float32), *jax.tree.leaves(weight)).astype(x.dtype)
+
+
+def instruction_sets() -> tuple[str, ...]:
+    """Those that the kernel can use on this CPU, the fastest last. Empty if it is not built."""
+    library = _library()
+    return () if isinstance(library, str) else INSTRUCTION_SETS[: library.jaxq_instruction_sets()]
+
+
+@functools.cache
+def _library() -> ctypes.CDLL | str:
+    """The registered library, or why there is none."""
+    try:
+        library = ctypes.CDLL(_NATIVE / "libjaxq_matmul.so")
+    except OSError as error:
+        failure = _NATIVE / "build-failure.txt"
+        cause = failure.read_text(encoding="utf-8") if failure.exists() else error
+        reason = f"the CPU kernel is not built: {cause}"
+        warnings.warn(
+            f"jaxq is on the slow XLA path, because {reason}. Reinstall it, bypassing the installer's cache, "
+            "where a C++17 compiler (g++ or clang++) is present.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        return reason
+    jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(library.jaxq_matmul), platform="cpu")
+    return library

@@ -1,0 +1,84 @@
+"""Compiles the CPU matmul when the package is built. If that fails, the package says why when it is used."""
+
+import importlib.util
+import os
+import platform
+import shlex
+import subprocess
+import sysconfig
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+NATIVE = Path("jaxq/kernels/matmul/native")
+LIBRARY = "libjaxq_matmul.so"
+FAILURE = "build-failure.txt"
+
+# Without contraction the arithmetic is as written, and so the same for any number of tokens.
+FLAGS = ["-std=c++17", "-O3", "-DNDEBUG", "-fPIC", "-pthread", "-fvisibility=hidden", "-ffp-contract=off"]
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+X86_INSTRUCTION_SETS = {"avx2": AVX2, "avx512": [*AVX2, "-mavx512f", "-mavx512bw"]}
+
+
+class NativeBuildHook(BuildHookInterface):
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        sources = Path(self.root, NATIVE)
+        self._scratch = tempfile.TemporaryDirectory(prefix=".build-", dir=sources.resolve().parents[2])
+        product = Path(self._scratch.name, LIBRARY)
+        try:
+            compile_library(sources, product)
+        except (OSError, subprocess.CalledProcessError) as error:
+            reason = _first_error(error)
+            self.app.display_warning(f"jaxq: building without the CPU kernel: {reason}")
+            product = product.with_name(FAILURE)
+            product.write_text(reason, encoding="utf-8")
+        else:
+            # It uses nothing of Python's, so it serves every version.
+            system = sysconfig.get_platform().replace("universal2", platform.machine())
+            build_data.update(pure_python=False, tag="py3-none-" + system.replace("-", "_").replace(".", "_"))
+        if version == "editable":
+            (sources / (FAILURE if product.name == LIBRARY else LIBRARY)).unlink(missing_ok=True)
+            # A rename leaves the old library intact for processes that have it open.
+            product.replace(sources / product.name)
+        else:
+            build_data["force_include"][str(product)] = (NATIVE / product.name).as_posix()
+
+    def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
+        self._scratch.cleanup()
+
+
+def compile_library(sources: Path, library: Path) -> None:
+    """Leaves object files beside `library`."""
+    jaxlib = importlib.util.find_spec("jaxlib")
+    if jaxlib is None or jaxlib.origin is None:
+        raise FileNotFoundError("jaxlib, which has XLA's headers, is not in the build environment")
+    compiler = [*shlex.split(os.environ.get("CXX") or "c++"), *FLAGS]
+    headers = Path(jaxlib.origin).parent / "include"
+    instruction_sets = {"portable": [], **(X86_INSTRUCTION_SETS if platform.machine() == "x86_64" else {})}
+    units: dict[str, list[str | Path]] = {
+        "handler": [sources / "handler.cc", "-isystem", headers],
+        "team": [sources / "team.cc"],
+    }
+    for name, flags in instruction_sets.items():
+        units[name] = [sources / "kernels.cc", f"-DJAXQ_KERNEL={name}_kernel", *flags]
+
+    def run(*arguments: str | Path) -> None:
+        subprocess.run([*compiler, *arguments], check=True, capture_output=True, text=True, errors="replace")
+
+    def compile_unit(name: str) -> Path:
+        compiled = library.with_name(f"{name}.o")
+        run("-c", *units[name], "-o", compiled)
+        return compiled
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        run("-shared", *pool.map(compile_unit, units), "-o", library)
+
+
+def _first_error(error: OSError | subprocess.CalledProcessError) -> str:
+    if isinstance(error, OSError):
+        return f"{error.filename} could not be run ({error.strerror})" if error.filename else str(error)
+    errors = (line for line in error.stderr.splitlines() if "error" in line)
+    return next(errors, f"{error.cmd[0]} exited with status {error.returncode}")

@@ -1,0 +1,144 @@
+// Vectors of the widest size that this compilation may use, and what their operators cannot say.
+//
+// Here and in the kernels everything has internal linkage, and the standard library's templates are left
+// alone: the linker could otherwise give AVX-512 code to a caller that runs on any CPU.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#define JAXQ_INLINE inline __attribute__((always_inline))
+
+namespace jaxq {
+namespace {
+
+#if defined(__AVX512BW__)
+constexpr int kVectorBytes = 64;
+#define JAXQ_X86(name) _mm512_##name
+using Integers = __m512i;
+using HalfIntegers = __m256i;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32;
+#define JAXQ_X86(name) _mm256_##name
+using Integers = __m256i;
+using HalfIntegers = __m128i;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+
+constexpr int kLanes = kVectorBytes / 4;
+
+using F32 = float __attribute__((vector_size(kVectorBytes)));
+using I32 = int32_t __attribute__((vector_size(kVectorBytes)));
+using U32 = uint32_t __attribute__((vector_size(kVectorBytes)));
+using I16 = int16_t __attribute__((vector_size(kVectorBytes)));
+using U16 = uint16_t __attribute__((vector_size(kVectorBytes)));
+
+template <typename T>
+JAXQ_INLINE T load(const void* address) {
+  T value;
+  std::memcpy(&value, address, sizeof value);
+  return value;
+}
+
+template <typename T>
+JAXQ_INLINE T smaller(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <typename T>
+JAXQ_INLINE T larger(T a, T b) {
+  return a > b ? a : b;
+}
+
+// Subtracting zero, unlike adding it, changes no float and so costs nothing.
+JAXQ_INLINE F32 splat(float value) { return value - F32{}; }
+JAXQ_INLINE U32 splat(uint32_t value) { return value - U32{}; }
+JAXQ_INLINE F32 to_float(I32 values) { return __builtin_convertvector(values, F32); }
+
+#ifdef JAXQ_X86
+
+JAXQ_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return JAXQ_X86(fmadd_ps)(a, b, c); }
+
+// Unsigned times signed bytes, with neighbours summed. The sums must fit.
+JAXQ_INLINE I16 dot_bytes(U32 a, U32 b) { return I16(JAXQ_X86(maddubs_epi16)(Integers(a), Integers(b))); }
+
+// Products, with neighbours summed.
+JAXQ_INLINE I32 dot_shorts(I16 a, I16 b) { return I32(JAXQ_X86(madd_epi16)(Integers(a), Integers(b))); }
+
+// Each byte of `indices` picks one of the table's 16.
+JAXQ_INLINE U16 look_up(const uint8_t* table, U32 indices) {
+#ifdef __AVX512BW__
+  const Integers tables = _mm512_broadcast_i32x4(load<__m128i>(table));
+#else
+  const Integers tables = _mm256_broadcastsi128_si256(load<__m128i>(table));
+#endif
+  return U16(JAXQ_X86(shuffle_epi8)(tables, Integers(indices)));
+}
+
+// Fills every four lanes with the one of them at `kIndex`.
+template <int kIndex>
+JAXQ_INLINE F32 spread(F32 values) {
+  return JAXQ_X86(permute_ps)(values, kIndex * 0x55);
+}
+
+JAXQ_INLINE F32 load_float16(const uint16_t* values) { return JAXQ_X86(cvtph_ps)(load<HalfIntegers>(values)); }
+
+JAXQ_INLINE U32 load_uint16(const uint16_t* values) {
+  return U32(JAXQ_X86(cvtepu16_epi32)(load<HalfIntegers>(values)));
+}
+
+JAXQ_INLINE I32 load_int8(const int8_t* values) {
+  __m128i bytes{};
+  std::memcpy(&bytes, values, kLanes);
+  return I32(JAXQ_X86(cvtepi8_epi32)(bytes));
+}
+
+#else
+
+JAXQ_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return a * b + c; }
+
+JAXQ_INLINE I16 dot_bytes(U32 a, U32 b) {
+  return I16(U16(a) & 0xFF) * (I16(U16(b) << 8) >> 8) + I16(U16(a) >> 8) * (I16(b) >> 8);
+}
+
+JAXQ_INLINE I32 dot_shorts(I16 a, I16 b) {
+  return (I32(U32(a) << 16) >> 16) * (I32(U32(b) << 16) >> 16) + (I32(a) >> 16) * (I32(b) >> 16);
+}
+
+JAXQ_INLINE U16 look_up(const uint8_t* table, U32 indices) {
+  using U8 = uint8_t __attribute__((vector_size(kVectorBytes)));
+  U8 entries = U8(indices);
+  for (int i = 0; i < kVectorBytes; ++i) entries[i] = table[entries[i]];
+  return U16(entries);
+}
+
+template <int kIndex>
+JAXQ_INLINE F32 spread(F32 values) {
+  return splat(values[kIndex]);
+}
+
+JAXQ_INLINE U32 load_uint16(const uint16_t* values) { return U32{values[0], values[1], values[2], values[3]}; }
+JAXQ_INLINE I32 load_int8(const int8_t* values) { return I32{values[0], values[1], values[2], values[3]}; }
+
+// XLA's threads flush subnormal floats to zero, so none may arise on the way.
+JAXQ_INLINE F32 load_float16(const uint16_t* values) {
+  const U32 halves = load_uint16(values), magnitude = halves & 0x7FFF;
+  const U32 is_subnormal = U32(magnitude < 0x0400), is_special = U32(magnitude >= 0x7C00);
+  const U32 subnormal = U32(to_float(I32(magnitude)) * 0x1p-24f);
+  const U32 normal = ((magnitude << 13) + ((127 - 15) << 23)) | (is_special & 0x7F800000);
+  return F32((halves & 0x8000) << 16 | (subnormal & is_subnormal) | (normal & ~is_subnormal));
+}
+
+#endif
+
+// The low and the high 16 bits of each lane, widened.
+JAXQ_INLINE I32 low_shorts(I16 values) { return dot_shorts(values, I16(splat(1u))); }
+JAXQ_INLINE I32 high_shorts(I16 values) { return I32(values) >> 16; }
+
+}  // namespace
+}  // namespace jaxq
