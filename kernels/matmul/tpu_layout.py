@@ -39,7 +39,7 @@ class SlabLayout(Layout):
         return _neutral(jax.tree.map(lambda leaf: leaf.T[: weight.shape[0]], weight))
 
     def take(self, weight: PackedWeight, rows: jax.Array) -> PackedWeight:
-        return _neutral(jax.tree.map(lambda leaf: jnp.asarray(leaf)[:, rows].T, weight))
+        return _neutral(jax.tree.map(lambda leaf: _lanes(jnp.asarray(leaf), rows), weight))
 
 
 def word_rows(inputs: int, bits: int) -> int:
@@ -84,6 +84,15 @@ def load_floats(stored: jax.Array) -> jax.Array:
     subnormal = magnitude.astype(jnp.float32) * 2.0**-24
     value = jnp.where(magnitude < 0x400, subnormal, jax.lax.bitcast_convert_type(rebiased, jnp.float32))
     return jnp.where(bits < 0, -value, value)
+
+
+def _lanes(leaf: jax.Array, indices: jax.Array) -> jax.Array:
+    """`leaf[:, indices].T`. For that XLA transposes all of `leaf`, so a few are cut from their registers."""
+    if len(indices) * LANES < leaf.shape[1]:
+        starts = indices // LANES * LANES
+        registers = jax.vmap(lambda start: jax.lax.dynamic_slice_in_dim(leaf, start, LANES, 1))(starts)
+        return registers[jnp.arange(len(indices)), :, indices % LANES]
+    return leaf[:, indices].T
 
 
 def _in_each_byte(byte: int) -> np.uint32:
