@@ -1,4 +1,4 @@
-"""Compiles the CPU matmul when the package is built. If that fails, the package says why when it is used."""
+"""Compiles the CPU kernels when the package is built. If that fails, the package says why when it is used."""
 
 import importlib.util
 import os
@@ -13,8 +13,9 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-NATIVE = Path("jaxq/kernels/matmul/native")
-LIBRARY = "libjaxq_matmul.so"
+KERNELS = Path("jaxq/kernels")
+DESTINATION = KERNELS / "native"
+LIBRARY = "libjaxq.so"
 FAILURE = "build-failure.txt"
 
 # Without contraction the arithmetic is as written, and so the same for any number of tokens.
@@ -25,14 +26,13 @@ X86_INSTRUCTION_SETS = {"avx2": AVX2, "avx512": [*AVX2, "-mavx512f", "-mavx512bw
 
 class NativeBuildHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        sources = Path(self.root, NATIVE)
-        self._scratch = tempfile.TemporaryDirectory(prefix=".build-", dir=sources.resolve().parents[2])
+        self._scratch = tempfile.TemporaryDirectory(prefix=".build-", dir=self.root)
         product = Path(self._scratch.name, LIBRARY)
         try:
-            compile_library(sources, product)
+            compile_library(Path(self.root, KERNELS), product)
         except (OSError, subprocess.CalledProcessError) as error:
             reason = _first_error(error)
-            self.app.display_warning(f"jaxq: building without the CPU kernel: {reason}")
+            self.app.display_warning(f"jaxq: building without the CPU kernels: {reason}")
             product = product.with_name(FAILURE)
             product.write_text(reason, encoding="utf-8")
         else:
@@ -40,41 +40,43 @@ class NativeBuildHook(BuildHookInterface):
             system = sysconfig.get_platform().replace("universal2", platform.machine())
             build_data.update(pure_python=False, tag="py3-none-" + system.replace("-", "_").replace(".", "_"))
         if version == "editable":
-            (sources / (FAILURE if product.name == LIBRARY else LIBRARY)).unlink(missing_ok=True)
+            Path(self.root, DESTINATION, FAILURE if product.name == LIBRARY else LIBRARY).unlink(
+                missing_ok=True
+            )
             # A rename leaves the old library intact for processes that have it open.
-            product.replace(sources / product.name)
+            product.replace(Path(self.root, DESTINATION, product.name))
         else:
-            build_data["force_include"][str(product)] = (NATIVE / product.name).as_posix()
+            build_data["force_include"][str(product)] = (DESTINATION / product.name).as_posix()
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         self._scratch.cleanup()
 
 
-def compile_library(sources: Path, library: Path) -> None:
-    """Leaves object files beside `library`."""
+def compile_library(kernels: Path, library: Path) -> None:
+    """Compiles every `native/*.cc`, a `kernels.cc` once for each instruction set, beside `library`."""
     jaxlib = importlib.util.find_spec("jaxlib")
     if jaxlib is None or jaxlib.origin is None:
         raise FileNotFoundError("jaxlib, which has XLA's headers, is not in the build environment")
     compiler = [*shlex.split(os.environ.get("CXX") or "c++"), *FLAGS]
-    headers = Path(jaxlib.origin).parent / "include"
+    includes = ["-I", str(kernels), "-isystem", str(Path(jaxlib.origin).parent / "include")]
     instruction_sets = {"portable": [], **(X86_INSTRUCTION_SETS if platform.machine() == "x86_64" else {})}
-    units: dict[str, list[str | Path]] = {
-        "handler": [sources / "handler.cc", "-isystem", headers],
-        "team": [sources / "team.cc"],
-    }
-    for name, flags in instruction_sets.items():
-        units[name] = [sources / "kernels.cc", f"-DJAXQ_KERNEL={name}_kernel", *flags]
+    variants = [[f"-DJAXQ_KERNEL={name}_kernel", *flags] for name, flags in instruction_sets.items()]
+    units = [
+        [str(source), *flags]
+        for source in sorted(kernels.glob("**/native/*.cc"))
+        for flags in (variants if source.name == "kernels.cc" else [[]])
+    ]
 
     def run(*arguments: str | Path) -> None:
         subprocess.run([*compiler, *arguments], check=True, capture_output=True, text=True, errors="replace")
 
-    def compile_unit(name: str) -> Path:
-        compiled = library.with_name(f"{name}.o")
-        run("-c", *units[name], "-o", compiled)
+    def compile_unit(index: int) -> Path:
+        compiled = library.with_name(f"{index}.o")
+        run("-c", *units[index], *includes, "-o", compiled)
         return compiled
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        run("-shared", *pool.map(compile_unit, units), "-o", library)
+        run("-shared", *pool.map(compile_unit, range(len(units))), "-o", library)
 
 
 def _first_error(error: OSError | subprocess.CalledProcessError) -> str:

@@ -1,24 +1,17 @@
 """The packed matmul on the CPU: C++ (`native/`) behind XLA's FFI, and the layouts that it reads."""
 
-import ctypes
 import dataclasses
-import functools
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 
+from jaxq.kernels import native
 from jaxq.kernels.bits import word_count
 from jaxq.kernels.matmul import Activations
 from jaxq.kernels.packed import NEUTRAL, Layout, PackedWeight
 
-INSTRUCTION_SETS = ("portable", "avx2", "avx512")
-
-_NATIVE = Path(__file__).with_name("native")
-_TARGET = "jaxq_matmul"
 _FACTOR_TYPES = ("float32", "float16", "bfloat16", "int8")
 
 # As in native/kernel.h.
@@ -115,8 +108,7 @@ def objection(weight: PackedWeight, activations: Activations | None) -> str | No
     for leaf in jax.tree.leaves(dataclasses.replace(weight, codes=None)):
         if leaf.dtype.name not in _FACTOR_TYPES:
             return f"the CPU kernel reads no {leaf.dtype} scales or biases"
-    library = _library()
-    return library if isinstance(library, str) else None
+    return native.objection()
 
 
 def layout(weight: PackedWeight) -> Layout:
@@ -140,14 +132,14 @@ def matmul(
         "group_size": weight.group_size,
         "tile_rows": weight.layout.rows,
         "round_activations": activations != "float",
-        "instruction_set": INSTRUCTION_SETS.index(instruction_set or instruction_sets()[-1]),
+        "instruction_set": native.INSTRUCTION_SETS.index(instruction_set or native.instruction_sets()[-1]),
     }
     rows = weight.shape[0]
 
     @jax.custom_batching.custom_vmap
     def call(x: jax.Array, *leaves: jax.Array) -> jax.Array:
         product = jax.ShapeDtypeStruct((len(x), rows), jnp.float32)
-        return jax.ffi.ffi_call(_TARGET, product)(x, *leaves, **attributes)
+        return jax.ffi.ffi_call(native.ffi_target("jaxq_matmul"), product)(x, *leaves, **attributes)
 
     @call.def_vmap
     def call_batched(size: int, batched: list[bool], *operands: jax.Array) -> tuple[jax.Array, bool]:
@@ -164,29 +156,3 @@ def matmul(
         return jax.lax.map(call_one, jnp.arange(size)), True
 
     return call(x.astype(jnp.float32), *jax.tree.leaves(weight)).astype(x.dtype)
-
-
-def instruction_sets() -> tuple[str, ...]:
-    """Those that the kernel can use on this CPU, the fastest last. Empty if it is not built."""
-    library = _library()
-    return () if isinstance(library, str) else INSTRUCTION_SETS[: library.jaxq_instruction_sets()]
-
-
-@functools.cache
-def _library() -> ctypes.CDLL | str:
-    """The registered library, or why there is none."""
-    try:
-        library = ctypes.CDLL(_NATIVE / "libjaxq_matmul.so")
-    except OSError as error:
-        failure = _NATIVE / "build-failure.txt"
-        cause = failure.read_text(encoding="utf-8") if failure.exists() else error
-        reason = f"the CPU kernel is not built: {cause}"
-        warnings.warn(
-            f"jaxq is on the slow XLA path, because {reason}. Reinstall it, bypassing the installer's cache, "
-            "where a C++17 compiler (g++ or clang++) is present.",
-            RuntimeWarning,
-            stacklevel=1,
-        )
-        return reason
-    jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(library.jaxq_matmul), platform="cpu")
-    return library

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
 
+from jaxq.kernels import native
 from jaxq.kernels.matmul import cpu, matmul_implementation, quantized_matmul
 from jaxq.kernels.packed import Code, PackedWeight
 
@@ -105,7 +106,7 @@ def arranged(weight):
 
 @partial(jax.jit, static_argnums=2)
 def products(x, weight, activations):
-    return {name: cpu.matmul(x, weight, activations, name) for name in cpu.instruction_sets()}
+    return {name: cpu.matmul(x, weight, activations, name) for name in native.instruction_sets()}
 
 
 def on_cpu(x, weight):
@@ -118,7 +119,7 @@ def assert_same(weight, expected):
 
 
 def test_kernel_is_built():
-    assert "portable" in cpu.instruction_sets()
+    assert "portable" in native.instruction_sets()
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -229,9 +230,9 @@ def test_short_buffer_is_refused(name):
 def test_missing_library_warns_once_and_says_why(tmp_path, monkeypatch, request):
     weight, _ = make_weight(Q4_0)
     (tmp_path / "build-failure.txt").write_text("c++ could not be run")
-    monkeypatch.setattr(cpu, "_NATIVE", tmp_path)
-    cpu._library.cache_clear()
-    request.addfinalizer(cpu._library.cache_clear)
+    monkeypatch.setattr(native, "_FOLDER", tmp_path)
+    native._library.cache_clear()
+    request.addfinalizer(native._library.cache_clear)
     with pytest.warns(RuntimeWarning, match=r"slow XLA path.*c\+\+ could not be run"):
         assert matmul_implementation(weight) == "xla"
     with warnings.catch_warnings(action="error"), pytest.raises(NotImplementedError, match="not built"):

@@ -1,11 +1,11 @@
 // The entry point for XLA: checks a call, and divides it into tasks.
 
 #include <algorithm>
-#include <iterator>
 #include <vector>
 
 #include "kernel.h"
-#include "team.h"
+#include "native/instruction_sets.h"
+#include "native/team.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxq {
@@ -13,23 +13,12 @@ namespace {
 
 namespace ffi = xla::ffi;
 
-// In the order of `INSTRUCTION_SETS` in `cpu.py`.
+// In the order of the instruction sets.
 #ifdef __x86_64__
 constexpr decltype(&portable_kernel) kKernels[] = {portable_kernel, avx2_kernel, avx512_kernel};
-
-int count_instruction_sets() {
-  __builtin_cpu_init();
-  // Every CPU with AVX2 also has F16C.
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 1;
-  return __builtin_cpu_supports("avx512bw") ? 3 : 2;
-}
 #else
 constexpr decltype(&portable_kernel) kKernels[] = {portable_kernel};
-
-int count_instruction_sets() { return 1; }
 #endif
-
-const int kInstructionSets = count_instruction_sets();
 
 // Bytes of codes times tokens: a few microseconds' work, which is worth the cost of sharing it.
 constexpr int64_t kTaskSize = 16 << 10;
@@ -59,7 +48,7 @@ void multiply(const Kernel& kernel, const Weight& weight, const float* x, int64_
   const int64_t batch_tasks = divide_up(tiles, task_tiles);
   const int64_t tasks = divide_up(tokens, batch_size) * batch_tasks;
 
-  const auto task = [&](int64_t index, int64_t& prepared_token) {
+  run_tasks(pool, tasks, [&](int64_t index, int64_t& prepared_token) {
     const int64_t token = index / batch_tasks * batch_size, first_tile = index % batch_tasks * task_tiles;
     const int count = std::min(batch_size, tokens - token);
     void* prepared = thread_scratch(kernel.prepared_bytes_per_token * count);
@@ -68,9 +57,7 @@ void multiply(const Kernel& kernel, const Weight& weight, const float* x, int64_
     for (int64_t tile = first_tile; tile < std::min(tiles, first_tile + task_tiles); ++tile) {
       kernel.multiply(weight, tile, prepared, count, y + token * weight.rows);
     }
-  };
-  const int threads = std::max<int64_t>(1, std::min(pool.num_threads(), tasks / 2));
-  run_tasks(tasks, threads, std::ref(task), [&](void (*help)()) { pool.Schedule(std::move(help)); });
+  });
 }
 
 FactorType factor_type(ffi::DataType type) {
@@ -130,7 +117,7 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> x, ffi::Buffer<f
   weight.step = step;
   weight.offset = offset;
 
-  if (instruction_set < 0 || instruction_set >= kInstructionSets) {
+  if (instruction_set < 0 || instruction_set >= jaxq_instruction_sets()) {
     return ffi::Error::InvalidArgument("jaxq_matmul: this CPU lacks the instruction set");
   }
   if (!has_kernel(weight)) {
@@ -155,9 +142,6 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> x, ffi::Buffer<f
 }  // namespace jaxq
 
 #pragma GCC visibility push(default)
-
-// How many of the instruction sets this CPU runs. Each includes those before it.
-extern "C" int jaxq_instruction_sets() { return jaxq::kInstructionSets; }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxq_matmul, jaxq::handle,
                               xla::ffi::Ffi::Bind()

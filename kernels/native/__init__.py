@@ -1,0 +1,49 @@
+"""The library that the package's build compiles from every `native` folder among the kernels."""
+
+import ctypes
+import functools
+import warnings
+from pathlib import Path
+
+import jax
+
+INSTRUCTION_SETS = ("portable", "avx2", "avx512")
+
+_FOLDER = Path(__file__).parent
+
+
+def objection() -> str | None:
+    """Why the library cannot be used, or None. The first time, the reason is also given as a warning."""
+    library = _library()
+    return library if isinstance(library, str) else None
+
+
+def instruction_sets() -> tuple[str, ...]:
+    """Those that the library can use on this CPU, the fastest last. Empty if it is not built."""
+    library = _library()
+    return () if isinstance(library, str) else INSTRUCTION_SETS[: library.jaxq_instruction_sets()]
+
+
+@functools.cache
+def ffi_target(symbol: str) -> str:
+    """Registers one of the library's handlers, and returns its name for `jax.ffi.ffi_call`."""
+    jax.ffi.register_ffi_target(symbol, jax.ffi.pycapsule(getattr(_library(), symbol)), platform="cpu")
+    return symbol
+
+
+@functools.cache
+def _library() -> ctypes.CDLL | str:
+    """The library, or why there is none."""
+    try:
+        return ctypes.CDLL(_FOLDER / "libjaxq.so")
+    except OSError as error:
+        failure = _FOLDER / "build-failure.txt"
+        cause = failure.read_text(encoding="utf-8") if failure.exists() else error
+    reason = f"the CPU kernels are not built: {cause}"
+    warnings.warn(
+        f"jaxq is on the slow XLA path, because {reason}. Reinstall it, bypassing the installer's cache, "
+        "where a C++17 compiler (g++ or clang++) is present.",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+    return reason

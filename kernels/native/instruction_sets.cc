@@ -1,0 +1,11 @@
+#include "instruction_sets.h"
+
+int jaxq_instruction_sets() {
+#ifdef __x86_64__
+  // Every CPU with AVX2 also has F16C.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    return __builtin_cpu_supports("avx512bw") ? 3 : 2;
+  }
+#endif
+  return 1;
+}
