@@ -4,5 +4,6 @@ from jaxq.kernels.attention import attention
 from jaxq.kernels.matmul import matmul_implementation, quantized_matmul
 from jaxq.kernels.packed import PackedWeight
 from jaxq.kernels.packing import pack
+from jaxq.kernels.qattention import qattention
 
-__all__ = ["PackedWeight", "attention", "matmul_implementation", "pack", "quantized_matmul"]
+__all__ = ["PackedWeight", "attention", "matmul_implementation", "pack", "qattention", "quantized_matmul"]

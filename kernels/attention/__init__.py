@@ -96,9 +96,7 @@ def _kernel(inputs: Inputs, precision: Precision, name: Implementation) -> Any:
 
 @partial(jax.jit, static_argnums=(1, 2))
 def _attend(inputs: Inputs, precision: Precision, implementation: Implementation) -> jax.Array:
-    if inputs.q.size == 0 or inputs.k.size == 0:
-        return jnp.zeros_like(inputs.q)
-    if precision == "float" and implementation == "xla":
+    if (precision == "float" and implementation == "xla") or inputs.q.size == 0 or inputs.k.size == 0:
         return _by_reference(inputs, "float")
     return _with_float_gradient(inputs, precision, implementation)
 

@@ -23,6 +23,8 @@ def attend(
     """`[batch, heads, queries, head_dim]`. `on_probabilities` replaces the normalised probabilities."""
     batch, heads, queries, _ = operands.q.shape
     keys = operands.k.shape[2]
+    if operands.q.size == 0 or keys == 0:
+        return jnp.zeros(operands.q.shape, dtype)
     k, v = product_operand(operands.k), product_operand(operands.v)
     blocks = -(-queries // max(_BLOCK_LOGITS // (batch * heads * keys), _MIN_BLOCK_QUERIES))
     size = -(-queries // blocks)
