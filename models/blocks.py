@@ -40,6 +40,10 @@ class Blocks(nnx.List):
             start += length
         return carry, jax.tree.map(lambda *parts: jnp.concatenate(parts), *outputs)
 
+    def chain(self, x: jax.Array, *shared: Any) -> jax.Array:
+        """`x = block(x, *shared)` for each block."""
+        return self.scan(lambda block, x, _: (block(x, *shared), None), x)[0]
+
     def map(self, function: Callable[[Any], Any]) -> Any:
         """`function(block)` for each block, along a leading axis."""
         return self.scan(lambda block, _, __: (None, function(block)), None)[1]

@@ -138,6 +138,8 @@ class ImageModel:
         sources = () if images is None else images if isinstance(images, list | tuple) else [images]
         references = tuple(map(pictures.read_picture, sources))
         defaults, multiple = self._pipeline.defaults(references), self._pipeline.size_multiple
+        if guidance is None and negative_prompt is not None:
+            guidance = defaults.guidance_with_negative_prompt
         request = Request(
             prompts=texts,
             negative_prompts=requests.checked_negatives(negative_prompt, len(texts)),

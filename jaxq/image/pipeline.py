@@ -22,7 +22,7 @@ class Pipeline(ABC):
     family: ClassVar[str]
     """The name in checkpoints, and of the recipe in `configs/recipes/` that spares its sensitive layers."""
 
-    Options: ClassVar[type]
+    Options: type
     """A frozen dataclass of the family's own arguments to `generate`. It raises JaxqError on bad values."""
 
     text_encoders: ClassVar[tuple[str, ...]]

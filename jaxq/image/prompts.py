@@ -26,18 +26,36 @@ def prompt_tokenizer(tokenizer_json: str | None) -> Tokenizer:
     return tokenizer
 
 
-def cut(ids: Sequence[int], limit: int, encoder: str) -> list[int]:
+def tokenizer_with_controls(
+    tokenizer_json: str | None, controls: Sequence[str], vocabulary: int
+) -> tuple[Tokenizer, list[int]]:
+    """A `prompt_tokenizer` for an encoder with `vocabulary` rows, and the ids of its control tokens."""
+    tokenizer = prompt_tokenizer(tokenizer_json)
+    if tokenizer_json is None:
+        tokenizer.add_special_tokens(list(controls))
+    if missing := [token for token in controls if tokenizer.token_to_id(token) is None]:
+        raise JaxqError(f"a tokenizer lacks {missing[0]}: use the one that was published with the model")
+    if (size := tokenizer.get_vocab_size()) > vocabulary:
+        raise JaxqError(f"a tokenizer has {size} tokens and its encoder {vocabulary}: use the model's own")
+    return tokenizer, [tokenizer.token_to_id(token) for token in controls]
+
+
+def ids(tokenizer: Tokenizer, text: str) -> list[int]:
+    return tokenizer.encode(text, add_special_tokens=False).ids
+
+
+def cut(row: Sequence[int], limit: int, encoder: str) -> list[int]:
     """The first `limit` tokens, with a warning if there were more."""
-    if len(ids) > limit:
-        message = f"the prompt has {len(ids)} tokens, and {encoder} reads only the first {limit}"
+    if len(row) > limit:
+        message = f"the prompt has {len(row)} tokens, and {encoder} reads only the first {limit}"
         warnings.warn(message, JaxqWarning, stacklevel=2)
-    return list(ids[:limit])
+    return list(row[:limit])
 
 
 def padded(rows: Sequence[Sequence[int]], multiple: int, fill: int = 0) -> tuple[np.ndarray, np.ndarray]:
     """The rows, filled on the right to a multiple so that few shapes are compiled, and their lengths."""
     lengths = np.array([len(row) for row in rows], np.int32)
-    ids = np.full((len(rows), max(-(-lengths.max() // multiple), 1) * multiple), fill, np.int32)
-    for target, row in zip(ids, rows, strict=True):
+    table = np.full((len(rows), max(-(-lengths.max() // multiple), 1) * multiple), fill, np.int32)
+    for target, row in zip(table, rows, strict=True):
         target[: len(row)] = row
-    return ids, lengths
+    return table, lengths

@@ -27,6 +27,7 @@ class Defaults:
     height: int
     steps: int
     guidance: float
+    guidance_with_negative_prompt: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,147 @@
+"""FLUX.1 dev and schnell."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+from PIL import Image
+
+from jaxq.errors import JaxqError
+from jaxq.formats.files import Fields, read_text
+from jaxq.image import bpe, diffusers, prompts
+from jaxq.image.checkpoint import PipelineCheckpoint
+from jaxq.image.diffusers import parse_config
+from jaxq.image.flow import FlowOptions, FlowPipeline, Schedule, token_grid
+from jaxq.image.pipeline import Components
+from jaxq.image.request import Defaults, Request, checked_number
+from jaxq.models.clip import ClipConfig, ClipTextEncoder
+from jaxq.models.flux import FluxConfig, FluxTransformer
+from jaxq.models.flux_autoencoder import FluxAutoencoder, FluxAutoencoderConfig
+from jaxq.models.joint_attention import Context, Modulations
+from jaxq.models.t5 import T5Config, T5Encoder
+
+
+@dataclass(frozen=True, kw_only=True)
+class FluxOptions(FlowOptions):
+    true_cfg_scale: float = 1.0
+    """Above 1, the scale of classifier-free guidance away from the negative prompt."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checked_number("true_cfg_scale", self.true_cfg_scale)
+
+
+class Encoded(NamedTuple):
+    pooled: jax.Array
+    text: jax.Array
+
+
+class FluxPipeline(FlowPipeline):
+    family = "flux"
+    Options = FluxOptions
+    text_encoders = ("text_encoder", "text_encoder_2")
+
+    @staticmethod
+    def recognises(folder: Path) -> bool:
+        return diffusers.pipeline_class(folder) == "FluxPipeline"
+
+    @staticmethod
+    def read(folder: Path) -> PipelineCheckpoint:
+        tensors = {
+            **diffusers.read_network(folder, "text_encoder", _clip_name),
+            **diffusers.read_network(folder, "text_encoder_2", t5_name),
+            **diffusers.read_network(folder, "transformer"),
+            **diffusers.read_network(
+                folder, "vae", lambda name: None if name.startswith("encoder.") else name
+            ),
+        }
+        return PipelineCheckpoint(
+            family=FluxPipeline.family,
+            format=diffusers.format_of(tensors),
+            path=str(folder),
+            settings=diffusers.read_configs(folder, "text_encoder", "text_encoder_2", "transformer", "vae"),
+            tokenizers={
+                "tokenizer": bpe.read_tokenizer(folder / "tokenizer", bpe.clip_tokenizer),
+                "tokenizer_2": read_text(folder / "tokenizer_2" / "tokenizer.json"),
+            },
+            tensors=tensors,
+        )
+
+    def __init__(self, settings: Mapping[str, Any], tokenizers: Mapping[str, str], dtype: DTypeLike) -> None:
+        fields = Fields(settings, "config")
+        clip = parse_config(ClipConfig, fields.child("text_encoder"), hidden_act="quick_gelu")
+        t5 = parse_config(T5Config, fields.child("text_encoder_2"), feed_forward_proj="gated-gelu")
+        transformer = parse_config(FluxConfig, fields.child("transformer"), patch_size=1)
+        vae = parse_config(FluxAutoencoderConfig, fields.child("vae"), act_fn="silu")
+        self.schedule = Schedule.parse(fields.child("scheduler"))
+        self.module = Components(
+            text_encoder=ClipTextEncoder(clip, dtype),
+            text_encoder_2=T5Encoder(t5, dtype),
+            transformer=FluxTransformer(transformer, dtype),
+            vae=FluxAutoencoder(vae, dtype),
+        )
+        self._is_guided = transformer.guidance_embeds
+        self._clip, (self._clip_start, self._clip_end) = prompts.tokenizer_with_controls(
+            tokenizers.get("tokenizer"), [bpe.CLIP_START, bpe.CLIP_END], clip.vocab_size
+        )
+        self._t5, (self._t5_pad, self._t5_end) = prompts.tokenizer_with_controls(
+            tokenizers.get("tokenizer_2"), ["<pad>", "</s>"], t5.vocab_size
+        )
+
+    def defaults(self, images: Sequence[Image.Image]) -> Defaults:
+        steps, guidance = (28, 3.5) if self._is_guided else (4, 0.0)
+        return Defaults(width=1024, height=1024, steps=steps, guidance=guidance)
+
+    def check(self, request: Request) -> None:
+        super().check(request)
+        if not self._is_guided and request.guidance not in (0, 1):
+            raise JaxqError(f"guidance is {request.guidance}, but FLUX.1-schnell takes none: leave it out")
+        if (request.negative_prompts is None) == (self.cfg_scale(request) > 1):
+            raise JaxqError(
+                "FLUX.1 uses a negative prompt only with true_cfg_scale above 1: give both or neither"
+            )
+
+    def cfg_scale(self, request: Request) -> float:
+        return float(request.options.true_cfg_scale)
+
+    def tokens(self, request: Request) -> tuple[np.ndarray, np.ndarray]:
+        """CLIP's and T5's ids. Both are padded to their full length, and the padding is read."""
+        clip_length = self.module.text_encoder.config.max_position_embeddings
+        t5_length = request.options.max_sequence_length or (512 if self._is_guided else 256)
+        clip_rows, t5_rows = [], []
+        for text in self.texts(request):
+            for_clip = prompts.cut(prompts.ids(self._clip, text), clip_length - 2, "CLIP")
+            clip_rows.append([self._clip_start, *for_clip, self._clip_end])
+            t5_rows.append([*prompts.cut(prompts.ids(self._t5, text), t5_length - 1, "T5"), self._t5_end])
+        clip_ids, _ = prompts.padded(clip_rows, clip_length, self._clip_end)
+        t5_ids, _ = prompts.padded(t5_rows, t5_length, self._t5_pad)
+        return clip_ids, t5_ids
+
+    def encode(self, request: Request) -> Encoded:
+        clip_ids, t5_ids = self.tokens(request)
+        return Encoded(self.module.text_encoder(clip_ids), self.module.text_encoder_2(t5_ids))
+
+    def context(self, request: Request, encoded: Encoded) -> Context:
+        transformer = self.module.transformer
+        return transformer.context(
+            encoded.text, transformer.rotation(*token_grid(request), encoded.text.shape[1])
+        )
+
+    def modulations(self, request: Request, encoded: Encoded, times: np.ndarray) -> Modulations:
+        return self.module.transformer.modulations(times, encoded.pooled, request.guidance)
+
+
+def _clip_name(name: str) -> str | None:
+    return None if name.endswith("position_ids") else name.removeprefix("text_model.")
+
+
+def t5_name(name: str) -> str | None:
+    """The name in `T5Encoder`. Checkpoints may hold the decoder, and the embedding a second time."""
+    if name.startswith(("decoder.", "lm_head.", "encoder.embed_tokens.")):
+        return None
+    is_bias = name == "encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
+    return "relative_attention_bias" if is_bias else name

@@ -1,0 +1,34 @@
+"""Decoding a latent in overlapping tiles, so that memory does not grow with the picture."""
+
+import itertools
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+
+def decode_in_tiles(
+    decode: Callable[[np.ndarray], jax.Array], latent: np.ndarray, tile: int, factor: int
+) -> np.ndarray:
+    """Tiles of `tile` latent positions a side, all of one shape, fade into each other over a quarter."""
+    height, width = latent.shape[2:]
+    total = np.zeros((len(latent), height * factor, width * factor, 3), np.float32)
+    weights = np.zeros((height * factor, width * factor, 1), np.float32)
+    for rows, columns in itertools.product(_spans(height, tile), _spans(width, tile)):
+        pixels = np.asarray(decode(latent[:, :, rows, columns]), np.float32)
+        weight = np.outer(*(_ramp(size, tile * factor // 4) for size in pixels.shape[1:3]))[..., None]
+        down, across = (slice(span.start * factor, span.stop * factor) for span in (rows, columns))
+        total[:, down, across] += weight * pixels
+        weights[down, across] += weight
+    return total / weights
+
+
+def _spans(length: int, tile: int) -> list[slice]:
+    size = min(tile, length)
+    count = 1 + -(-(length - size) // (tile - tile // 4))
+    return [slice(start, start + size) for start in np.linspace(0, length - size, count).round().astype(int)]
+
+
+def _ramp(size: int, overlap: int) -> np.ndarray:
+    rising = np.arange(1, size + 1, dtype=np.float32)
+    return np.minimum(np.minimum(rising, rising[::-1]), overlap)
