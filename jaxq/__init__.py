@@ -1,1 +1,28 @@
-"""The JAX inference stack for quantized models."""
+"""The JAX inference stack for quantized models. The names below are public; the other modules are not."""
+
+import pkgutil
+from typing import TYPE_CHECKING, Any
+
+from jaxq.errors import JaxqError, JaxqWarning
+
+if TYPE_CHECKING:
+    from jaxq import kernels
+    from jaxq.image.model import ImageModel
+    from jaxq.loading.sources import load
+    from jaxq.text.model import LanguageModel
+
+__all__ = ["ImageModel", "JaxqError", "JaxqWarning", "LanguageModel", "kernels", "load"]
+
+# Imported on first use, so that the kernels need none of the formats' packages, and `--help` is quick.
+_HOMES = {
+    "ImageModel": "jaxq.image.model:ImageModel",
+    "LanguageModel": "jaxq.text.model:LanguageModel",
+    "kernels": "jaxq.kernels",
+    "load": "jaxq.loading.sources:load",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'jaxq' has no attribute {name!r}")
+    return pkgutil.resolve_name(_HOMES[name])

@@ -7,3 +7,8 @@ class JaxqError(ValueError):
 
 class JaxqWarning(UserWarning):
     """The work goes on, but not quite as it was asked for."""
+
+
+class ContextLengthError(JaxqError):
+    def __init__(self, wanted: str, context: int) -> None:
+        super().__init__(f"{wanted}, but the context holds {context}: ask for less, or raise --context")

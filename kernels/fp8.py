@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from jaxq.kernels.attention.inputs import Inputs, checked_inputs
 from jaxq.kernels.attention.operands import prepare
 from jaxq.kernels.attention.reference import attend
-from jaxq.kernels.rounding import _divide as divide
+from jaxq.kernels.rounding import divide as divide
 
 LARGEST_FNUZ = float(ml_dtypes.finfo(ml_dtypes.float8_e4m3fnuz).max)
 

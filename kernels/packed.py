@@ -101,6 +101,33 @@ class PackedWeight:
     group_size: int = field(metadata={"static": True})
     layout: Layout = field(default=NEUTRAL, metadata={"static": True})
 
+    @classmethod
+    def described(
+        cls,
+        shape: tuple[int, int],
+        code: Code,
+        group_size: int,
+        scale_dtype: DTypeLike,
+        two_levels: bool = False,
+    ) -> PackedWeight:
+        """A neutral weight without memory. Unsigned codes come with biases."""
+        rows, columns = shape
+        groups = jax.ShapeDtypeStruct((rows, columns // group_size), jnp.int8 if two_levels else scale_dtype)
+        supers = (
+            jax.ShapeDtypeStruct((rows, columns // SUPER_GROUP_SIZE), scale_dtype) if two_levels else None
+        )
+        affine = code.kind == "unsigned"
+        return cls(
+            codes=jax.ShapeDtypeStruct((rows, word_count(columns, code.bits)), jnp.uint32),
+            scales=groups,
+            biases=groups if affine else None,
+            super_scales=supers,
+            super_biases=supers if affine else None,
+            shape=shape,
+            code=code,
+            group_size=group_size,
+        )
+
     @property
     def nbytes(self) -> int:
         return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))

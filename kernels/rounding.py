@@ -48,18 +48,18 @@ def _affine(groups: jax.Array, code: Code) -> Rounded:
     """MLX's rule: the extreme of larger magnitude is code 0, and zero is a level."""
     top = 2**code.bits - 1
     low, high = groups.min(-1, keepdims=True), groups.max(-1, keepdims=True)
-    step = jnp.maximum(_divide(high - low, top), 1e-7)
+    step = jnp.maximum(divide(high - low, top), 1e-7)
     from_low = jnp.abs(low) > jnp.abs(high)
     edge, step = jnp.where(from_low, low, high), jnp.where(from_low, step, -step)
     steps_to_zero = jnp.round(edge / step)
     scales = jnp.where(steps_to_zero == 0, step, edge / steps_to_zero)
     biases = jnp.where(steps_to_zero == 0, 0, edge)
-    return jnp.clip(jnp.round(_divide(groups - biases, scales)), 0, top), scales, biases
+    return jnp.clip(jnp.round(divide(groups - biases, scales)), 0, top), scales, biases
 
 
 def _symmetric(groups: jax.Array, code: Code) -> Rounded:
     """The largest magnitude is the top level and halves round away from zero: GGUF's rule for Q8_0."""
-    scales = _divide(jnp.abs(groups).max(-1, keepdims=True), code.offset - 1)
+    scales = divide(jnp.abs(groups).max(-1, keepdims=True), code.offset - 1)
     return jax.lax.round(groups * _reciprocal(scales)) + code.offset, scales, None
 
 
@@ -78,13 +78,13 @@ def _sign(groups: jax.Array, code: Code) -> Rounded:
 
 def _float8(groups: jax.Array, code: Code) -> Rounded:
     largest = float(jnp.finfo(code.kind).max)
-    scales = _divide(jnp.abs(groups).max(-1, keepdims=True), largest)
+    scales = divide(jnp.abs(groups).max(-1, keepdims=True), largest)
     # These types have no infinity: a cast that overflows gives NaN.
     levels = jnp.clip(groups * _reciprocal(scales), -largest, largest).astype(code.kind)
     return jax.lax.bitcast_convert_type(levels, jnp.uint8), scales, None
 
 
-def _divide(values: jax.Array, divisor: ArrayLike) -> jax.Array:
+def divide(values: jax.Array, divisor: ArrayLike) -> jax.Array:
     """True division. XLA would multiply by the reciprocal of a constant or broadcast, and move ties."""
     return values / jax.lax.optimization_barrier(jnp.full_like(values, divisor))
 

@@ -1,6 +1,6 @@
 """The decoder of Llama, Qwen2 and Qwen3: a language model, and the text encoder of image models."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
@@ -107,24 +107,15 @@ class Trunk(nnx.Module):
             config.head_dim, config.rope_theta, config.rope_scaling
         )
 
+    def rotation(self, positions: jax.Array) -> Rotation:
+        return rope.rotation(self.angles(positions), self.config.rope_scaling)
+
     def block_outputs(self, x: jax.Array, angles: jax.Array) -> Iterator[jax.Array]:
         """The hidden states after each block, from embeddings `[batch, tokens, width]`."""
         rotation = rope.rotation(angles, self.config.rope_scaling)
         for block in self.layers:
             x, _ = block(x, rotation)
             yield x
-
-    def extend(
-        self, ids: jax.Array, caches: Sequence[PagedCache], sequences: Sequences
-    ) -> tuple[jax.Array, list[PagedCache]]:
-        """Appends `ids` `[sequences, tokens]` to cached sequences. Gives the normed states and the caches."""
-        positions = sequences.starts[:, None] + jnp.arange(ids.shape[1])
-        rotation = rope.rotation(self.angles(positions), self.config.rope_scaling)
-        x, written = self.embed(ids), []
-        for block, cache in zip(self.layers, caches, strict=True):
-            x, cache = block(x, rotation, Past(cache, sequences))
-            written.append(cache)
-        return self.norm(x), written
 
 
 class Decoder(nnx.Module):

@@ -41,14 +41,18 @@ def random_tensors(module: nnx.Module, recipe: Recipe | None) -> dict[str, Store
     return {name: StoredTensor(spec, partial(_make, name, spec), PREFIX) for name, spec in specs.items()}
 
 
+def random_packed(seed: int, spec: PackedWeight) -> PackedWeight:
+    leaves, structure = jax.tree.flatten(spec)
+    return _packed(jnp.uint32(seed), tuple(leaves), structure)
+
+
 def _make(name: str, spec: Any) -> Any:
-    seed = jnp.uint32(zlib.crc32(name.encode()))
+    seed = zlib.crc32(name.encode())
     if isinstance(spec, PackedWeight):
-        leaves, structure = jax.tree.flatten(spec)
-        return _packed(seed, tuple(leaves), structure)
+        return random_packed(seed, spec)
     if spec.ndim <= 1:
         return jnp.full(spec.shape, 0 if name.endswith("bias") else 1, spec.dtype)
-    return _dense(seed, spec)
+    return _dense(jnp.uint32(seed), spec)
 
 
 @partial(jax.jit, static_argnums=1)
@@ -60,17 +64,22 @@ def _dense(seed: jax.Array, spec: jax.ShapeDtypeStruct) -> jax.Array:
 @partial(jax.jit, static_argnums=(1, 2))
 def _packed(seed: jax.Array, leaves: tuple[jax.ShapeDtypeStruct, ...], structure: Any) -> PackedWeight:
     spec = jax.tree.unflatten(structure, leaves)
+    code, outer = spec.code, spec.scales if spec.super_scales is None else spec.super_scales
     codes = _words(seed, spec.codes.shape)
-    if spec.code.is_float:
+    if code.is_float:
         codes = codes & jnp.uint32(0xFEFEFEFE) | jnp.uint32(0x08080808)  # No NaN in either type.
-    spread = 100 if spec.code.is_float else spec.code.step * ((4**spec.code.bits - 1) / 12) ** 0.5
-    scales = (_uniform(~seed, spec.scales.shape) + 0.5) / (spread * spec.shape[1] ** 0.5)
-    if spec.code.kind == "centered":
+    spread = 100 if code.is_float else code.step * ((4**code.bits - 1) / 12) ** 0.5
+    scales = (_uniform(~seed, outer.shape) + 0.5) / (spread * spec.shape[1] ** 0.5)
+    if code.kind == "centered":
         scales *= jnp.where(_words(seed + 1, scales.shape) & 1, 1, -1)  # The levels' mean is not zero.
-    biases = (
-        None if spec.biases is None else (-scales * (2**spec.code.bits - 1) / 2).astype(spec.biases.dtype)
-    )
-    return dataclasses.replace(spec, codes=codes, scales=scales.astype(spec.scales.dtype), biases=biases)
+    arrays = {"scales": scales, "biases": -scales * (2**code.bits - 1) / 2}
+    if spec.super_scales is not None:
+        steps = (_words(seed + 2, spec.scales.shape) & 15) + 1
+        arrays = {f"super_{name}": array / 8 for name, array in arrays.items()} | dict.fromkeys(arrays, steps)
+    typed = {
+        name: a.astype(like.dtype) for name, a in arrays.items() if (like := getattr(spec, name)) is not None
+    }
+    return dataclasses.replace(spec, codes=codes, **typed)
 
 
 def _uniform(seed: jax.Array, shape: tuple[int, ...]) -> jax.Array:

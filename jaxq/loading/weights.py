@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from jaxq import progress
@@ -61,12 +62,16 @@ def device_bytes(spec: jax.ShapeDtypeStruct | PackedWeight, options: LoadOptions
     )
 
 
-def stored_tensors(module: nnx.Module) -> dict[str, StoredTensor]:
-    """The module's present weights, as a checkpoint holds them."""
-    return {
-        name: StoredTensor(_neutral.eval_shape(value), partial(_to_host, value), "the model")
-        for name, value in named_parameters(module).items()
-    }
+def stored_tensors(module: nnx.Module, like: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """The module's present weights, as a checkpoint holds them: in the types of `like` if that is exact."""
+    tensors = {}
+    for name, value in named_parameters(module).items():
+        spec, original = _neutral.eval_shape(value), like[name].spec
+        dense = not isinstance(value, PackedWeight) and not isinstance(original, PackedWeight)
+        if dense and _fits(value, original.dtype):
+            spec = original
+        tensors[name] = StoredTensor(spec, partial(_to_host, value, spec), "the model")
+    return tensors
 
 
 def _device_dtype(dense: Any, options: LoadOptions) -> jnp.dtype:
@@ -74,8 +79,15 @@ def _device_dtype(dense: Any, options: LoadOptions) -> jnp.dtype:
     return options.compute_dtype if dense.ndim > 1 else jnp.dtype(dense.dtype)
 
 
-def _to_host(value: jax.Array | PackedWeight) -> Any:
-    return jax.device_get(_neutral(value) if isinstance(value, PackedWeight) else value)
+def _to_host(value: Any, spec: Any) -> Any:
+    return (
+        jax.device_get(_neutral(value)) if isinstance(value, PackedWeight) else np.asarray(value, spec.dtype)
+    )
+
+
+def _fits(value: jax.Array, dtype: jnp.dtype) -> bool:
+    # Not under one jit, where XLA may drop a cast to a narrower type and back.
+    return value.dtype == dtype or bool((value.astype(dtype) == value).all())
 
 
 @jax.jit

@@ -1,0 +1,3 @@
+from jaxq.cli import main
+
+main()

@@ -1,0 +1,55 @@
+"""The `jaxq` command."""
+
+import pkgutil
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import typer
+
+from jaxq.errors import JaxqError
+from jaxq.progress import showing_progress
+
+_COMMANDS = {
+    "serve": "jaxq.cli.serve:serve",
+    "generate": "jaxq.cli.generate:generate",
+    "chat": "jaxq.cli.generate:chat",
+    "image": "jaxq.cli.image:image",
+    "inspect": "jaxq.cli.inspect:inspect",
+    "convert": "jaxq.cli.convert:convert",
+    "eval": "jaxq.cli.evaluate:evaluate",
+    "bench": "jaxq.cli.bench:bench",
+    "doctor": "jaxq.cli.doctor:doctor",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Runs a command. A user's mistake exits with 2 and one line."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback(help="Run quantized models with JAX.")(lambda: None)
+    # Only the chosen command is imported, so that none needs another's packages.
+    for name in [arguments[0]] if arguments[0] in _COMMANDS else _COMMANDS:
+        app.command(name)(pkgutil.resolve_name(_COMMANDS[name]))
+    try:
+        with showing_progress(), warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            sys.exit(app(arguments, prog_name="jaxq", standalone_mode=False) or 0)
+    except typer.TyperException as error:
+        _refuse(f"{error.format_message()} See --help.")
+    except BrokenPipeError:
+        sys.exit(1)
+    except (JaxqError, OSError, FloatingPointError) as error:
+        _refuse(str(error))
+    except (KeyboardInterrupt, typer.Abort):
+        sys.exit(130)
+
+
+def _refuse(message: str) -> NoReturn:
+    print("jaxq:", " ".join(message.splitlines()), file=sys.stderr)
+    sys.exit(2)
+
+
+def _show_warning(message: Warning | str, *location: Any, **options: Any) -> None:
+    print(f"jaxq: warning: {message}", file=sys.stderr)

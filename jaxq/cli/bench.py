@@ -1,0 +1,45 @@
+"""`jaxq bench`."""
+
+import dataclasses
+import resource
+import statistics
+import sys
+from typing import Annotated
+
+import jax
+import typer
+
+from jaxq import progress
+from jaxq.cli.flags import LANGUAGE_FLAGS, Json, Model, load_flags, print_figures
+from jaxq.loading.options import LoadOptions
+from jaxq.loading.sources import load_language_model
+from jaxq.text.cache import MAX_BATCH
+from jaxq.text.model import engine_of
+from jaxq.text.speed import measure_speed
+
+
+@load_flags(*LANGUAGE_FLAGS)
+def bench(
+    model: Model,
+    options: LoadOptions,
+    prompt_tokens: Annotated[int, typer.Option(min=1)] = 128,
+    new_tokens: Annotated[int, typer.Option(min=2)] = 32,
+    streams: Annotated[int, typer.Option(min=1, max=MAX_BATCH, help="Requests at once.")] = 1,
+    repeats: Annotated[int, typer.Option(min=1, help="Timed runs, of which the median is given.")] = 3,
+    as_json: Json = False,
+) -> None:
+    """Measure prefill and decode speed, after one run that compiles."""
+    context = options.context or prompt_tokens + new_tokens
+    loaded = load_language_model(model, dataclasses.replace(options, context=context))
+    runs = []
+    with progress.task("Timing", repeats + 1) as advance:
+        for _ in range(repeats + 1):
+            runs.append(vars(measure_speed(engine_of(loaded), prompt_tokens, new_tokens, streams)))
+            advance(1)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    figures = {name: statistics.median(run[name] for run in runs[1:]) for name in runs[0]} | {
+        "weight_bytes": sum(leaf.nbytes for leaf in jax.tree.leaves(loaded.module)),
+        "peak_resident_bytes": peak,
+        "device": jax.local_devices()[0].device_kind,
+    }
+    print_figures(figures, as_json)

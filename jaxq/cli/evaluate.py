@@ -1,0 +1,36 @@
+"""`jaxq eval`."""
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from jaxq.cli.flags import Json, Model, load_flags, print_figures
+from jaxq.errors import JaxqError
+from jaxq.loading.options import LoadOptions
+from jaxq.loading.sources import load_language_model
+from jaxq.text import evaluation
+
+
+@load_flags("quantize", "dtype", "attention", "kv_cache")
+def evaluate(
+    model: Model,
+    data: Annotated[Path, typer.Option(help="A UTF-8 text file.")],
+    options: LoadOptions,
+    context: Annotated[int, typer.Option(min=4, help="Tokens in a chunk. The second half is scored.")] = 512,
+    chunks: Annotated[int | None, typer.Option(min=1, help="Score only the first so many chunks.")] = None,
+    against: Annotated[str | None, typer.Option(help="A model to compare with, run in float32.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Measure perplexity as llama.cpp does, and the KL divergence from another model."""
+    text = evaluation.read_text(data)
+    scored = load_language_model(model, dataclasses.replace(options, context=context))
+    ids = evaluation.split_into_chunks(scored.tokenizer, text, context, chunks)
+    reference = None
+    if against is not None:
+        reference = load_language_model(against, LoadOptions(dtype="float32", context=context))
+        same_size = reference.module.config.vocab_size == scored.module.config.vocab_size
+        if not same_size or reference.tokenizer.decode(ids[0]) != scored.tokenizer.decode(ids[0]):
+            raise JaxqError(f"{against} and {model} have different vocabularies, and cannot be compared")
+    print_figures(dataclasses.asdict(evaluation.evaluate(scored, ids, reference)), as_json)

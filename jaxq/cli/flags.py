@@ -1,0 +1,61 @@
+"""The arguments and the output that commands share."""
+
+import functools
+import inspect
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from jaxq.loading.options import LoadOptions
+from jaxq.quantize.schemes import SCHEMES
+
+Model = Annotated[str, typer.Argument(help="A file, a folder, owner/name, owner/name:file or random:NAME.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+_LOAD_FLAGS = {
+    "quantize": (str, f"Round the weights: {', '.join(SCHEMES)}, or a recipe file."),
+    "dtype": (str, "float32 (reference arithmetic) or bfloat16."),
+    "attention": (str, "The precision of attention: float, int8 or fp8."),
+    "attention_scales": (Path, "A Brevitas quant_params.json, applied as calibrated."),
+    "kv_cache": (str, "float or int8."),
+    "context": (int, "The most tokens in one request."),
+}
+
+LANGUAGE_FLAGS = ("quantize", "dtype", "attention", "kv_cache", "context")
+IMAGE_FLAGS = ("quantize", "dtype", "attention", "attention_scales")
+
+
+def load_flags(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Gives a command those of `jaxq.load`'s arguments as flags, and passes them to it as `options`."""
+
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(command)
+        def with_options(**arguments: Any) -> Any:
+            options = LoadOptions.parse(**{name: arguments.pop(name) for name in names})
+            return command(options=options, **arguments)
+
+        own = [p for p in inspect.signature(command).parameters.values() if p.name != "options"]
+        parameters = own + [_flag(name, *_LOAD_FLAGS[name]) for name in names]
+        with_options.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        with_options.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return with_options
+
+    return decorate
+
+
+def print_figures(figures: Mapping[str, Any], as_json: bool) -> None:
+    figures = {name: value for name, value in figures.items() if value is not None}
+    if as_json:
+        print(json.dumps(figures))
+        return
+    width = max(map(len, figures))
+    for name, value in figures.items():
+        print(f"{name:{width}}  {value:.6g}" if isinstance(value, float) else f"{name:{width}}  {value}")
+
+
+def _flag(name: str, kind: Any, description: str) -> inspect.Parameter:
+    annotation = Annotated[kind | None, typer.Option(help=description)]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

@@ -1,0 +1,92 @@
+"""`jaxq generate` and `jaxq chat`."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Annotated
+
+import typer
+
+from jaxq.cli.flags import LANGUAGE_FLAGS, Model, load_flags
+from jaxq.errors import ContextLengthError
+from jaxq.loading.options import LoadOptions
+from jaxq.loading.sources import load_language_model
+from jaxq.text.request import Sampling
+
+MaxTokens = Annotated[int | None, typer.Option(help="The most tokens in a reply.")]
+Temperature = Annotated[float, typer.Option(help="0 takes the likeliest token.")]
+TopP = Annotated[float, typer.Option(help="Keep the likeliest tokens that add up to this.")]
+TopK = Annotated[int, typer.Option(help="Keep this many tokens; 0 keeps all.")]
+Seed = Annotated[int | None, typer.Option(help="Makes sampling repeat.")]
+
+
+@load_flags(*LANGUAGE_FLAGS)
+def generate(
+    model: Model,
+    prompt: Annotated[str, typer.Argument(help="The text to continue.")],
+    options: LoadOptions,
+    chat: Annotated[bool, typer.Option("--chat", help="Answer the prompt, as a user's message.")] = False,
+    max_tokens: MaxTokens = None,
+    temperature: Temperature = 0.0,
+    top_p: TopP = 1.0,
+    top_k: TopK = 0,
+    seed: Seed = None,
+    stop: Annotated[list[str] | None, typer.Option(help="End before this text. May be repeated.")] = None,
+) -> None:
+    """Continue a prompt."""
+    sampling = Sampling(
+        max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, stop=stop or ()
+    )
+    loaded = load_language_model(model, options)
+    _show(loaded.stream([{"role": "user", "content": prompt}] if chat else prompt, **vars(sampling)))
+
+
+@load_flags(*LANGUAGE_FLAGS)
+def chat(
+    model: Model,
+    options: LoadOptions,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    max_tokens: MaxTokens = None,
+    temperature: Temperature = 0.6,
+    top_p: TopP = 0.9,
+    top_k: TopK = 0,
+    seed: Seed = None,
+) -> None:
+    """Talk to a model. Ctrl-C ends a reply, /reset forgets the conversation, and /exit or Ctrl-D leaves."""
+    sampling = Sampling(max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed)
+    loaded = load_language_model(model, options)
+    messages = opening = [{"role": "system", "content": system}] if system else []
+    for line in _typed_lines():
+        if line.lower() == "/exit":
+            return
+        if line.lower() == "/reset":
+            messages = opening
+            continue
+        asked = [*messages, {"role": "user", "content": line}]
+        try:
+            messages = [
+                *asked,
+                {"role": "assistant", "content": _show(loaded.stream(asked, **vars(sampling)))},
+            ]
+        except ContextLengthError as error:
+            print(f"jaxq: {error}; /reset forgets the conversation", file=sys.stderr)
+        except KeyboardInterrupt:
+            print()
+
+
+def _typed_lines() -> Iterator[str]:
+    while True:
+        try:
+            line = input("> " if sys.stdin.isatty() else "").strip()
+        except EOFError:
+            return
+        if line:
+            yield line
+
+
+def _show(pieces: Iterable[str]) -> str:
+    shown = []
+    for piece in pieces:
+        print(piece, end="", flush=True)
+        shown.append(piece)
+    print()
+    return "".join(shown)

@@ -1,0 +1,202 @@
+"""Continuous batching: each step, the scheduler's choice goes through the runner and out to the jobs."""
+
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import jax
+import numpy as np
+
+from jaxq import progress
+from jaxq.errors import ContextLengthError, JaxqError
+from jaxq.kernels.attention.paged import PAGE_SIZE
+from jaxq.text.cache import MAX_BATCH
+from jaxq.text.job import Job, Listener
+from jaxq.text.prompts import Prompts
+from jaxq.text.request import Delta, Request, Score
+from jaxq.text.runner import PREFILL_TOKENS, STEP_SHAPES, Runner
+from jaxq.text.sampler import Draw, Scores
+from jaxq.text.scheduler import Scheduler, Slot, Span
+from jaxq.text.tokenizer import Tokenizer
+
+
+class Engine:
+    """It has no thread of its own: whoever wants results calls `step`. Any thread may submit or cancel."""
+
+    def __init__(self, runner: Runner, tokenizer: Tokenizer) -> None:
+        self._runner, self.tokenizer = runner, tokenizer
+        self.context, self.vocab_size = runner.plan.context, runner.vocab_size
+        self.prompts = Prompts(tokenizer, self.context)
+        self.scheduler = Scheduler(runner.plan.pages, PAGE_SIZE, MAX_BATCH, PREFILL_TOKENS[-1])
+        self._arrivals: deque[Job] = deque()
+        self._jobs: dict[Slot, Job] = {}
+        self._lock = threading.Lock()
+
+    def check(self, request: Request) -> None:
+        """Raises unless `request` can run. Nothing is ever cut to fit."""
+        length, max_tokens = len(request.prompt), request.sampling.max_tokens
+        if not length:
+            raise JaxqError("the prompt is empty: give at least one token")
+        if length + (1 if max_tokens is None else max_tokens) > self.context:
+            reply = "" if max_tokens is None else f" and max_tokens is {max_tokens}"
+            raise ContextLengthError(f"the prompt has {length} tokens{reply}", self.context)
+        for token in (min(request.prompt), max(request.prompt), *request.sampling.logit_bias):
+            if not 0 <= token < self.vocab_size:
+                raise JaxqError(
+                    f"token {token} is outside the vocabulary: ids run from 0 to {self.vocab_size - 1}"
+                )
+
+    def submit(self, request: Request, listener: Listener) -> Job:
+        """Queues `request`. Setting the job's `cancelled` frees it at the next step."""
+        self.check(request)
+        self._arrivals.append(job := Job(request, listener, self.tokenizer, self.context))
+        return job
+
+    def run(self, requests: Sequence[Request]) -> Iterator[tuple[int, Delta]]:
+        """Runs `requests` together on the caller's thread, and yields each delta with its request's index."""
+        self._follow_module()
+        events: deque[tuple[int, Delta | Exception]] = deque()
+        jobs: list[Job] = []
+        try:
+            for index, request in enumerate(requests):
+                jobs.append(self.submit(request, partial(lambda i, event: events.append((i, event)), index)))
+            unfinished = len(jobs)
+            while unfinished:
+                while not events:
+                    self.step()
+                index, event = events.popleft()
+                if isinstance(event, Exception):
+                    raise event
+                unfinished -= event.finish_reason is not None
+                yield index, event
+        finally:
+            for job in jobs:
+                job.cancelled = True
+
+    def step(self) -> bool:
+        """Advances the next batch. False if there was nothing to do."""
+        with self._lock:
+            self._update_jobs()
+            if not (spans := self.scheduler.plan()):
+                return False
+            try:
+                self._advance(spans)
+            except BaseException as error:
+                # The cache was donated to the step, so no running sequence can go on.
+                for slot in list(self.scheduler.running):
+                    self._end(self._jobs[slot], error if isinstance(error, Exception) else InterruptedError())
+                self._runner.drop_cache()
+                self.scheduler.pool.forget_prefixes()
+                raise
+            return True
+
+    def warm_up(self) -> None:
+        """Compiles every program that any request can need, through the calls that requests make."""
+        runner = self._runner
+        with self._lock, progress.task("Compiling", len(STEP_SHAPES)) as advance:
+            for rows, tokens in STEP_SHAPES:
+                hidden = runner.extend(step := runner.blank_step(rows, tokens))
+                logits = runner.last_logits(hidden, step)
+                runner.score(logits, runner.choose(logits, _stacked([], rows), None))
+                if rows == 1:
+                    runner.score(runner.all_logits(hidden), np.zeros(tokens, np.int32))
+                advance(1)
+
+    def _follow_module(self) -> None:
+        with self._lock:
+            if self._runner.read_weights():
+                self.scheduler.pool.forget_prefixes()
+
+    def _update_jobs(self) -> None:
+        while self._arrivals:
+            job = self._arrivals.popleft()
+            self._jobs[job.slot] = job
+            self.scheduler.add(job.slot)
+        for job in [job for job in self._jobs.values() if job.cancelled]:
+            self._end(job, None)
+
+    def _advance(self, spans: list[Span]) -> None:
+        hidden = self._runner.extend(step := self._runner.step_for(spans))
+        ready: dict[int, Job] = {}
+        for row, span in enumerate(spans):
+            job = self._jobs[span.slot]
+            self._report_prompt(job, span, hidden)
+            self.scheduler.advance(span)
+            if span.slot.decoding and job.remaining:
+                ready[row] = job
+            elif span.slot.decoding:
+                self._end(job, Delta(finish_reason="length", cached_tokens=span.slot.cached_tokens or 0))
+        if ready:
+            self._sample(ready, self._runner.last_logits(hidden, step))
+        else:
+            hidden.block_until_ready()  # Or a long prompt would be queued whole, past cancelling.
+
+    def _report_prompt(self, job: Job, span: Span, hidden: jax.Array) -> None:
+        prompt, seen = job.request.prompt, span.slot.outputs_seen
+        stop = min(span.stop, len(prompt))
+        if seen is None or seen >= stop:
+            return
+        logits, rows = self._runner.all_logits(hidden), slice(seen - span.start, stop - span.start)
+        if job.request.prompt_output == "logits":
+            job.listener(Delta(prompt_logits=np.asarray(logits)[rows]))
+            return
+        following = prompt[span.start + 1 : stop + 1]
+        targets = np.pad(np.array(following, np.int32), (0, len(logits) - len(following)))
+        scores = self._runner.score(logits, targets)
+        scored = range(len(following))[rows]
+        job.listener(Delta(prompt_scores=[_score(scores, row, following[row], job) for row in scored]))
+
+    def _sample(self, jobs: dict[int, Job], logits: jax.Array) -> None:
+        bias = self._bias(jobs, logits.shape)
+        draw = _stacked([(row, job.draw()) for row, job in jobs.items()], len(logits))
+        tokens = self._runner.choose(logits, draw, bias)
+        scored = any(job.request.top_logprobs is not None for job in jobs.values())
+        scores = self._runner.score(logits, tokens) if scored else None
+        for row, job in jobs.items():
+            token = int(tokens[row])
+            try:
+                if token < 0:
+                    raise FloatingPointError("the model's logits are not finite: load it with more precision")
+                wants_score = scores is not None and job.request.top_logprobs is not None
+                delta = job.accept(token, _score(scores, row, token, job) if scores and wants_score else None)
+            except Exception as error:
+                self._end(job, error)
+                continue
+            if delta.finish_reason:
+                self._end(job, delta)
+            else:
+                job.listener(delta)
+
+    def _bias(self, jobs: dict[int, Job], shape: tuple[int, ...]) -> np.ndarray | None:
+        """What the jobs add to their logits. One whose grammar fails is ended, and taken from `jobs`."""
+        biased = {row: job for row, job in jobs.items() if job.is_biased}
+        if not biased:
+            return None
+        bias = np.zeros(shape, np.float32)
+        for row, job in biased.items():
+            try:
+                job.write_bias(bias[row])
+            except Exception as error:
+                self._end(jobs.pop(row), error)
+        return bias
+
+    def _end(self, job: Job, event: Delta | Exception | None) -> None:
+        self.scheduler.remove(job.slot)
+        del self._jobs[job.slot]
+        if event is not None:
+            job.listener(event)
+
+
+def _stacked(draws: list[tuple[int, Draw]], rows: int) -> Draw:
+    """The rows' draws as arrays. The other rows are greedy, which costs least."""
+    table = np.zeros((len(Draw._fields), rows), np.float32)
+    for row, draw in draws:
+        table[:, row] = draw
+    return Draw(*table)
+
+
+def _score(scores: Scores, row: int, token: int, job: Job) -> Score:
+    count = job.request.top_logprobs or 0
+    top = zip(scores.top_tokens[row, :count].tolist(), scores.top_logprobs[row, :count].tolist(), strict=True)
+    return Score(token, float(scores.logprob[row]), list(top))

@@ -1,0 +1,95 @@
+"""The language model that `jaxq.load` gives."""
+
+import dataclasses
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxq import formats
+from jaxq.loading.weights import stored_tensors
+from jaxq.models.decoder import Decoder
+from jaxq.text.cache import CachePlan
+from jaxq.text.engine import Engine
+from jaxq.text.prompts import Prompt, token_ids
+from jaxq.text.request import Request, Sampling
+from jaxq.text.runner import Runner
+from jaxq.text.tokenizer import Tokenizer, byte_vocabulary
+
+_KEY_SAMPLE = (
+    'The river rose in March 1912, and by the ninth day the lower town stood in water. "We lost the mill," '
+    'wrote its owner, "but not the books." Engineers later raised the banks by 2.5 metres; since then it has '
+    "flooded only twice. Would a higher wall have cost less?\n\ndef level(day):\n    return 3 * day + 1\n"
+)
+
+
+class LanguageModel:
+    """`module` is the Flax NNX decoder: call it on ids `[batch, tokens]`, under `jax.jit` or `jax.grad`."""
+
+    def __init__(self, module: Decoder, checkpoint: formats.Checkpoint, plan: CachePlan) -> None:
+        self.module, self._checkpoint = module, checkpoint
+        self.tokenizer = Tokenizer(checkpoint.vocabulary or byte_vocabulary())
+        self._engine = Engine(Runner(module, plan, self.tokenizer.encode(_KEY_SAMPLE)), self.tokenizer)
+
+    @property
+    def context(self) -> int:
+        """The most tokens in one request, prompt and reply together."""
+        return self._engine.context
+
+    def logits(self, ids: ArrayLike) -> np.ndarray:
+        """float32 `[len(ids), vocabulary]`, by the path that generation takes."""
+        request = Request(token_ids(ids), Sampling(max_tokens=0), prompt_output="logits")
+        self._engine.check(request)
+        logits, done = np.empty((len(request.prompt), self._engine.vocab_size), np.float32), 0
+        for _, delta in self._engine.run([request]):
+            if delta.prompt_logits is not None:
+                logits[done : (done := done + len(delta.prompt_logits))] = delta.prompt_logits
+        return logits
+
+    def generate(
+        self, prompt: Prompt | Sequence[Prompt], max_tokens: int | None = None, **options: Any
+    ) -> Any:
+        """The text that follows `prompt`, or a list for a list of prompts, which run as one batch.
+
+        The options are `temperature` (0, the default, takes the likeliest token), `top_p`, `top_k`, `min_p`,
+        `presence_penalty`, `frequency_penalty`, `logit_bias`, `seed`, `stop`, `ignore_eos`, and
+        `enable_thinking` for the chat template. With no `max_tokens` the reply may fill the context.
+        """
+        prompts: Any = prompt
+        single = isinstance(prompts, str) or (len(prompts) and isinstance(prompts[0], Integral | Mapping))
+        requests = [self._request(one, max_tokens, **options) for one in ([prompts] if single else prompts)]
+        pieces: list[list[str]] = [[] for _ in requests]
+        for index, delta in self._engine.run(requests):
+            pieces[index].append(delta.text)
+        texts = ["".join(text) for text in pieces]
+        return texts[0] if single else texts
+
+    def stream(self, prompt: Prompt, max_tokens: int | None = None, **options: Any) -> Iterator[str]:
+        """What `generate` gives for one prompt, piece by piece."""
+        deltas = self._engine.run([self._request(prompt, max_tokens, **options)])
+        return (delta.text for _, delta in deltas if delta.text)
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Writes an Orbax checkpoint of the module's present weights, to a local path or `gs://`."""
+        tensors = stored_tensors(self.module, like=self._checkpoint.tensors)
+        formats.write_checkpoint(
+            dataclasses.replace(self._checkpoint, tensors=tensors), path, "orbax", overwrite
+        )
+
+    def _request(
+        self, prompt: Prompt, max_tokens: int | None, enable_thinking: bool | None = None, **options: Any
+    ) -> Request:
+        variables = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
+        request = Request(
+            self._engine.prompts.encode(prompt, **variables), Sampling(max_tokens=max_tokens, **options)
+        )
+        self._engine.check(request)
+        return request
+
+
+def engine_of(model: LanguageModel) -> Engine:
+    """For jaxq's own server and commands. The engine is no part of the public interface."""
+    return model._engine
