@@ -1,14 +1,18 @@
 """Checkpoint formats: bytes to named tensors, and back."""
 
-from pathlib import Path
-
 from jaxq.formats.checkpoint import Checkpoint, StoredTensor, Vocabulary, check_tensors
 from jaxq.formats.hub import locate
-from jaxq.formats.huggingface import open_huggingface
+from jaxq.formats.opening import holds_pipeline, open_checkpoint
+from jaxq.formats.writing import WRITABLE_FORMATS, write_checkpoint
 
-
-def open_checkpoint(path: str | Path) -> Checkpoint:
-    return open_huggingface(Path(path))
-
-
-__all__ = ["Checkpoint", "StoredTensor", "Vocabulary", "check_tensors", "locate", "open_checkpoint"]
+__all__ = [
+    "WRITABLE_FORMATS",
+    "Checkpoint",
+    "StoredTensor",
+    "Vocabulary",
+    "check_tensors",
+    "holds_pipeline",
+    "locate",
+    "open_checkpoint",
+    "write_checkpoint",
+]

@@ -1,13 +1,14 @@
 """What every format is read into and written from: named tensors that are read one at a time."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxq import progress
 from jaxq.errors import JaxqError
 from jaxq.formats.files import brief
 from jaxq.kernels.packed import PackedWeight
@@ -15,9 +16,6 @@ from jaxq.models.decoder_config import DecoderConfig
 
 Tensor = np.ndarray | PackedWeight
 Spec = jax.ShapeDtypeStruct | PackedWeight
-
-# Told how many bytes are done, and how many there are in all.
-Progress = Callable[[int, int], None]
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -65,6 +63,18 @@ class Checkpoint:
     vocabulary: Vocabulary | None
     tensors: Mapping[str, StoredTensor]
     about: Mapping[str, str] = field(default_factory=dict)
+
+
+def read_each(tensors: Mapping[str, StoredTensor], doing: str = "Writing") -> Iterator[tuple[str, Tensor]]:
+    """Each tensor in turn, in host memory and the neutral layout, with progress shown."""
+    with progress.task(doing, sum(tensor.nbytes for tensor in tensors.values())) as advance:
+        for name, tensor in tensors.items():
+            value = tensor.read()
+            yield (
+                name,
+                jax.tree.map(np.asarray, value.neutral() if isinstance(value, PackedWeight) else value),
+            )
+            advance(tensor.nbytes)
 
 
 def check_tensors(

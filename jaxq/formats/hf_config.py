@@ -1,11 +1,14 @@
 """Hugging Face's `config.json`, in the styles before and since transformers 5."""
 
 import math
-from typing import cast, get_args
+from typing import Any, cast, get_args
 
+import numpy as np
+
+from jaxq.errors import JaxqError
 from jaxq.formats.files import Fields, brief
 from jaxq.models.decoder_config import Architecture, DecoderConfig
-from jaxq.models.rope import Divided, Llama3, RopeScaling, Yarn
+from jaxq.models.rope import Divided, Llama3, RopeScaling, Yarn, frequencies
 
 # Far past any real model. They keep a corrupt config from taking minutes to refuse.
 _LIMITS = {"num_hidden_layers": 1024, "head_dim": 16384}
@@ -67,6 +70,48 @@ def checked(config: DecoderConfig, source: Fields) -> DecoderConfig:
 
 def linear_scaling(factor: float, head_dim: int) -> Divided | None:
     return None if factor == 1 else Divided((factor,) * (min(head_dim, _LIMITS["head_dim"]) // 2))
+
+
+def linear_factor(scaling: RopeScaling | None) -> float | None:
+    """The inverse of `linear_scaling`."""
+    is_linear = isinstance(scaling, Divided) and min(scaling.factors) == max(scaling.factors) != 1
+    return float(cast(Divided, scaling).factors[0]) if is_linear else None
+
+
+def config_json(config: DecoderConfig, source: str) -> dict[str, Any]:
+    """The inverse of `decoder_config`, in the older style, which every reader knows."""
+    if config.model_type == "qwen2":
+        has_usual_biases = config.qkv_bias and not config.output_bias
+    else:
+        has_usual_biases = config.qkv_bias == config.output_bias
+    if not has_usual_biases or (config.mlp_bias and config.model_type != "llama"):
+        raise JaxqError(
+            f"{source}: config.json cannot say which of its layers have biases; use --format orbax"
+        )
+    values = {key: value for key, value in vars(config).items() if key not in ("qkv_bias", "output_bias")}
+    return {
+        "architectures": [f"{config.model_type.capitalize()}ForCausalLM"],
+        **values,
+        "hidden_act": "silu",
+        "attention_bias": config.output_bias,
+        "rope_scaling": _scaling_json(config, source),
+    }
+
+
+def _scaling_json(config: DecoderConfig, source: str) -> dict[str, Any] | None:
+    if (scaling := config.rope_scaling) is None:
+        return None
+    if factor := linear_factor(scaling):
+        return {"rope_type": "linear", "factor": factor}
+    if isinstance(scaling, Divided):
+        # GGUF keeps only the divisors. Every Llama 3 derives them from an original context of 8192.
+        divisors, scaling = scaling.factors, Llama3(max(scaling.factors), 8192)
+        derived = scaling.divisors(frequencies(config.head_dim, config.rope_theta), config.rope_theta)
+        if not np.allclose(derived, divisors, rtol=1e-5, atol=0):
+            raise JaxqError(f"{source}: config.json has no form for its RoPE scaling; use --format orbax")
+    values = {key: value for key, value in vars(scaling).items() if value is not None}
+    values["original_max_position_embeddings"] = values.pop("original_context")
+    return {"rope_type": "yarn" if isinstance(scaling, Yarn) else "llama3", **values}
 
 
 def _refuse_unsupported(fields: Fields) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxq.errors import JaxqError
-from jaxq.formats import safetensors
+from jaxq.formats import safetensors, shards
 from jaxq.formats.checkpoint import StoredTensor, Tensor, require_finite
 from jaxq.formats.files import Fields, brief
 from jaxq.kernels.packed import Code, PackedWeight
@@ -27,7 +27,7 @@ def open_tensors(
     """
     if isinstance(source, str | os.PathLike):
         path = Path(source)
-        source = safetensors.weight_files(path) if path.is_dir() else safetensors.shards_of(path)
+        source = shards.weight_files(path) if path.is_dir() else shards.shards_of(path)
     tensors = safetensors.open_files(source)
     if quantization is not None:
         for layer in [name.removesuffix(".scales") for name in tensors if name.endswith(".scales")]:

@@ -1,0 +1,40 @@
+"""Writing a language model in any format."""
+
+import os
+from pathlib import Path
+
+from jaxq.errors import JaxqError
+from jaxq.formats.checkpoint import Checkpoint, check_tensors
+from jaxq.formats.gguf_writer import write_gguf
+from jaxq.formats.holo_writer import write_holo_file, write_holo_folder
+from jaxq.formats.hub import is_remote
+from jaxq.formats.mlx_writer import write_mlx
+from jaxq.formats.opening import decoder_shapes
+from jaxq.formats.orbax_model import to_store
+from jaxq.formats.orbax_store import write_store
+from jaxq.formats.output import staged
+
+WRITABLE_FORMATS = ("orbax", "gguf", "mlx", "holo")
+
+
+def write_checkpoint(
+    checkpoint: Checkpoint, path: str | os.PathLike[str], format: str = "orbax", overwrite: bool = False
+) -> None:
+    """Writes a tensor at a time, atomically, and never rounds: what the format cannot hold is an error.
+
+    `holo` is a folder, or a single file where the path ends in `.holo`.
+    """
+    if format.lower() not in WRITABLE_FORMATS:
+        raise JaxqError(f"cannot write the format {format!r}: choose from {', '.join(WRITABLE_FORMATS)}")
+    format = format.lower()
+    check_tensors(decoder_shapes(checkpoint.config), checkpoint.tensors, checkpoint.path)
+    if format == "orbax":
+        write_store(path, to_store(checkpoint), overwrite, [checkpoint.path])
+        return
+    if is_remote(path):
+        raise JaxqError(f"{path}: only Orbax is written to a bucket; write {format} to a local path")
+    write_holo = write_holo_file if Path(path).suffix.lower() == ".holo" else write_holo_folder
+    write = {"gguf": write_gguf, "mlx": write_mlx, "holo": write_holo}[format]
+    sources = [checkpoint.path, *(tensor.file for tensor in checkpoint.tensors.values())]
+    with staged(path, overwrite=overwrite, sources=sources) as new:
+        write(checkpoint, new)
