@@ -1,0 +1,1 @@
+"""Canter: its checkpoint, its options, its guidance and its pipeline."""

@@ -1,0 +1,277 @@
+"""Canter's denoiser: a transformer over latent positions whose long middle can be dropped, or thinned.
+
+What depends only on the prompt, the time or the size is computed apart, by `read_text`, `read_time` and
+`read_grid`. The prefix, the middle and the suffix are jitted apart, so that all paths share their programs.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxq.models import rope
+from jaxq.models.blocks import Blocks
+from jaxq.models.canter_layers import (
+    EPSILON,
+    MLP,
+    TIME_FREQUENCIES,
+    Delta,
+    Projection,
+    Rotate,
+    SelfAttention,
+    TimeEmbedding,
+    by_head,
+    grid_angles,
+    scaled,
+)
+from jaxq.models.canter_text import Refiner, RefinerConfig
+from jaxq.models.image_layers import Rotation, rotate_neighbours, time_angles
+from jaxq.models.layers import Attention, Linear, RMSNorm
+from jaxq.models.parameters import described
+
+Path = Literal["full", "skip_middle", "three_quarter"]
+KeysValues = tuple[jax.Array, jax.Array]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DenoiserConfig:
+    latent_channels: int
+    width: int
+    mlp_width: int
+    head_dim: int
+    cross_width: int
+    cross_head_dim: int
+    modulation_rank: int
+    prefix_layers: int
+    middle_layers: int
+    suffix_layers: int
+    rope_theta: float
+    position_base: float
+
+
+class PerLayer(NamedTuple):
+    """A value for each layer. The middle's lie along a leading axis."""
+
+    prefix: list[Any]
+    middle: Any
+    suffix: list[Any]
+
+
+class Text(NamedTuple):
+    keys_values: PerLayer
+    lengths: jax.Array
+
+
+class Time(NamedTuple):
+    """Arrays of `[batch or 1, 1, ...]`. The velocity has `latent_factor` times the latent added to it."""
+
+    modulations: PerLayer
+    fusion_scale: jax.Array
+    latent_factor: jax.Array
+
+
+class Grid(NamedTuple):
+    positions: jax.Array
+    rotation: Rotation
+
+
+class CrossAttention(nnx.Module):
+    def __init__(self, config: DenoiserConfig, text_width: int) -> None:
+        self.image_norm = RMSNorm(config.width, EPSILON)
+        self.text_norm = RMSNorm(text_width, EPSILON)
+        self.q_proj = Linear(config.width, config.cross_width)
+        self.kv_proj = Linear(text_width, 2 * config.cross_width)
+        self.q_norm_heads = RMSNorm(config.cross_head_dim, EPSILON)
+        self.k_norm_heads = RMSNorm(config.cross_head_dim, EPSILON)
+        self.out_proj = Linear(config.cross_width, config.width)
+        self.attention, self.head_dim = Attention(), config.cross_head_dim
+
+    def read(self, context: jax.Array, dtype: DTypeLike) -> KeysValues:
+        k, v = jnp.split(by_head(self.kv_proj(self.text_norm(context).astype(dtype)), self.head_dim), 2, -2)
+        return self.k_norm_heads(k), v
+
+    def __call__(
+        self, x: jax.Array, modulation: jax.Array, text: KeysValues, lengths: jax.Array
+    ) -> jax.Array:
+        scale, gate = jnp.split(modulation, 2, axis=-1)
+        q = self.q_norm_heads(by_head(self.q_proj(scaled(self.image_norm(x), 1 + scale)), self.head_dim))
+        mixed = self.attention(q, *text, key_value_seq_lengths=lengths)
+        return x + scaled(self.out_proj(mixed.reshape(*x.shape[:-1], -1)), jnp.tanh(gate))
+
+
+class ImageBlock(nnx.Module):
+    def __init__(self, config: DenoiserConfig, has_multiplier: bool) -> None:
+        self.adaln_modulation_scale = described() if has_multiplier else None
+        self.attn_norm1, self.attn_norm2 = RMSNorm(config.width, EPSILON), RMSNorm(config.width, EPSILON)
+        self.attention = SelfAttention(config.width, config.head_dim, roundable=True)
+        self.mlp_norm1, self.mlp_norm2 = RMSNorm(config.width, EPSILON), RMSNorm(config.width, EPSILON)
+        self.mlp = MLP(config.width, config.mlp_width)
+
+    def __call__(self, x: jax.Array, modulation: jax.Array, rotate: Rotate, gain: ArrayLike) -> jax.Array:
+        attention_scale, attention_gate, mlp_scale, mlp_gate = jnp.split(modulation, 4, axis=-1)
+        mixed = self.attention(scaled(self.attn_norm1(x), 1 + attention_scale), rotate, gain=gain)
+        x += scaled(self.attn_norm2(mixed), jnp.tanh(attention_gate))
+        changed = self.mlp(scaled(self.mlp_norm1(x), 1 + mlp_scale))
+        return x + scaled(self.mlp_norm2(changed), jnp.tanh(mlp_gate))
+
+
+class Layer(nnx.Module):
+    """The middle's layers read the text, and so does its neighbour on each side, which has multipliers."""
+
+    def __init__(self, config: DenoiserConfig, text_width: int, *, distance_to_middle: int) -> None:
+        width, rank, reads_text = config.width, config.modulation_rank, distance_to_middle <= 1
+        self.cross_modulation_scale = described() if distance_to_middle == 1 else None
+        self.cross_delta = Delta(width, rank, 2 * width) if reads_text else None
+        self.cross_attention = CrossAttention(config, text_width) if reads_text else None
+        self.dit_delta = Delta(width, rank, 4 * width)
+        self.dit_block = ImageBlock(config, has_multiplier=distance_to_middle == 1)
+
+    def modulations(self, embedding: jax.Array, cross: jax.Array, image: jax.Array) -> tuple[Any, jax.Array]:
+        cross, image = (
+            self.cross_delta and self.cross_delta(embedding, cross),
+            self.dit_delta(embedding, image),
+        )
+        if self.cross_modulation_scale is None:
+            return cross, image
+        return self.cross_modulation_scale[...] * cross, self.dit_block.adaln_modulation_scale[...] * image
+
+    @jax.jit
+    def __call__(
+        self, x: jax.Array, own: tuple[Any, Any], lengths: jax.Array, rotation: Rotation, gain: ArrayLike
+    ) -> jax.Array:
+        """`own` is this layer's part of `Text.keys_values` and of `Time.modulations`."""
+        keys_values, (cross, image) = own
+        if self.cross_attention is not None:
+            x = self.cross_attention(x, cross, keys_values, lengths)
+        return self.dit_block(x, image, lambda heads: rotate_neighbours(heads, *rotation), gain)
+
+
+class Denoiser(Refiner):
+    def __init__(
+        self, config: DenoiserConfig, refiner: RefinerConfig, dtype: DTypeLike = jnp.float32
+    ) -> None:
+        super().__init__(refiner, dtype)
+        self.config, width, layer = config, config.width, partial(Layer, config, refiner.width)
+        self.input_projection = Linear(config.latent_channels, width, bias=True)
+        self.input_position = Projection(Linear(width, width))
+        self.time_embedding = TimeEmbedding(width)
+        self.cross_adaln = Projection(Linear(width, 2 * width, bias=True))
+        self.image_adaln = Projection(Linear(width, 4 * width, bias=True))
+        self.prefix_layers = nnx.List(layer(distance_to_middle=i) for i in range(config.prefix_layers, 0, -1))
+        self.middle_layers = Blocks(layer(distance_to_middle=0) for _ in range(config.middle_layers))
+        self.mask_token = described(1, 1, width)
+        self.tail_scale = Linear(width, 2 * width, bias=True)
+        self.fusion = Linear(2 * width, width, bias=True)
+        self.suffix_layers = nnx.List(layer(distance_to_middle=i + 1) for i in range(config.suffix_layers))
+        self.output_projection = Linear(width, config.latent_channels, bias=True)
+
+    def __call__(
+        self,
+        latent: jax.Array,
+        text: Text,
+        time: Time,
+        grid: Grid,
+        path: Path = "full",
+        gain: ArrayLike = 0.0,
+        kept: jax.Array | None = None,
+    ) -> jax.Array:
+        """The float32 velocity of `latent` `[batch, channels, h, w]`.
+
+        On the path `three_quarter`, the tokens `kept` `[batch, count]` go through the middle.
+        """
+        if (path == "three_quarter") != (kept is not None):
+            raise ValueError(f"the path is {path!r}: give kept tokens with 'three_quarter', and only then")
+        prefix = self._prefix(latent, text, time, grid, gain)
+        if path == "skip_middle":
+            middle = self._masked(prefix)
+        else:
+            middle = self._middle(prefix, text, time, grid, gain, kept)
+        return self._suffix(latent, prefix, middle, text, time, grid, gain)
+
+    @jax.jit
+    def read_text(self, context: jax.Array, lengths: jax.Array) -> Text:
+        """Each layer's keys and values, from what `refine` gives."""
+
+        def read(layer: Layer) -> KeysValues | None:
+            return None if layer.cross_attention is None else layer.cross_attention.read(context, self.dtype)
+
+        return Text(self._per_layer(read), lengths)
+
+    @jax.jit
+    def read_time(self, times: jax.Array) -> Time:
+        """For `times` `[batch or 1]`, where 1 is noise and 0 is clean."""
+        t = times[:, None]
+        embedding = self.time_embedding(time_angles(t, TIME_FREQUENCIES, TIME_FREQUENCIES - 1), self.dtype)
+        shared = self.cross_adaln(embedding), self.image_adaln(embedding)
+        return Time(
+            modulations=self._per_layer(lambda layer: layer.modulations(embedding, *shared)),
+            fusion_scale=1 + self.tail_scale(embedding).astype(jnp.float32),
+            latent_factor=(t / (t**2 + (1 - t) ** 2))[..., None, None],
+        )
+
+    @jax.jit(static_argnums=(1, 2))
+    def read_grid(self, rows: int, columns: int) -> Grid:
+        config = self.config
+        # Both axes are divided by the longer side, so the shorter one is not centred.
+        centres = (2 * jnp.indices((rows, columns)).reshape(2, -1).T + 1) / max(rows, columns) - 1
+        angles = centres[..., None] * (2 * np.pi * rope.frequencies(config.width // 2, config.position_base))
+        features = jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=-1).reshape(rows * columns, -1)
+        frequencies = rope.frequencies(config.head_dim // 2, config.rope_theta)
+        return Grid(self.input_position(features), rope.rotation(grid_angles(rows, columns, frequencies)))
+
+    def _per_layer(self, function: Callable[[Layer], Any]) -> PerLayer:
+        prefix, suffix = (list(map(function, layers)) for layers in (self.prefix_layers, self.suffix_layers))
+        return PerLayer(prefix, self.middle_layers.map(function), suffix)
+
+    @jax.jit
+    def _prefix(self, latent: jax.Array, text: Text, time: Time, grid: Grid, gain: ArrayLike) -> jax.Array:
+        tokens = latent.reshape(*latent.shape[:2], -1).swapaxes(1, 2).astype(self.dtype)
+        x = (self.input_projection(tokens) + grid.positions).astype(self.dtype)
+        for layer, *own in zip(
+            self.prefix_layers, text.keys_values.prefix, time.modulations.prefix, strict=True
+        ):
+            x = layer(x, own, text.lengths, grid.rotation, gain)
+        return x
+
+    @jax.jit
+    def _masked(self, prefix: jax.Array) -> jax.Array:
+        return jnp.broadcast_to(self.mask_token[...].astype(prefix.dtype), prefix.shape)
+
+    @jax.jit
+    def _middle(
+        self, prefix: jax.Array, text: Text, time: Time, grid: Grid, gain: ArrayLike, kept: jax.Array | None
+    ) -> jax.Array:
+        x, rotation, samples = prefix, grid.rotation, jnp.arange(len(prefix))[:, None]
+        if kept is not None:
+            x, rotation = prefix[samples, kept], (rotation[0][kept], rotation[1][kept])
+        x, _ = self.middle_layers.scan(
+            lambda layer, x, own: (layer(x, own, text.lengths, rotation, gain), None),
+            x,
+            [text.keys_values.middle, time.modulations.middle],
+        )
+        return x if kept is None else self._masked(prefix).at[samples, kept].set(x)
+
+    @jax.jit
+    def _suffix(
+        self,
+        latent: jax.Array,
+        prefix: jax.Array,
+        middle: jax.Array,
+        text: Text,
+        time: Time,
+        grid: Grid,
+        gain: ArrayLike,
+    ) -> jax.Array:
+        x = self.fusion(scaled(jnp.concatenate([prefix, middle], axis=-1), time.fusion_scale))
+        for layer, *own in zip(
+            self.suffix_layers, text.keys_values.suffix, time.modulations.suffix, strict=True
+        ):
+            x = layer(x, own, text.lengths, grid.rotation, gain)
+        velocity = self.output_projection(x.astype(jnp.float32)).swapaxes(1, 2).reshape(latent.shape)
+        return velocity + time.latent_factor * latent
