@@ -30,7 +30,7 @@ def relative_error(got, want):
 
 
 def exact_attention(q, k, v, visible=True, bias=0.0, scale=None, on_probabilities=lambda p: p):
-    """`[batch, tokens, heads, head_dim]`; `visible` and `bias` broadcast to `[batch, heads, queries, keys]`."""
+    """`[batch, tokens, heads, head_dim]`; `visible` and `bias` broadcast to the logits."""
     q, k, v = (np.asarray(x, np.float64).swapaxes(1, 2) for x in (q, k, v))
     k, v = (np.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
     logits = q @ k.swapaxes(2, 3) * (q.shape[-1] ** -0.5 if scale is None else scale) + bias

@@ -1,0 +1,188 @@
+// The entry point for XLA: checks a call, and divides it into tasks.
+
+#include <algorithm>
+#include <optional>
+#include <vector>
+
+#include "kernel.h"
+#include "native/instruction_sets.h"
+#include "native/team.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jaxq::paged {
+namespace {
+
+namespace ffi = xla::ffi;
+
+// In the order of the instruction sets.
+#ifdef __x86_64__
+constexpr decltype(&portable_kernel) kKernels[] = {portable_kernel, avx2_kernel, avx512_kernel};
+#else
+constexpr decltype(&portable_kernel) kKernels[] = {portable_kernel};
+#endif
+
+// Enough to repay widening the keys, and few enough to stay in the second-level cache.
+constexpr int kTileRows = 96;
+
+// Tiles this small are decoding, where a sum for every segment takes little memory.
+constexpr int kDecodingRows = 16;
+
+// Floats that start on a line, kept from call to call.
+class Workspace {
+ public:
+  float* floats(int64_t count) {
+    lines_.resize(std::max<size_t>(lines_.size(), count / kLineFloats + 1));
+    return lines_.front().floats;
+  }
+
+ private:
+  struct alignas(64) Line {
+    float floats[kLineFloats];
+  };
+  std::vector<Line> lines_;
+};
+
+thread_local Workspace task_space, call_space;
+
+int64_t segments_of(const Tile& tile) { return (tile.keys + kSegmentKeys - 1) / kSegmentKeys; }
+
+void attend_by_tile(const Kernel& kernel, const Cache& cache, const std::vector<Tile>& tiles, ffi::ThreadPool& pool) {
+  run_tasks(pool, tiles.size(), [&](int64_t index, int64_t&) {
+    const Tile& tile = tiles[index];
+    const int64_t size = tile.count * sums_floats(cache.width);
+    float* const sums = task_space.floats(2 * size + scratch_floats(cache.width, tile.count));
+    float *const next = sums + size, *const scratch = next + size;
+    kernel.sum_segment(cache, tile, 0, scratch, sums);
+    for (int64_t segment = 1; segment < segments_of(tile); ++segment) {
+      kernel.sum_segment(cache, tile, segment, scratch, next);
+      kernel.merge(cache.width, tile.count, next, sums);
+    }
+    kernel.finish(cache.width, tile, sums);
+  });
+}
+
+// The same arithmetic, for when there are too few tiles to keep the threads busy.
+void attend_by_segment(const Kernel& kernel, const Cache& cache, const std::vector<Tile>& tiles, int rows,
+                       ffi::ThreadPool& pool) {
+  std::vector<int64_t> firsts{0};
+  for (const Tile& tile : tiles) firsts.push_back(firsts.back() + segments_of(tile));
+  const int64_t size = rows * sums_floats(cache.width);
+  float* const sums = call_space.floats(firsts.back() * size);
+  run_tasks(pool, firsts.back(), [&](int64_t index, int64_t&) {
+    const size_t tile = std::upper_bound(firsts.begin(), firsts.end(), index) - firsts.begin() - 1;
+    float* const scratch = task_space.floats(scratch_floats(cache.width, rows));
+    kernel.sum_segment(cache, tiles[tile], index - firsts[tile], scratch, sums + index * size);
+  });
+  for (size_t tile = 0; tile < tiles.size(); ++tile) {
+    float* const first = sums + firsts[tile] * size;
+    for (int64_t segment = 1; segment < segments_of(tiles[tile]); ++segment) {
+      kernel.merge(cache.width, tiles[tile].count, first + segment * size, first);
+    }
+    kernel.finish(cache.width, tiles[tile], first);
+  }
+}
+
+std::optional<Element> element_of(ffi::DataType type) {
+  switch (type) {
+    case ffi::F32: return Element::kFloat32;
+    case ffi::BF16: return Element::kBfloat16;
+    case ffi::F16: return Element::kFloat16;
+    case ffi::S8: return Element::kInt8;
+    default: return std::nullopt;
+  }
+}
+
+// `buffers` are the keys and the values and, for int8, their scales.
+std::optional<Cache> read_cache(const ffi::RemainingArgs& buffers, int64_t precision, int64_t& pages) {
+  const auto keys = buffers.get<ffi::AnyBuffer>(0), values = buffers.get<ffi::AnyBuffer>(1);
+  if (!keys.has_value() || !values.has_value() || keys->element_type() != values->element_type()) return {};
+  const auto element = element_of(keys->element_type());
+  const auto shape = keys->dimensions();
+  if (!element || shape.size() != 4 || !(shape == values->dimensions()) || keys->element_count() == 0) return {};
+  if (shape[3] % kWidthMultiple || precision < 0 || precision > int(Rounding::kFp8)) return {};
+  pages = shape[0];
+  Cache cache{keys->untyped_data(), values->untyped_data(), nullptr,  nullptr,           shape[1],
+              shape[2],             shape[3],               *element, Rounding(precision)};
+  if (*element != Element::kInt8) return cache;
+
+  const auto key_scales = buffers.get<ffi::Buffer<ffi::F32>>(2), value_scales = buffers.get<ffi::Buffer<ffi::F32>>(3);
+  const size_t slots = keys->element_count() / cache.width;
+  if (!key_scales.has_value() || key_scales->element_count() != slots) return {};
+  if (!value_scales.has_value() || value_scales->element_count() != slots) return {};
+  cache.key_scales = key_scales->typed_data();
+  cache.value_scales = value_scales->typed_data();
+  cache.rounding = Rounding::kNone;
+  return cache;
+}
+
+ffi::Error invalid(const char* reason) {
+  return ffi::Error::InvalidArgument(std::string("jaxq_paged_attention: ") + reason);
+}
+
+ffi::Error handle(ffi::ThreadPool pool, ffi::BufferR4<ffi::F32> rows, ffi::BufferR4<ffi::F32> scales,
+                  ffi::BufferR2<ffi::S32> page_table, ffi::BufferR1<ffi::S32> starts,
+                  ffi::BufferR1<ffi::S32> lengths, ffi::RemainingArgs buffers,
+                  ffi::ResultBufferR4<ffi::F32> output, int64_t group, int64_t precision, int64_t instruction_set) {
+  if (instruction_set < 0 || instruction_set >= jaxq_instruction_sets()) {
+    return invalid("this CPU lacks the instruction set");
+  }
+  int64_t pages = 0;
+  const std::optional<Cache> cache = read_cache(buffers, precision, pages);
+  if (!cache) return invalid("no kernel reads a cache of these shapes and types");
+  const auto shape = rows.dimensions();
+  const int64_t sequences = shape[0], row_count = shape[2], entries = page_table.dimensions()[1];
+  if (shape[1] != cache->heads || shape[3] != cache->width || !(shape == output->dimensions()) || group < 1 ||
+      scales.element_count() * cache->width != rows.element_count() || page_table.dimensions()[0] != sequences ||
+      starts.dimensions()[0] != sequences || lengths.dimensions()[0] != sequences) {
+    return invalid("the queries do not fit the cache or the sequences");
+  }
+
+  std::vector<Tile> tiles;
+  for (int64_t sequence = 0; sequence < sequences; ++sequence) {
+    const int64_t start = starts.typed_data()[sequence], length = lengths.typed_data()[sequence];
+    const int32_t* const table = page_table.typed_data() + sequence * entries;
+    const int64_t used = (length + cache->page_size - 1) / cache->page_size;
+    if (length < 0 || used > entries ||
+        std::any_of(table, table + used, [&](int32_t page) { return page < 0 || page >= pages; })) {
+      return invalid("a sequence lies outside the cache");
+    }
+    const int64_t real_rows = start < 0 ? 0 : std::min(row_count, (length - start) * group);
+    for (int64_t head = 0; head < cache->heads; ++head) {
+      for (int64_t row = 0; row < real_rows; row += kTileRows) {
+        const int count = std::min<int64_t>(kTileRows, real_rows - row);
+        const int64_t index = (sequence * cache->heads + head) * row_count + row;
+        tiles.push_back({rows.typed_data() + index * cache->width, scales.typed_data() + index,
+                         output->typed_data() + index * cache->width, table, head, start, row, group,
+                         start + (row + count - 1) / group + 1, count});
+      }
+    }
+  }
+  const Kernel kernel = kKernels[instruction_set]();
+  if (row_count <= kDecodingRows && int64_t(tiles.size()) < 8 * pool.num_threads()) {
+    attend_by_segment(kernel, *cache, tiles, row_count, pool);
+  } else {
+    attend_by_tile(kernel, *cache, tiles, pool);
+  }
+  return ffi::Error::Success();
+}
+
+}  // namespace
+}  // namespace jaxq::paged
+
+#pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxq_paged_attention, jaxq::paged::handle,
+                              xla::ffi::Ffi::Bind()
+                                  .Ctx<xla::ffi::ThreadPool>()
+                                  .Arg<xla::ffi::BufferR4<xla::ffi::F32>>()
+                                  .Arg<xla::ffi::BufferR4<xla::ffi::F32>>()
+                                  .Arg<xla::ffi::BufferR2<xla::ffi::S32>>()
+                                  .Arg<xla::ffi::BufferR1<xla::ffi::S32>>()
+                                  .Arg<xla::ffi::BufferR1<xla::ffi::S32>>()
+                                  .RemainingArgs()
+                                  .Ret<xla::ffi::BufferR4<xla::ffi::F32>>()
+                                  .Attr<int64_t>("group")
+                                  .Attr<int64_t>("precision")
+                                  .Attr<int64_t>("instruction_set"));
+
+#pragma GCC visibility pop

@@ -1,0 +1,167 @@
+// Attention over one segment. The build compiles this once for each instruction set, and names it JAXQ_KERNEL.
+
+#include "blocks.h"
+
+namespace jaxq::paged {
+namespace {
+
+// Six rows by two vectors of sums, and their operands, fill AVX2's registers.
+constexpr int kRegisterRows = 6;
+constexpr float kInfinity = __builtin_inff();
+
+struct Matrix {
+  float* data;
+  int64_t stride;
+};
+
+// `c = a b`, or `c += a b`, where `b` is `[depth, columns]`. Each sum runs in the order of the depth.
+template <int kRows = kRegisterRows>
+void multiply(const float* a, int64_t a_stride, int rows, const float* b, int64_t depth, int64_t columns,
+              Matrix c, bool adds) {
+  for (; rows >= kRows; rows -= kRows, a += kRows * a_stride, c.data += kRows * c.stride) {
+    for (int64_t column = 0; column < columns; column += 2 * kLanes) {
+      F32 left[kRows], right[kRows];
+#pragma GCC unroll 6
+      for (int row = 0; row < kRows; ++row) {
+        left[row] = adds ? load<F32>(c.data + row * c.stride + column) : F32{};
+        right[row] = adds ? load<F32>(c.data + row * c.stride + column + kLanes) : F32{};
+      }
+#pragma GCC unroll 4
+      for (int64_t i = 0; i < depth; ++i) {
+        const F32 b_left = load<F32>(b + i * columns + column);
+        const F32 b_right = load<F32>(b + i * columns + column + kLanes);
+#pragma GCC unroll 6
+        for (int row = 0; row < kRows; ++row) {
+          const F32 factor = splat(a[row * a_stride + i]);
+          left[row] = multiply_add(factor, b_left, left[row]);
+          right[row] = multiply_add(factor, b_right, right[row]);
+        }
+      }
+#pragma GCC unroll 6
+      for (int row = 0; row < kRows; ++row) {
+        store(c.data + row * c.stride + column, left[row]);
+        store(c.data + row * c.stride + column + kLanes, right[row]);
+      }
+    }
+  }
+  if constexpr (kRows > 1) {
+    if (rows > 0) multiply<kRows - 1>(a, a_stride, rows, b, depth, columns, c, adds);
+  }
+}
+
+// For `x <= 0`: a power of two times the Taylor series of the rest. NaN stays NaN.
+JAXQ_INLINE F32 exponential(F32 x) {
+  const F32 shifted = multiply_add(x, splat(1.44269504f), splat(0x1.8p23f)), power = shifted - 0x1.8p23f;
+  // The logarithm of two is taken in two parts, the first so short that its product is exact.
+  const F32 rest = multiply_add(power, splat(2.12194440e-4f), multiply_add(power, splat(-0.693359375f), x));
+  constexpr float kCoefficients[] = {1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
+  F32 series = splat(1.f / 720);
+  for (const float coefficient : kCoefficients) series = multiply_add(series, rest, splat(coefficient));
+  return x < -80.f ? F32{} : series * F32((U32(shifted) + 127) << 23);
+}
+
+template <typename Combine>
+JAXQ_INLINE float across_lanes(F32 values, Combine combine) {
+  using Quad = float __attribute__((vector_size(16)));
+  Quad quad = load<Quad>(&values);
+  for (int i = 4; i < kLanes; i += 4) quad = combine(quad, load<Quad>(reinterpret_cast<float*>(&values) + i));
+  return combine(combine(quad[0], quad[2]), combine(quad[1], quad[3]));
+}
+
+// Turns a row of `count` products into weights, of which the first `visible` are not zero.
+JAXQ_INLINE void weigh(float* row, int count, int visible, float scale, const float* key_scales,
+                       const float* value_scales, float& peak, float& total) {
+  I32 keys;
+  for (int lane = 0; lane < kLanes; ++lane) keys[lane] = lane;
+  F32 peaks = splat(-__FLT_MAX__), totals{};
+  for (int key = 0; key < count; key += kLanes, keys += kLanes) {
+    const F32 scaled = load<F32>(row + key) * scale * load<F32>(key_scales + key);
+    const F32 logits = keys < visible ? scaled : splat(-kInfinity);
+    store(row + key, logits);
+    peaks = larger(logits, peaks);
+  }
+  peak = across_lanes(peaks, [](auto a, auto b) { return larger(a, b); });
+  peaks = splat(peak);
+  for (int key = 0; key < count; key += kLanes) {
+    const F32 weights = exponential(load<F32>(row + key) - peaks);
+    totals += weights;
+    store(row + key, weights * load<F32>(value_scales + key));
+  }
+  total = across_lanes(totals, [](auto a, auto b) { return a + b; });
+}
+
+// The slots of a segment's keys. Past the tile's last key they go on within its page, or are those of page 0.
+void find_slots(const Cache& cache, const Tile& tile, int64_t first_key, int64_t* slots) {
+  int64_t entry = first_key / cache.page_size, offset = first_key % cache.page_size;
+  for (int key = 0; key < kSegmentKeys; ++entry, offset = 0) {
+    const int64_t page = first_key + key < tile.keys ? tile.pages[entry] : 0;
+    const int64_t first = (page * cache.heads + tile.head) * cache.page_size + offset;
+    const int run = smaller<int64_t>(cache.page_size - offset, kSegmentKeys - key);
+    for (int i = 0; i < run; ++i) slots[key + i] = first + i;
+    key += run;
+  }
+}
+
+void read_scales(const float* array, const int64_t* slots, int count, float* scales) {
+  for (int key = 0; key < kSegmentKeys; key += kLanes) store(scales + key, splat(1.f));
+  for (int key = 0; array && key < count; ++key) scales[key] = array[slots[key]];
+}
+
+void sum_segment(const Cache& cache, const Tile& tile, int64_t segment, float* scratch, float* sums) {
+  const int64_t width = cache.width, first_key = segment * kSegmentKeys;
+  const int count = smaller<int64_t>(kSegmentKeys, tile.keys - first_key);
+  const int padded_count = (count + kBlockKeys - 1) / kBlockKeys * kBlockKeys;
+  float *const block = scratch, *const turned = block + kBlockKeys * width;
+  float* const logits = turned + kBlockKeys * width;
+  const auto widen = kWiden[int(cache.element)];
+
+  int64_t slots[kSegmentKeys], next_slots[kSegmentKeys];
+  float key_scales[kSegmentKeys], value_scales[kSegmentKeys];
+  find_slots(cache, tile, first_key, slots);
+  find_slots(cache, tile, first_key + kSegmentKeys, next_slots);
+  read_scales(cache.key_scales, slots, count, key_scales);
+  read_scales(cache.value_scales, slots, count, value_scales);
+
+  for (int key = 0; key < count; key += kBlockKeys) {
+    widen(cache.keys, slots + key, smaller(kBlockKeys, count - key), cache.values, slots + key, width, block);
+    transpose(block, width, turned);
+    if (cache.rounding != Rounding::kNone) round_keys(cache.rounding, width, turned, key_scales + key);
+    multiply(tile.rows, width, tile.count, turned, width, kBlockKeys, {logits + key, kSegmentKeys}, false);
+  }
+  for (int row = 0; row < tile.count; ++row) {
+    const int64_t end = tile.start + uint32_t(tile.first_row + row) / uint32_t(tile.group) + 1;
+    float* const tail = sums + row * sums_floats(width) + width;
+    weigh(logits + row * kSegmentKeys, padded_count, smaller<int64_t>(count, end - first_key), tile.scales[row],
+          key_scales, value_scales, tail[0], tail[1]);
+  }
+  for (int key = 0; key < count; key += kBlockKeys) {
+    widen(cache.values, slots + key, smaller(kBlockKeys, count - key), cache.keys, next_slots + key, width, block);
+    multiply(logits + key, kSegmentKeys, tile.count, block, kBlockKeys, width, {sums, sums_floats(width)}, key > 0);
+  }
+}
+
+void merge(int64_t width, int rows, const float* next, float* sums) {
+  for (int row = 0; row < rows; ++row, next += sums_floats(width), sums += sums_floats(width)) {
+    if (next[width + 1] == 0) continue;
+    const float peak = larger(sums[width], next[width]);
+    const F32 kept = exponential(splat(sums[width] - peak)), added = exponential(splat(next[width] - peak));
+    for (int64_t i = 0; i < width; i += kLanes) {
+      store(sums + i, multiply_add(load<F32>(sums + i), kept, load<F32>(next + i) * added));
+    }
+    sums[width] = peak;
+    sums[width + 1] = sums[width + 1] * kept[0] + next[width + 1] * added[0];
+  }
+}
+
+void finish(int64_t width, const Tile& tile, const float* sums) {
+  for (int row = 0; row < tile.count; ++row, sums += sums_floats(width)) {
+    const float reciprocal = 1 / sums[width + 1];
+    for (int64_t i = 0; i < width; i += kLanes) store(tile.output + row * width + i, load<F32>(sums + i) * reciprocal);
+  }
+}
+
+}  // namespace
+
+Kernel JAXQ_KERNEL() { return {sum_segment, merge, finish}; }
+
+}  // namespace jaxq::paged
