@@ -35,7 +35,7 @@ class StoredTensor:
 
     @property
     def nbytes(self) -> int:
-        return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.spec))
+        return spec_bytes(self.spec)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +63,10 @@ class Checkpoint:
     vocabulary: Vocabulary | None
     tensors: Mapping[str, StoredTensor]
     about: Mapping[str, str] = field(default_factory=dict)
+
+
+def spec_bytes(spec: Spec) -> int:
+    return spec.nbytes if isinstance(spec, PackedWeight) else math.prod(spec.shape) * spec.dtype.itemsize
 
 
 def read_each(tensors: Mapping[str, StoredTensor], doing: str = "Writing") -> Iterator[tuple[str, Tensor]]:

@@ -48,6 +48,18 @@ def open_holo_folder(manifest_path: Path) -> Checkpoint:
     return _checkpoint(folder, manifest, config, header, blocks, tensors)
 
 
+def open_holo_manifest(manifest: Fields) -> Checkpoint:
+    """What a manifest says with no other file at hand. Its tensors are described, and cannot be read."""
+    config, blocks = holo.manifest_config(manifest), holo.folder_blocks(manifest)
+
+    def absent() -> Tensor:
+        raise manifest.error("its blocks are not beside it")
+
+    tensors = {name: StoredTensor(block.spec, absent, manifest.where) for name, block in blocks.items()}
+    config, tensors = _named(manifest, config, blocks, tensors)
+    return Checkpoint(format="holo", path=manifest.where, config=config, vocabulary=None, tensors=tensors)
+
+
 def open_holo_file(path: Path) -> Checkpoint:
     size = file_size(path)
     with opened(path) as file:
@@ -99,7 +111,7 @@ def _checkpoint(
     blocks: Mapping[str, Block],
     tensors: Mapping[str, StoredTensor],
 ) -> Checkpoint:
-    config, tensors = name_tensors(manifest, _completed(config, header), blocks, tensors)
+    config, tensors = _named(manifest, _completed(config, header), blocks, tensors)
     return Checkpoint(
         format="holo",
         path=str(path),
@@ -110,7 +122,7 @@ def _checkpoint(
     )
 
 
-def name_tensors(
+def _named(
     manifest: Fields, config: DecoderConfig, blocks: Mapping[str, Block], tensors: Mapping[str, StoredTensor]
 ) -> tuple[DecoderConfig, dict[str, StoredTensor]]:
     """The tensors under the model's names. A tied head is listed too, and is dropped if it is a copy."""

@@ -23,7 +23,7 @@ from jaxq.formats.checkpoint import Spec, StoredTensor, Tensor, read_each, requi
 from jaxq.formats.files import MAX_TEXT_BYTES, Fields, brief, parse_json
 from jaxq.formats.hub import is_remote
 from jaxq.formats.output import staged
-from jaxq.formats.safetensors import DTYPES
+from jaxq.formats.safetensors import DTYPES_BY_NAME
 from jaxq.kernels.packed import Code, CodeKind, PackedWeight
 
 INDEX = "jaxq.json"
@@ -31,7 +31,6 @@ VERSION = 1
 
 _CHUNK_BYTES = 2**24
 _PACKED_ARRAYS = ("codes", "scales", "biases", "super_scales", "super_biases")
-_DTYPES = {dtype.name: dtype for dtype in DTYPES.values()}
 _NAME = re.compile(r"\w[\w.-]{0,200}", re.ASCII)
 
 
@@ -100,17 +99,8 @@ def write_store(
 
 
 def _write(folder: epath.Path, store: Store) -> None:
-    import orbax.checkpoint as ocp
-
-    # Orbax saves a tree from memory all at once. So it saves the tree's structure, with a stand-in for each
-    # array, and the arrays then take their places one by one.
-    structure = {
-        name: dict.fromkeys(_arrays(t.spec), np.zeros(1, np.uint8)) for name, t in store.tensors.items()
-    }
-    handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=True)
     folder.mkdir(parents=True)
-    handler.save(folder, args=ocp.args.PyTreeSave(structure))
-    handler.close()
+    _write_structure(folder, store.tensors)
     entries = {}
     for name, tensor in read_each(store.tensors):
         entries[name] = _entry(tensor)
@@ -130,6 +120,21 @@ def _write(folder: epath.Path, store: Store) -> None:
     }
     index = json.loads(json.dumps(index, default=dict))
     (folder / INDEX).write_text(json.dumps(index | {"checksum": _checksum(index)}, indent=1) + "\n")
+
+
+def _write_structure(folder: epath.Path, tensors: Mapping[str, StoredTensor]) -> None:
+    """Orbax saves a tree from memory all at once. So it saves only the structure, and the arrays follow."""
+    import orbax.checkpoint as ocp
+
+    class WrittenLater(ocp.type_handlers.NumpyHandler):
+        async def serialize(self, *args: Any, **options: Any) -> list[Any]:
+            return []
+
+    registry = ocp.type_handlers.create_type_handler_registry((np.ndarray, WrittenLater()))
+    handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=True, type_handler_registry=registry)
+    structure = {name: dict.fromkeys(_arrays(tensor.spec), np.zeros(1)) for name, tensor in tensors.items()}
+    handler.save(folder, args=ocp.args.PyTreeSave(structure))
+    handler.close()
 
 
 def _checksum(index: Mapping[str, Any]) -> str:
@@ -178,9 +183,9 @@ def _entry(tensor: Tensor) -> dict[str, Any]:
 def _spec(entry: Fields) -> Spec:
     def array(part: str) -> jax.ShapeDtypeStruct:
         fields = entry.child(part)
-        if (dtype := fields.text("dtype")) not in _DTYPES:
+        if (dtype := fields.text("dtype")) not in DTYPES_BY_NAME:
             raise fields.error(f"the type {brief(dtype)} is unknown; upgrade jaxq")
-        return jax.ShapeDtypeStruct(fields.shape("shape"), _DTYPES[dtype])
+        return jax.ShapeDtypeStruct(fields.shape("shape"), DTYPES_BY_NAME[dtype])
 
     if "values" in entry:
         return array("values")
@@ -244,9 +249,7 @@ def _write_array(path: epath.Path, array: np.ndarray) -> None:
     }
     spec = _zarr(path) | {"metadata": metadata, "store_data_equal_to_fill_value": True}
     try:
-        stored = tensorstore.open(
-            spec, create=True, delete_existing=True, dtype=array.dtype, shape=array.shape
-        )
+        stored = tensorstore.open(spec, create=True, dtype=array.dtype, shape=array.shape)
         stored.result().write(array, can_reference_source_data_indefinitely=True).result()
     except ValueError as error:
         raise JaxqError(f"{path}: cannot be written: {_cause(error)}") from None

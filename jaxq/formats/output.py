@@ -5,6 +5,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -66,10 +67,13 @@ def _is_only_a_checkpoint(folder: Path) -> bool:
 
 def _flush(folder: Path) -> None:
     """Otherwise a power cut could keep the rename and lose the contents."""
-    for path in folder.rglob("*"):
-        if path.is_file():
-            with path.open("r+b") as file:
-                os.fsync(file.fileno())
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(_flush_file, filter(Path.is_file, folder.rglob("*"))))
+
+
+def _flush_file(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
 
 
 def _replace(new: Path, target: Path, aside: Path) -> None:

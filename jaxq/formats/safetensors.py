@@ -33,6 +33,7 @@ DTYPES: dict[str, np.dtype] = {
     **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
+DTYPES_BY_NAME = {dtype.name: dtype for dtype in DTYPES.values()}
 
 
 def is_safetensors(start: bytes) -> bool:

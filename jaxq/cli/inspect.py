@@ -1,0 +1,98 @@
+"""`jaxq inspect`."""
+
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from jaxq import formats
+from jaxq.cli.flags import Json, print_figures
+from jaxq.formats import holo_manifest, mlx, orbax_store
+from jaxq.formats.checkpoint import StoredTensor, read_each
+from jaxq.formats.files import opened
+from jaxq.formats.hub import is_remote
+from jaxq.formats.safetensors import is_safetensors
+from jaxq.formats.summary import Summary, decoder_summary, manifest_summary, totals
+from jaxq.loading.options import LoadOptions
+
+Source = Annotated[str, typer.Argument(help="A checkpoint, a manifest, owner/name or owner/name:file.")]
+
+_CHECKED = "names and shapes against the model; every tensor read, with its hash where the format has one"
+
+
+def inspect(path: Source, as_json: Json = False) -> None:
+    """Describe and check a checkpoint, or a manifest on its own."""
+    summary = _summary(formats.locate(path))
+    print_figures(
+        summary if as_json else {name: _readable(value) for name, value in summary.items()}, as_json
+    )
+
+
+def _summary(path: Any) -> Summary:
+    if not is_remote(path) and path.is_file():
+        with opened(path) as file:
+            start = file.read(64)
+        if is_safetensors(start) and not (path.parent / "config.json").exists():
+            checked = "every tensor read; with no config.json beside it, there is no model to compare with"
+            return _read_all("safetensors", mlx.open_tensors(path)) | {"checked": checked}
+        is_json = start.lstrip(b"\xef\xbb\xbf \t\r\n")[:1] in (b"{", b"[") and not is_safetensors(start)
+        if is_json and not _leads_a_checkpoint(path):
+            return manifest_summary(path)
+    if formats.holds_pipeline(path):
+        return _pipeline(path)
+    return _language_model(formats.open_checkpoint(path))
+
+
+def _leads_a_checkpoint(path: Path) -> bool:
+    if path.name == holo_manifest.MANIFEST:
+        return (path.parent / "b").is_dir()
+    return path.name in ("config.json", orbax_store.INDEX)
+
+
+def _language_model(checkpoint: formats.Checkpoint) -> Summary:
+    config, vocabulary = checkpoint.config, checkpoint.vocabulary
+    return {
+        **_read_all(checkpoint.format, checkpoint.tensors),
+        "name": checkpoint.about.get("name"),
+        "license": checkpoint.about.get("license"),
+        **decoder_summary(config),
+        "context": config.max_position_embeddings,
+        "rope_scaling": config.rope_scaling and type(config.rope_scaling).__name__.lower(),
+        "tokenizer": vocabulary is not None,
+        "chat_template": bool(vocabulary and vocabulary.chat_template),
+        "checked": _CHECKED,
+    }
+
+
+def _pipeline(path: Any) -> Summary:
+    from jaxq.image import loading
+
+    _, checkpoint = loading.prepare(loading.open_pipeline(path), LoadOptions())
+    return {
+        **_read_all(checkpoint.format, checkpoint.tensors),
+        "architecture": checkpoint.family,
+        "components": dict(Counter(name.partition(".")[0] for name in checkpoint.tensors)),
+        "checked": _CHECKED,
+    }
+
+
+def _read_all(format: str, tensors: Mapping[str, StoredTensor]) -> Summary:
+    for _ in read_each(tensors, "Checking"):
+        pass
+    summary = totals(tensor.spec for tensor in tensors.values())
+    files = {Path(tensor.file) for tensor in tensors.values()}
+    on_disk = summary["bytes"] if format == "orbax" else sum(file.stat().st_size for file in files)
+    return {"format": format, **summary, "bytes": on_disk, "bytes_in_memory": summary["bytes"]}
+
+
+def _readable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return "; ".join(f"{count} x {name}" for name, count in value.items())
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    # A file's own text could hold a terminal's escape codes.
+    if isinstance(value, str):
+        return value if value.isprintable() else repr(value)
+    return f"{value:,}" if isinstance(value, int) else value
