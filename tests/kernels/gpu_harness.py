@@ -1,0 +1,106 @@
+"""Runs Mosaic GPU kernels in the interpreter, and compiles them for an H100 that is not there."""
+
+import os
+import re
+import tempfile
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import jax
+import pytest
+from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+from jax.experimental import topologies
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxq.kernels import dispatch
+
+# NVIDIA's figures for the H100 SXM, in the form of XLA's GpuTargetConfigProto.
+H100 = """
+platform_name: "CUDA"
+device_description_str: "NVIDIA H100 80GB HBM3"
+dnn_version_info { major: 9 minor: 10 }
+gpu_device_info {
+  cuda_compute_capability { major: 9 minor: 0 feature_extension: ACCELERATED_FEATURES }
+  core_count: 132
+  fpus_per_core: 128
+  clock_rate_ghz: 1.98
+  threads_per_warp: 32
+  threads_per_block_limit: 1024
+  threads_per_core_limit: 2048
+  registers_per_block_limit: 65536
+  registers_per_core_limit: 65536
+  shared_memory_per_block: 49152
+  shared_memory_per_block_optin: 232448
+  shared_memory_per_core: 233472
+  block_dim_limit_x: 2147483647
+  block_dim_limit_y: 65535
+  block_dim_limit_z: 65535
+  l2_cache_size: 52428800
+  device_memory_size: 85000000000
+  memory_bandwidth: 3350000000000
+}
+"""
+
+
+@contextmanager
+def interpreted():
+    """Automatic dispatch takes the Hopper kernels, which run on the CPU. A data race fails the test."""
+    # jax 0.11 takes one block's buffers for the next block's, and reports races between them.
+    params = plgpu.InterpretGPUParams(detect_races=jax.__version_info__ >= (0, 12))
+    with (
+        plgpu.force_gpu_interpret_mode(params),
+        dispatch.assume_device("gpu"),
+    ):
+        try:
+            yield
+            jax.effects_barrier()
+        except Exception:
+            # Otherwise every later kernel in the process would fail with this one's error.
+            gpu_callbacks.reset_gpu_interpret_mode_state()
+            jax._src.dispatch.runtime_tokens.clear()
+            raise
+
+
+@dataclass(frozen=True)
+class Compilation:
+    """`ptx` and `ptxas` are the code and the assembler's report for all of the function's Pallas kernels."""
+
+    executable: jax.stages.Compiled
+    ptx: str
+    ptxas: str
+
+    @property
+    def wgmma_types(self):
+        """Such as `s32.s8.s8`."""
+        return set(re.findall(r"wgmma\.mma_async\.sync\.aligned\.m64n\d+k\d+\.(\S+)", self.ptx))
+
+    @property
+    def temporary_bytes(self):
+        return self.executable.memory_analysis().temp_size_in_bytes
+
+    def assert_clean(self):
+        """Neither spills nor serialised wgmma instructions fail a compilation."""
+        assert set(re.findall(r"(\d+) bytes spill", self.ptxas)) == {"0"}, self.ptxas
+        assert "Potential Performance Loss" not in self.ptxas, self.ptxas
+
+
+def compile_for_h100(function, *shape_trees):
+    """Compiles `function` for trees of arrays or shapes. Automatic dispatch sees an H100."""
+    pytest.importorskip("jax_cuda13_plugin")
+    devices = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1").devices
+    mesh = Mesh(devices, ("device",))
+    whole = NamedSharding(mesh, PartitionSpec())
+    arguments = jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=whole), shape_trees
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        dumps = {"MOSAIC_GPU_DUMP_TO": folder, "MOSAIC_GPU_DUMP_PTX": "1", "MOSAIC_GPU_DUMP_PTXAS": "1"}
+        with mock.patch.dict(os.environ, dumps), jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            executable = jax.jit(function).lower(*arguments).compile()
+        ptx, ptxas = (
+            "".join(map(Path.read_text, Path(folder).glob(f"*.{kind}"))) for kind in ("ptx", "ptxas")
+        )
+    return Compilation(executable, ptx, ptxas)
