@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxq.errors import JaxqError
 from jaxq.formats.files import Fields, brief
+from jaxq.formats.output import staged
 from jaxq.kernels.fp8 import LARGEST_FNUZ, AttentionScales
 
 _QUANTIZERS = AttentionScales(q="out_q", k="out_k", v="out_v", probabilities="output_softmax_quant")
@@ -54,8 +55,8 @@ def write_quant_params(params: QuantParams, path: Path | str, *, overwrite: bool
         for quantizer, scale in zip(_QUANTIZERS, scales, strict=True):
             entries[f"{module}.{quantizer}"] = {"act_scale": float(scale), **_FIXED_FIELDS}
     _parse(Fields(entries, str(path)))
-    with Path(path).open("w" if overwrite else "x", encoding="utf-8") as file:
-        file.write(json.dumps(entries, indent=1) + "\n")
+    with staged(path, overwrite=overwrite, sources=()) as file:
+        file.write_text(json.dumps(entries, indent=1) + "\n", encoding="utf-8")
 
 
 def _parse(entries: Fields) -> QuantParams:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxq.kernels import dispatch
+from jaxq.kernels.attention.devices import on_each_device
 from jaxq.kernels.attention.levels import to_levels
 from jaxq.kernels.tiles import padded_to_tiles
 
@@ -39,7 +40,7 @@ class PagedCache:
 
     keys: jax.Array  # [pages, kv_heads, page_size, width], where width is head_dim padded with zeros
     values: jax.Array  # like keys
-    key_scales: jax.Array | None  # float32 [pages, kv_heads, page_size]; only for int8
+    key_scales: jax.Array | None  # float32 [pages, kv_heads * page_size]; only for int8
     value_scales: jax.Array | None  # likewise
     key_offset: jax.Array | None  # float32 [kv_heads, head_dim]
     key_spread: jax.Array | None  # likewise; powers of two
@@ -65,6 +66,8 @@ class PagedCache:
             raise ValueError(f"a cache cannot hold {dtype}: choose from {', '.join(_TYPES)}")
         width = head_dim + -head_dim % HEAD_MULTIPLES[dispatch.target_implementation()]
         shape = (pages, kv_heads, page_size, width)
+        # Flat within a page: XLA would copy an array with so short a last axis at every call on the TPU.
+        scales_shape = (pages, kv_heads * page_size)
         offset = spread = None
         if key_sample is not None:
             sample = jnp.asarray(key_sample)
@@ -74,8 +77,8 @@ class PagedCache:
         return cls(
             keys=jnp.zeros(shape, dtype),
             values=jnp.zeros(shape, dtype),
-            key_scales=jnp.zeros(shape[:-1], jnp.float32) if dtype == jnp.int8 else None,
-            value_scales=jnp.zeros(shape[:-1], jnp.float32) if dtype == jnp.int8 else None,
+            key_scales=jnp.zeros(scales_shape, jnp.float32) if dtype == jnp.int8 else None,
+            value_scales=jnp.zeros(scales_shape, jnp.float32) if dtype == jnp.int8 else None,
             key_offset=offset,
             key_spread=spread,
             head_dim=head_dim,
@@ -83,35 +86,48 @@ class PagedCache:
 
     def write(self, k: jax.Array, v: jax.Array, sequences: Sequences) -> Self:
         """The cache with `k` and `v` `[sequences, tokens, kv_heads, head_dim]`. Padding writes nothing."""
-        page_count, kv_heads, page_size, width = self.keys.shape
+        kv_heads = self.keys.shape[1]
         if k.shape != v.shape or k.shape[2:] != (kv_heads, self.head_dim):
             raise ValueError(
                 f"k is {list(k.shape)} and v is {list(v.shape)}, "
                 f"but the cache takes [sequences, tokens, {kv_heads}, {self.head_dim}]"
             )
-        if self.key_offset is not None and self.key_spread is not None:
-            k = (k - self.key_offset) / self.key_spread
-        k, v = padded_to_tiles(k, width), padded_to_tiles(v, width)
-        rows = {"keys": k, "values": v}
-        if self.key_scales is not None:
-            (k, k_scales), (v, v_scales) = (to_levels(x.astype(jnp.float32), "int8") for x in (k, v))
-            rows = {"keys": k, "values": v, "key_scales": k_scales[..., 0], "value_scales": v_scales[..., 0]}
-        steps = jnp.arange(k.shape[1])
-        entries, slots = jnp.divmod(sequences.starts[:, None] + steps, page_size)
-        pages = jnp.take_along_axis(sequences.page_table, entries, axis=1, fill_value=page_count)
-        pages = jnp.where(steps < sequences.counts[:, None], pages, page_count)
-        places = (pages[..., None], jnp.arange(kv_heads), slots[..., None])
-        written: dict[str, Any] = {}
-        for name, new in rows.items():
-            old = getattr(self, name)
-            written[name] = old.at[places].set(
-                new.astype(old.dtype), mode="drop", wrap_negative_indices=False
-            )
-        return dataclasses.replace(self, **written)
+        own = self.dimensions()
+        return on_each_device(type(self)._write, (self, k, v, sequences), (own, "..h", "..h", ""), own)
 
     def dimensions(self) -> Self:
         """Where each array has its heads, for `on_each_device`."""
-        return jax.tree.map(lambda array: "h" if array.ndim == 2 else ".h", self)
+        by_channel: Any = None if self.key_offset is None else "h"
+        by_page = jax.tree.map(lambda _: ".h", self)
+        return dataclasses.replace(by_page, key_offset=by_channel, key_spread=by_channel)
+
+    def _write(self, k: jax.Array, v: jax.Array, sequences: Sequences) -> Self:
+        page_count, kv_heads, page_size, width = self.keys.shape
+        steps, heads = jnp.arange(k.shape[1]), jnp.arange(kv_heads)
+        entries, slots = jnp.divmod(sequences.starts[:, None] + steps, page_size)
+        pages = jnp.take_along_axis(sequences.page_table, entries, axis=1, fill_value=page_count)
+        pages = jnp.where(steps < sequences.counts[:, None], pages, page_count)
+
+        def put(old: jax.Array, new: jax.Array, *place: jax.Array) -> jax.Array:
+            at = old.at[pages[..., None], *place]
+            return at.set(new.astype(old.dtype), mode="drop", wrap_negative_indices=False)
+
+        if self.key_offset is not None and self.key_spread is not None:
+            k = (k - self.key_offset) / self.key_spread
+        k, v = padded_to_tiles(k, width), padded_to_tiles(v, width)
+        key_scales, value_scales = self.key_scales, self.value_scales
+        if key_scales is not None and value_scales is not None:
+            (k, v), scales = to_levels(jnp.stack([k, v]).astype(jnp.float32), "int8")
+            columns = heads * page_size + slots[..., None]
+            key_scales = put(key_scales, scales[0, ..., 0], columns)
+            value_scales = put(value_scales, scales[1, ..., 0], columns)
+        return dataclasses.replace(
+            self,
+            keys=put(self.keys, k, heads, slots[..., None]),
+            values=put(self.values, v, heads, slots[..., None]),
+            key_scales=key_scales,
+            value_scales=value_scales,
+        )
 
 
 @jax.jit

@@ -34,7 +34,8 @@ def attend(queries: Queries, cache: PagedCache) -> jax.Array:
         positions = index * block + jnp.arange(block)
 
         def read(array: jax.Array) -> jax.Array:
-            slots = array.take(pages, axis=0, mode="clip").swapaxes(1, 2).reshape(count, kv_heads, block, -1)
+            by_page = array.take(pages, axis=0, mode="clip").reshape(*pages.shape, kv_heads, page_size, -1)
+            slots = by_page.swapaxes(1, 2).reshape(count, kv_heads, block, -1)
             return jnp.where(positions[:, None] < lengths, slots, 0)
 
         keys, values = read(cache.keys), product_operand(read(cache.values))
