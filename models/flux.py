@@ -9,6 +9,7 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jaxq.kernels.fp8 import AttentionScales
 from jaxq.models import joint_attention as joint
 from jaxq.models.blocks import Blocks
 from jaxq.models.image_layers import Rotation
@@ -38,8 +39,8 @@ class FluxConfig:
         return self.num_attention_heads * self.attention_head_dim
 
 
-class AttentionScales(nnx.Variable):
-    """`[blocks, 4]`: the static FP8 scales of q, k, v and the probabilities. They are no parameters."""
+class StaticScales(nnx.Variable):
+    """`[4, blocks]`: the FP8 scales of q, k, v and the probabilities. Checkpoints do not hold them."""
 
 
 class DoubleBlock(nnx.Module):
@@ -92,13 +93,14 @@ class FluxTransformer(nnx.Module):
         self.single_transformer_blocks = Blocks(SingleBlock(config) for _ in range(config.num_single_layers))
         self.norm_out = joint.modulation_layer(width, 2)
         self.proj_out = Linear(width, config.in_channels, bias=True)
-        self.attention_scales: AttentionScales | None = nnx.data(None)
+        self.attention_scales: StaticScales | None = nnx.data(None)
 
     def __call__(self, tokens: jax.Array, context: Context, modulations: Modulations) -> jax.Array:
         """The velocity of `tokens` `[batch, tokens, channels]`, given the modulations of one time."""
         double_scales = single_scales = None
         if self.attention_scales is not None:
-            double_scales, single_scales = jnp.split(self.attention_scales[...], [self.config.num_layers])
+            halves = jnp.split(self.attention_scales[...], [self.config.num_layers], axis=1)
+            double_scales, single_scales = (AttentionScales(*half) for half in halves)
         streams, _ = self.transformer_blocks.scan(
             lambda block, streams, inputs: (block(streams, inputs, context), None),
             (self.x_embedder(tokens.astype(self.dtype)), context.text),

@@ -11,12 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxq.kernels.fp8 import AttentionScales, calibrated_attention, round_to_fnuz
 from jaxq.models import rope
 from jaxq.models.image_layers import Rotation, rotate_neighbours, standardize, time_angles
 from jaxq.models.layers import Attention, Linear, RMSNorm
 
 EPSILON = 1e-6
 TIME_FEATURES = 256
+
+Scales = AttentionScales[jax.Array]
 
 
 class Context(NamedTuple):
@@ -108,28 +111,36 @@ class SelfAttention(nnx.Module):
         self.norm_q, self.norm_k = (RMSNorm(head_dim, EPSILON) for _ in range(2))
         self.attention = Attention()
 
-    def __call__(self, x: jax.Array, context: Context, scales: jax.Array | None = None) -> jax.Array:
+    def __call__(self, x: jax.Array, context: Context, scales: Scales | None = None) -> jax.Array:
         return self.attend(*self.project(x, scales), context, scales)
 
-    def project(self, x: jax.Array, scales: jax.Array | None) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def project(self, x: jax.Array, scales: Scales | None) -> tuple[jax.Array, jax.Array, jax.Array]:
         q, k, v = (self.by_head(linear(x)) for linear in (self.to_q, self.to_k, self.to_v))
+        if scales is not None:
+            q, k, v = round_to_fnuz(q, scales.q), round_to_fnuz(k, scales.k), round_to_fnuz(v, scales.v)
         return self.norm_q(q), self.norm_k(k), v
 
     def by_head(self, x: jax.Array) -> jax.Array:
         return x.reshape(*x.shape[:-1], self.heads, -1)
 
     def attend(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, context: Context, scales: jax.Array | None
+        self, q: jax.Array, k: jax.Array, v: jax.Array, context: Context, scales: Scales | None
     ) -> jax.Array:
         q, k = rotate_neighbours(q, *context.rotation), rotate_neighbours(k, *context.rotation)
-        image_tokens = k.shape[1] - context.text.shape[1]
-        lengths = None if context.text_lengths is None else image_tokens + context.text_lengths
-        mixed = self.attention(q, k, v, key_value_seq_lengths=lengths)
+        keys = k.shape[1]
+        lengths = (
+            None if context.text_lengths is None else keys - context.text.shape[1] + context.text_lengths
+        )
+        if scales is None:
+            mixed = self.attention(q, k, v, key_value_seq_lengths=lengths)
+        else:
+            mask = None if lengths is None else jnp.arange(keys) < lengths[:, None, None, None]
+            mixed = calibrated_attention(q, k, v, scales.probabilities, mask=mask)
         return mixed.reshape(*mixed.shape[:2], -1)
 
 
 class JointAttention(SelfAttention):
-    """The text stream has projections of its own."""
+    """The text stream has projections of its own, which static FP8 does not round."""
 
     def __init__(self, heads: int, head_dim: int) -> None:
         super().__init__(heads, head_dim)
@@ -142,7 +153,7 @@ class JointAttention(SelfAttention):
         self.to_add_out = Linear(width, width, bias=True)
 
     def joint(
-        self, image: jax.Array, text: jax.Array, context: Context, scales: jax.Array | None
+        self, image: jax.Array, text: jax.Array, context: Context, scales: Scales | None
     ) -> tuple[jax.Array, jax.Array]:
         q, k, v = (
             self.by_head(linear(text)) for linear in (self.add_q_proj, self.add_k_proj, self.add_v_proj)
@@ -170,7 +181,7 @@ class Stream(NamedTuple):
 
 
 def double_block(
-    attention: JointAttention, image: Stream, text: Stream, context: Context, scales: jax.Array | None = None
+    attention: JointAttention, image: Stream, text: Stream, context: Context, scales: Scales | None = None
 ) -> tuple[jax.Array, jax.Array]:
     for_image, for_text = attention.joint(image.before_attention(), text.before_attention(), context, scales)
     return image.after_attention(for_image), text.after_attention(for_text)

@@ -7,8 +7,7 @@ from typing import Any
 
 from jaxq.formats.checkpoint import StoredTensor
 from jaxq.formats.files import Fields
-
-STORE_KIND = "image"
+from jaxq.formats.orbax_store import Store, open_store, write_store
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,20 +28,16 @@ class PipelineCheckpoint:
 def write_pipeline(
     checkpoint: PipelineCheckpoint, path: str | os.PathLike[str], *, overwrite: bool = False
 ) -> None:
-    from jaxq.formats.orbax_store import Store, write_store
-
     store = Store(
-        kind=STORE_KIND,
+        kind="image",
         description={"family": checkpoint.family, "settings": checkpoint.settings},
         texts=checkpoint.tokenizers,
         tensors=checkpoint.tensors,
     )
-    write_store(path, store, overwrite=overwrite)
+    write_store(path, store, overwrite, sources=[checkpoint.path])
 
 
 def open_stored_pipeline(path: Any) -> PipelineCheckpoint:
-    from jaxq.formats.orbax_store import open_store
-
     store = open_store(path)
     description = Fields(store.description, str(path))
     return PipelineCheckpoint(

@@ -2,16 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 from PIL import Image
 
 from jaxq.errors import JaxqError
-from jaxq.formats.files import Fields, read_text
+from jaxq.formats.brevitas import read_quant_params
+from jaxq.formats.files import Fields, brief, read_text
 from jaxq.image import bpe, diffusers, prompts
 from jaxq.image.checkpoint import PipelineCheckpoint
 from jaxq.image.diffusers import parse_config
@@ -19,9 +22,10 @@ from jaxq.image.flow import FlowOptions, FlowPipeline, Schedule, token_grid
 from jaxq.image.pipeline import Components
 from jaxq.image.request import Defaults, Request, checked_number
 from jaxq.models.clip import ClipConfig, ClipTextEncoder
-from jaxq.models.flux import FluxConfig, FluxTransformer
+from jaxq.models.flux import FluxConfig, FluxTransformer, StaticScales
 from jaxq.models.flux_autoencoder import FluxAutoencoder, FluxAutoencoderConfig
 from jaxq.models.joint_attention import Context, Modulations
+from jaxq.models.layers import packable_layers
 from jaxq.models.t5 import T5Config, T5Encoder
 
 
@@ -91,6 +95,26 @@ class FluxPipeline(FlowPipeline):
         self._t5, (self._t5_pad, self._t5_end) = prompts.tokenizer_with_controls(
             tokenizers.get("tokenizer_2"), ["<pad>", "</s>"], t5.vocab_size
         )
+
+    def use_attention_scales(self, file: Path) -> None:
+        """`file` is a Brevitas file, or the name of one in `configs/attention-scales/`."""
+        shipped = (
+            Path(str(resources.files("jaxq"))) / "configs" / "attention-scales" / f"{file.name.lower()}.json"
+        )
+        if not file.exists() and (len(file.parts) > 1 or not shipped.exists()):
+            raise JaxqError(f"attention scales {file}: no such file; give a quant_params.json, or flux1-dev")
+        params, transformer = read_quant_params(file if file.exists() else shipped), self.module.transformer
+        config = transformer.config
+        double = [f"transformer_blocks.{index}.attn" for index in range(config.num_layers)]
+        single = [f"single_transformer_blocks.{index}.attn" for index in range(config.num_single_layers)]
+        scales = params.scales_for(double + single, file)
+        # Brevitas fuses q, k and v before it calibrates, and lists the fused layers too.
+        fused = [f"{name}.to_qkv" for name in double + single] + [f"{name}.to_added_qkv" for name in double]
+        if unknown := sorted(set(params.float_layers) - {*packable_layers(transformer), *fused}):
+            raise JaxqError(
+                f"{file}: the model has no {brief(unknown[0])}; use scales calibrated for this model"
+            )
+        transformer.attention_scales = StaticScales(jnp.asarray(np.stack(scales)))
 
     def defaults(self, images: Sequence[Image.Image]) -> Defaults:
         steps, guidance = (28, 3.5) if self._is_guided else (4, 0.0)

@@ -4,6 +4,7 @@ import dataclasses
 import os
 import pkgutil
 import tomllib
+from collections.abc import Callable
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from jaxq.errors import JaxqError
 from jaxq.formats.checkpoint import check_tensors
 from jaxq.formats.files import Fields, brief
+from jaxq.formats.orbax_store import is_store
 from jaxq.image import weights
 from jaxq.image.checkpoint import PipelineCheckpoint, open_stored_pipeline, write_pipeline
 from jaxq.image.model import ImageModel
@@ -27,14 +29,9 @@ _FAMILIES = {
 }
 
 
-def is_pipeline(path: Any) -> bool:
-    """Whether `path`, as `formats.locate` gives it, is a published pipeline's folder."""
-    return (path / "model_index.json").exists() or (path / "text_encoder").is_dir()
-
-
 def open_pipeline(path: Any) -> PipelineCheckpoint:
     """A published folder or an Orbax checkpoint, from its headers alone."""
-    if not is_pipeline(path):
+    if is_store(path):
         return open_stored_pipeline(path)
     for family in map(_family, _FAMILIES):
         if family.recognises(path):
@@ -70,15 +67,20 @@ def prepare(checkpoint: PipelineCheckpoint, options: LoadOptions) -> tuple[Pipel
     shapes = {name: value.shape for name, value in named_parameters(pipeline.module).items()}
     check_tensors(shapes, checkpoint.tensors, checkpoint.path)
     if options.attention_scales:
+        if options.attention != "float":
+            raise JaxqError(
+                f"attention_scales set the precision of attention: leave out {options.attention!r}"
+            )
         pipeline.use_attention_scales(options.attention_scales)
     tensors = quantized(pipeline.module, checkpoint.tensors, _protecting(options, checkpoint.family))
     return pipeline, dataclasses.replace(checkpoint, tensors=tensors)
 
 
-def load(checkpoint: PipelineCheckpoint, options: LoadOptions) -> ImageModel:
+def load(
+    checkpoint: PipelineCheckpoint, options: LoadOptions, check: Callable[[ImageModel], None] | None = None
+) -> ImageModel:
+    """`check` sees the model before any weight is read, and so can refuse a job at once."""
     pipeline, checkpoint = prepare(checkpoint, options)
-    weights.describe(pipeline, checkpoint.tensors, options)
-    weights.fill(pipeline, checkpoint.tensors, options, checkpoint.path)
     # Pictures get passed around, so they carry names and no paths.
     loaded_with = {
         "model": _name(checkpoint.path),
@@ -87,7 +89,12 @@ def load(checkpoint: PipelineCheckpoint, options: LoadOptions) -> ImageModel:
         "attention": options.attention,
         "attention_scales": options.attention_scales and options.attention_scales.name,
     }
-    return ImageModel(pipeline, checkpoint, {key: value for key, value in loaded_with.items() if value})
+    model = ImageModel(pipeline, checkpoint, {key: value for key, value in loaded_with.items() if value})
+    if check:
+        check(model)
+    weights.describe(pipeline, checkpoint.tensors, options)
+    weights.fill(pipeline, checkpoint.tensors, options, checkpoint.path)
+    return model
 
 
 def convert(

@@ -1,8 +1,10 @@
 """The image model that `jaxq.load` gives."""
 
+import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 import jax
@@ -17,10 +19,14 @@ from jaxq.image import request as requests
 from jaxq.image.checkpoint import PipelineCheckpoint, write_pipeline
 from jaxq.image.pipeline import Pipeline
 from jaxq.image.request import Request
+from jaxq.image.solvers import State
 from jaxq.image.weights import stored_tensors
 
 # More pictures than this at once fill the memory and are no faster.
 _BATCH_PIXELS = 2 * 1024**2
+
+Texts = str | Sequence[str]
+Pictures = pictures.Source | Sequence[pictures.Source]
 
 
 @dataclass(frozen=True)
@@ -53,16 +59,16 @@ class ImageModel:
 
     def generate(
         self,
-        prompts: str | Sequence[str],
+        prompts: Texts,
         *,
         height: int | None = None,
         width: int | None = None,
         steps: int | None = None,
         guidance: float | None = None,
-        negative_prompt: str | Sequence[str] | None = None,
+        negative_prompt: Texts | None = None,
         seed: int | None = None,
         noise: ArrayLike | None = None,
-        images: pictures.Source | Sequence[pictures.Source] | None = None,
+        images: Pictures | None = None,
         output: Literal["image", "latent"] = "image",
         offload: bool = False,
         on_step: Callable[[Progress], object] | None = None,
@@ -81,36 +87,34 @@ class ImageModel:
             noise = np.asarray(noise, np.float32)
             height, width = self._size_for(noise, height, width)
             seed = 0 if seed is None else seed
-        request = self._request(
-            prompts, height, width, steps, guidance, negative_prompt, seed, images, options
+        request = self._pipeline.request(
+            prompts,
+            height=height,
+            width=width,
+            steps=steps,
+            guidance=guidance,
+            negative_prompt=negative_prompt,
+            seed=seed,
+            images=images,
+            **options,
         )
-        latent_shape = self._pipeline.latent_shape(request.height, request.width)
-        if noise is not None and noise.shape != (shape := (len(request.prompts), *latent_shape)):
-            raise JaxqError(
-                f"noise is {list(noise.shape)}, but these prompts and this size need {list(shape)}"
-            )
-
-        size = max(_BATCH_PIXELS // (request.height * request.width), 1)
-        parts = [slice(start, start + size) for start in range(0, len(request.prompts), size)]
-        encoded = [self._pipeline.encode(request[part]) for part in parts]
-        if offload:
-            self._offload_text_encoders()
-        latents = []
-        for number, part in enumerate(parts):
-            start = requests.normal(request[part].keys(0), latent_shape) if noise is None else noise[part]
-            for step, state in self._finite_steps(request[part], encoded.pop(0), jnp.asarray(start)):
-                if on_step:
-                    done, total = number * request.steps + step, len(parts) * request.steps
-                    on_step(Progress(done, total, self._previewer(state.estimate)))
-            latents.append(state.latent)
-        latent = jnp.concatenate(latents)
+        latent = self._sample(request, noise, offload, on_step)
         if output == "latent":
             return latent
-        return [self._picture(request, latent, index) for index in range(len(latent))]
+        settings = self._loaded_with | ({} if noise is None else {"noise": "given"})
+        return [
+            pictures.with_settings(self._picture(request, latent, index), settings | request.settings(index))
+            for index in range(len(latent))
+        ]
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def check(self, prompts: Texts, **arguments: Any) -> None:
+        """Raises what `generate` would for these sizes, steps, prompts, pictures and options, at no cost."""
+        self._pipeline.request(prompts, **arguments)
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Writes an Orbax checkpoint of the whole pipeline, to a local path or `gs://`."""
-        write_pipeline(replace(self._checkpoint, tensors=stored_tensors(self.module)), path)
+        tensors = stored_tensors(self.module, self._checkpoint.tensors)
+        write_pipeline(replace(self._checkpoint, tensors=tensors), path, overwrite=overwrite)
 
     def _size_for(self, noise: np.ndarray, height: int | None, width: int | None) -> tuple[int, int]:
         if noise.ndim != 4 or not np.isfinite(noise).all():
@@ -122,59 +126,60 @@ class ImageModel:
             noise.shape[3] * factor if width is None else width,
         )
 
-    def _request(
+    def _sample(
         self,
-        prompts: str | Sequence[str],
-        height: int | None,
-        width: int | None,
-        steps: int | None,
-        guidance: float | None,
-        negative_prompt: str | Sequence[str] | None,
-        seed: int | None,
-        images: Any,
-        options: Mapping[str, Any],
-    ) -> Request:
-        texts = requests.checked_texts("the prompt", prompts)
-        sources = () if images is None else images if isinstance(images, list | tuple) else [images]
-        references = tuple(map(pictures.read_picture, sources))
-        defaults, multiple = self._pipeline.defaults(references), self._pipeline.size_multiple
-        if guidance is None and negative_prompt is not None:
-            guidance = defaults.guidance_with_negative_prompt
-        request = Request(
-            prompts=texts,
-            negative_prompts=requests.checked_negatives(negative_prompt, len(texts)),
-            seeds=requests.checked_seeds(seed, len(texts)),
-            width=requests.checked_side("width", defaults.width if width is None else width, multiple),
-            height=requests.checked_side("height", defaults.height if height is None else height, multiple),
-            steps=requests.checked_integer(
-                "steps", defaults.steps if steps is None else steps, 1, requests.MAX_STEPS
-            ),
-            guidance=requests.checked_number("guidance", defaults.guidance if guidance is None else guidance),
-            images=references,
-            options=requests.checked_options(self._pipeline.Options, options),
-        )
-        self._pipeline.check(request)
-        return request
+        request: Request,
+        noise: np.ndarray | None,
+        offload: bool,
+        on_step: Callable[[Progress], object] | None,
+    ) -> jax.Array:
+        count, shape = len(request.prompts), self._pipeline.latent_shape(request.height, request.width)
+        if noise is not None and noise.shape != (count, *shape):
+            raise JaxqError(
+                f"noise is {list(noise.shape)}: for these prompts and size give {[count, *shape]}"
+            )
+        size = max(_BATCH_PIXELS // (request.height * request.width), 1)
+        parts = [slice(start, start + size) for start in range(0, count, size)]
+        encoded = [self._pipeline.encode(request[part]) for part in parts]
+        if offload:
+            self._offload_text_encoders()
+        latents = []
+        for number, part in enumerate(parts):
+            start = (
+                requests.normal(request[part].keys(0), shape) if noise is None else jnp.asarray(noise[part])
+            )
+            for step, state in self._finite_steps(request[part], encoded.pop(0), start):
+                if on_step:
+                    done, total = number * request.steps + step, len(parts) * request.steps
+                    on_step(Progress(done, total, partial(self._previews, state.estimate)))
+            latents.append(state.latent)
+        return jnp.concatenate(latents)
 
     def _offload_text_encoders(self) -> None:
         """Their arrays become NumPy's, which jit lends to the device for the length of a call."""
         for name in self._pipeline.text_encoders:
             setattr(self.module, name, jax.device_get(getattr(self.module, name)))
 
-    def _finite_steps(self, request: Request, encoded: Any, noise: jax.Array) -> Iterator[tuple[int, Any]]:
+    def _finite_steps(self, request: Request, encoded: Any, noise: jax.Array) -> Iterator[tuple[int, State]]:
         for step, state in enumerate(self._pipeline.denoise(request, encoded, noise), 1):
             _check_finite(state.latent, f"the latent is not finite after step {step} of {request.steps}")
             yield step, state
 
-    def _previewer(self, estimate: jax.Array) -> Callable[[], list[Image.Image]]:
-        return lambda: list(map(pictures.to_picture, np.asarray(self._pipeline.preview(estimate))))
+    def _previews(self, estimate: jax.Array) -> list[Image.Image]:
+        return list(map(pictures.to_picture, np.asarray(self._pipeline.preview(estimate))))
 
     def _picture(self, request: Request, latent: jax.Array, index: int) -> Image.Image:
         one = slice(index, index + 1)
         pixels = np.asarray(self._pipeline.decode(request[one], latent[one]), np.float32)
         _check_finite(pixels, "the decoder's picture is not finite")
-        settings = self._loaded_with | request.settings(index)
-        return pictures.with_settings(pictures.to_picture(pixels[0]), settings)
+        return pictures.to_picture(pixels[0])
+
+
+def own_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Options that came from outside Python, unless one would take the place of an argument of `generate`."""
+    if taken := sorted(options.keys() & inspect.signature(ImageModel.generate).parameters.keys()):
+        raise JaxqError(f"{taken[0]!r} is not one of a model's own options: leave it out of them")
+    return options
 
 
 def _check_finite(values: ArrayLike, problem: str) -> None:

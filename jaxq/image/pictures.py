@@ -18,16 +18,16 @@ MAX_ASPECT_RATIO = 16
 SETTINGS_KEY = "jaxq"
 
 
-def read_picture(source: Source, name: str | None = None) -> Image.Image:
+def read_picture(source: Source, name: str | None = None, max_pixels: int = MAX_INPUT_PIXELS) -> Image.Image:
     """A PNG, JPEG or WebP file, or an image, as upright RGB. What is transparent becomes white."""
     name = name or (os.fspath(source) if isinstance(source, str | os.PathLike) else "the input picture")
     if not isinstance(source, Image.Image | str | os.PathLike) and not hasattr(source, "read"):
         raise JaxqError(f"{name} is {type(source).__name__}: give a PIL image, a path or an open file")
     try:
         if isinstance(source, Image.Image):
-            return _upright_rgb(source, name)
+            return _upright_rgb(source, name, max_pixels)
         with Image.open(source, formats=["PNG", "JPEG", "WEBP"]) as picture:
-            return _upright_rgb(picture, name)
+            return _upright_rgb(picture, name, max_pixels)
     except JaxqError:
         raise
     except UnidentifiedImageError:
@@ -36,10 +36,10 @@ def read_picture(source: Source, name: str | None = None) -> Image.Image:
         raise JaxqError(f"cannot read {name} ({error}): give a whole PNG, JPEG or WebP file") from None
 
 
-def _upright_rgb(picture: Image.Image, name: str) -> Image.Image:
+def _upright_rgb(picture: Image.Image, name: str, max_pixels: int) -> Image.Image:
     width, height = picture.size
-    if not 0 < width * height <= MAX_INPUT_PIXELS:
-        raise JaxqError(f"{name} is {width} x {height}: resize it to 1 to {MAX_INPUT_PIXELS:,} pixels")
+    if not 0 < width * height <= max_pixels:
+        raise JaxqError(f"{name} is {width} x {height}: resize it to between 1 and {max_pixels:,} pixels")
     if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
         raise JaxqError(f"{name} is {width} x {height}: crop it to at most {MAX_ASPECT_RATIO} to 1")
     picture = ImageOps.exif_transpose(picture)
@@ -65,5 +65,5 @@ def write_picture(picture: Image.Image, target: Path | IO[bytes], format: str = 
 
 
 def with_settings(picture: Image.Image, settings: dict[str, object]) -> Image.Image:
-    picture.info[SETTINGS_KEY] = json.dumps(settings, ensure_ascii=False)
+    picture.info[SETTINGS_KEY] = json.dumps(settings, ensure_ascii=False, default=np.generic.item)
     return picture

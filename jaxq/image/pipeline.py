@@ -11,7 +11,9 @@ from jax.typing import DTypeLike
 from PIL import Image
 
 from jaxq.errors import JaxqError
+from jaxq.image import request as requests
 from jaxq.image.checkpoint import PipelineCheckpoint
+from jaxq.image.pictures import read_picture
 from jaxq.image.request import Defaults, Request
 from jaxq.image.solvers import State
 
@@ -56,6 +58,41 @@ class Pipeline(ABC):
 
     @abstractmethod
     def latent_shape(self, height: int, width: int) -> tuple[int, int, int]: ...
+
+    def request(
+        self,
+        prompts: str | Sequence[str],
+        *,
+        height: int | None = None,
+        width: int | None = None,
+        steps: int | None = None,
+        guidance: float | None = None,
+        negative_prompt: str | Sequence[str] | None = None,
+        seed: int | None = None,
+        images: Any = None,
+        **options: Any,
+    ) -> Request:
+        """The arguments of `generate`, checked and with this model's defaults. It needs no weights."""
+        texts = requests.checked_texts("the prompt", prompts)
+        sources = () if images is None else images if isinstance(images, list | tuple) else [images]
+        references = tuple(map(read_picture, sources))
+        defaults, multiple = self.defaults(references), self.size_multiple
+        if guidance is None and negative_prompt is not None:
+            guidance = defaults.guidance_with_negative_prompt
+        steps = defaults.steps if steps is None else steps
+        request = Request(
+            prompts=texts,
+            negative_prompts=requests.checked_negatives(negative_prompt, len(texts)),
+            seeds=requests.checked_seeds(seed, len(texts)),
+            width=requests.checked_side("width", defaults.width if width is None else width, multiple),
+            height=requests.checked_side("height", defaults.height if height is None else height, multiple),
+            steps=requests.checked_integer("steps", steps, 1, requests.MAX_STEPS),
+            guidance=requests.checked_number("guidance", defaults.guidance if guidance is None else guidance),
+            images=references,
+            options=requests.checked_options(self.Options, options),
+        )
+        self.check(request)
+        return request
 
     def check(self, request: Request) -> None:
         """Raises JaxqError for whatever in the request this model would have to ignore."""

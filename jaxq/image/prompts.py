@@ -1,12 +1,12 @@
 """Prompts as rows of tokens."""
 
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from jaxq.errors import JaxqError, JaxqWarning
+from jaxq.errors import JaxqError
+from jaxq.image import notices
 
 
 def prompt_tokenizer(tokenizer_json: str | None) -> Tokenizer:
@@ -47,8 +47,7 @@ def ids(tokenizer: Tokenizer, text: str) -> list[int]:
 def cut(row: Sequence[int], limit: int, encoder: str) -> list[int]:
     """The first `limit` tokens, with a warning if there were more."""
     if len(row) > limit:
-        message = f"the prompt has {len(row)} tokens, and {encoder} reads only the first {limit}"
-        warnings.warn(message, JaxqWarning, stacklevel=2)
+        notices.warn(f"the prompt has {len(row)} tokens, and {encoder} reads only the first {limit}")
     return list(row[:limit])
 
 

@@ -1,6 +1,5 @@
 """Qwen-Image, Qwen-Image-Edit, and the later Edit models that take several pictures."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,11 +12,11 @@ import numpy as np
 from jax.typing import DTypeLike
 from PIL import Image
 
-from jaxq.errors import JaxqError, JaxqWarning
+from jaxq.errors import JaxqError
 from jaxq.formats.checkpoint import StoredTensor
 from jaxq.formats.files import Fields, brief, read_json
 from jaxq.formats.hf_config import decoder_config
-from jaxq.image import bpe, diffusers
+from jaxq.image import bpe, diffusers, notices
 from jaxq.image.checkpoint import PipelineCheckpoint
 from jaxq.image.diffusers import parse_config
 from jaxq.image.flow import FlowOptions, FlowPipeline, Schedule, to_tokens, token_grid
@@ -117,11 +116,6 @@ class QwenImagePipeline(FlowPipeline):
             super().check(request)
         if len(request.images) > most:
             raise JaxqError(f"there are {len(request.images)} input pictures: give this model at most {most}")
-        if (request.negative_prompts is None) == (request.guidance > 1):
-            message = (
-                "Qwen-Image is guided only with both a guidance above 1 and a negative prompt (' ' will do)"
-            )
-            warnings.warn(f"{message}, so this picture is unguided", JaxqWarning, stacklevel=2)
 
     def cfg_scale(self, request: Request) -> float:
         return request.guidance
@@ -137,6 +131,9 @@ class QwenImagePipeline(FlowPipeline):
         ]
 
     def encode(self, request: Request) -> Encoded:
+        if (request.negative_prompts is None) == (request.guidance > 1):
+            needs = "both a guidance above 1 and a negative prompt (' ' will do)"
+            notices.warn(f"this picture is unguided: Qwen-Image's guidance needs {needs}")
         encoder = self.module.text_encoder
         seen = [encoder.visual(pixels) for pixels in self.vision_pixels(request)]
         grids = [grid.shape[:2] for grid in seen]

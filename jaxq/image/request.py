@@ -1,7 +1,7 @@
 """One call of `generate`, checked before any work is done."""
 
 import dataclasses
-import math
+import json
 import numbers
 import secrets
 from collections.abc import Mapping, Sequence
@@ -73,6 +73,14 @@ def normal(keys: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return jax.vmap(lambda key: jax.random.normal(key, shape, jnp.float32))(keys)
 
 
+def typed_value(text: str) -> Any:
+    """What a command line or a form means by `text`: a number, `true`, a JSON list, or else the text."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+
+
 def checked_texts(name: str, texts: str | Sequence[str]) -> tuple[str, ...]:
     listed = tuple(texts) if isinstance(texts, list | tuple) else (texts,)
     if not listed:
@@ -111,16 +119,19 @@ def checked_integer(name: str, value: Any, lowest: int, highest: int) -> int:
 
 
 def checked_number(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not abs(value) < 1e38:
         raise JaxqError(f"{name} is {value!r}: give a finite number")
     return float(value)
 
 
 def checked_side(name: str, value: Any, multiple: int) -> int:
-    side = checked_integer(name, value, 1, MAX_SIDE)
-    if side % multiple:
-        below = max(side // multiple, 1) * multiple
-        raise JaxqError(f"{name} {side} is not a multiple of {multiple}: use {below} or {below + multiple}")
+    if not isinstance(value, numbers.Integral):
+        raise JaxqError(f"{name} is {value!r}: give a whole number of pixels")
+    side = int(value)
+    if side % multiple or not 0 < side <= MAX_SIDE:
+        below = min(max(side // multiple * multiple, multiple), MAX_SIDE - multiple)
+        rule = f"a multiple of {multiple} up to {MAX_SIDE}"
+        raise JaxqError(f"{name} {side} is not {rule}: the nearest are {below} and {below + multiple}")
     return side
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from jaxq import progress
@@ -16,6 +17,7 @@ from jaxq.image.pipeline import Pipeline
 from jaxq.kernels.packed import PackedWeight
 from jaxq.loading.memory import require_memory
 from jaxq.loading.options import LoadOptions
+from jaxq.loading.self_check import vet_kernels
 from jaxq.loading.weights import configure, device_bytes, to_device
 from jaxq.models.blocks import stack_blocks, stacked_names
 from jaxq.models.parameters import assign, named_parameters
@@ -44,6 +46,7 @@ def fill(pipeline: Pipeline, tensors: Mapping[str, StoredTensor], options: LoadO
     members = {name: stacks.get(name, [name]) for name in named_parameters(pipeline.module)}
     sizes = {name: device_bytes(tensor.spec, own[name]) for name, tensor in tensors.items()}
     require_memory(sum(sizes.values()), source, "choose fewer bits with --quantize")
+    vet_kernels(tensors, options)
     values = {}
     with progress.task("Loading", sum(sizes.values())) as advance:
 
@@ -59,15 +62,28 @@ def fill(pipeline: Pipeline, tensors: Mapping[str, StoredTensor], options: LoadO
     assign(pipeline.module, values)
 
 
-def stored_tensors(module: nnx.Module) -> dict[str, StoredTensor]:
-    """The module's present weights as a checkpoint holds them: unstacked, and in the neutral layout."""
+def stored_tensors(module: nnx.Module, like: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """The module's present weights, unstacked and in the neutral layout: in the types of `like` if exact."""
     tensors, stacks = {}, stacked_names(module)
     for name, value in named_parameters(module).items():
         indices = {member: i for i, member in enumerate(stacks[name])} if name in stacks else {name: None}
+        spec = _neutral_item.eval_shape(value, 0 if name in stacks else None)
         for member, index in indices.items():
-            spec = _neutral_item.eval_shape(value, index)
-            tensors[member] = StoredTensor(spec, partial(_to_host, value, index), "the model")
+            read = partial(_to_host, value, index)
+            tensors[member] = _narrowed(StoredTensor(spec, read, "the model"), like[member].spec)
     return tensors
+
+
+def _narrowed(tensor: StoredTensor, original: Any) -> StoredTensor:
+    """Loading widens dense weights to the type of the arithmetic. That is undone if no bit is lost."""
+    if isinstance(tensor.spec, PackedWeight) or isinstance(original, PackedWeight):
+        return tensor
+
+    def read() -> np.ndarray:
+        return np.asarray(tensor.read(), original.dtype)
+
+    is_exact = tensor.spec.dtype == original.dtype or np.array_equal(read(), np.asarray(tensor.read()))
+    return StoredTensor(original, read, tensor.file) if is_exact else tensor
 
 
 def _options_by_tensor(

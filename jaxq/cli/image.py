@@ -1,0 +1,112 @@
+"""`jaxq image`."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from PIL import Image
+
+from jaxq import formats, progress
+from jaxq.cli.flags import IMAGE_FLAGS, Model, load_flags
+from jaxq.errors import JaxqError
+from jaxq.image import loading, pictures
+from jaxq.image.model import ImageModel, Progress, own_options
+from jaxq.image.request import typed_value
+from jaxq.loading.options import LoadOptions
+from jaxq.loading.sources import open_source
+
+_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
+
+
+@load_flags(*IMAGE_FLAGS)
+def image(
+    model: Model,
+    prompt: Annotated[str, typer.Argument(help="What the picture shows, or how to change the input.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="A .png (keeps the settings), .jpg or .webp.")
+    ],
+    options: LoadOptions,
+    width: Annotated[int | None, typer.Option(help="A multiple of 16.")] = None,
+    height: Annotated[int | None, typer.Option(help="A multiple of 16.")] = None,
+    steps: Annotated[int | None, typer.Option(help="The default is the model's own.")] = None,
+    guidance: Annotated[float | None, typer.Option(help="The default is the model's own.")] = None,
+    negative_prompt: Annotated[str | None, typer.Option(help="What to guide the picture away from.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Makes the picture repeat.")] = None,
+    inputs: Annotated[
+        list[Path] | None, typer.Option("--input", help="A picture to edit. May be repeated.")
+    ] = None,
+    preview: Annotated[bool, typer.Option("--preview", help="Write NAME.preview.png at each step.")] = False,
+    offload: Annotated[bool, typer.Option("--offload", help="Free the text encoders after use.")] = False,
+    tile: Annotated[
+        int | None, typer.Option(help="FLUX.1, Qwen-Image: decode in tiles of this side.")
+    ] = None,
+    solver: Annotated[str | None, typer.Option(help="Canter: the solver.")] = None,
+    schedule: Annotated[str | None, typer.Option(help="Canter: beta or linear.")] = None,
+    settings: Annotated[
+        list[str] | None, typer.Option("--set", help="KEY=VALUE: a model's own option.")
+    ] = None,
+) -> None:
+    """Make a picture."""
+    output, inputs = output.expanduser(), [path.expanduser() for path in inputs or ()]
+    _check_output(output, inputs)
+    named = {"tile": tile, "solver": solver, "schedule": schedule}
+    arguments: dict[str, Any] = {
+        "width": width,
+        "height": height,
+        "steps": steps,
+        "guidance": guidance,
+        "negative_prompt": negative_prompt,
+        "seed": seed,
+        "images": list(map(pictures.read_picture, inputs)),
+        **{key: value for key, value in named.items() if value is not None},
+        **own_options(dict(_assignments(settings or ()))),
+    }
+
+    def check(unfilled: ImageModel) -> None:
+        unfilled.check(prompt, **arguments)
+        if preview and not unfilled.has_preview:
+            raise JaxqError(f"{model} has no latent preview: leave out --preview")
+
+    checkpoint = open_source(model, options)
+    if isinstance(checkpoint, formats.Checkpoint):
+        raise JaxqError(f"{model} is a language model: give an image model, or use `jaxq generate`")
+    loaded = loading.load(checkpoint, options, check)
+    with progress.task("Generating", 1) as advance:
+
+        def on_step(done: Progress) -> None:
+            advance(1 / done.steps)
+            if preview:
+                _write(done.preview()[0], output.with_suffix(".preview.png"))
+
+        (picture,) = loaded.generate(prompt, offload=offload, on_step=on_step, **arguments)
+    _write(picture, output)
+    print(output)
+
+
+def _assignments(settings: Iterable[str]) -> Iterable[tuple[str, Any]]:
+    for setting in settings:
+        key, equals, value = setting.partition("=")
+        if not equals:
+            raise JaxqError(f"--set {setting!r} has no value: write KEY=VALUE")
+        yield key.strip().replace("-", "_"), typed_value(value.strip())
+
+
+def _check_output(output: Path, inputs: Iterable[Path]) -> None:
+    if output.suffix.lower() not in _FORMATS:
+        raise JaxqError(f"{output} is not a picture's name: end it in one of {', '.join(_FORMATS)}")
+    if output.is_dir() or not output.parent.is_dir() or not os.access(output.parent, os.W_OK):
+        raise JaxqError(f"{output} cannot be written: name a file in a folder that exists and is writable")
+    if output.resolve() in [path.resolve() for path in inputs]:
+        raise JaxqError(f"{output} is also an input: choose another name, so that it is not lost")
+
+
+def _write(picture: Image.Image, path: Path) -> None:
+    """A viewer never sees half a file, and a failure leaves the earlier one."""
+    partial = path.with_name(f".{os.getpid()}.partial")
+    try:
+        pictures.write_picture(picture, partial, _FORMATS[path.suffix.lower()])
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

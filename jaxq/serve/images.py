@@ -1,0 +1,167 @@
+"""`/v1/images/generations` and `/v1/images/edits`. Jobs run one at a time, on a thread of their own."""
+
+import asyncio
+import base64
+import io
+import json
+import re
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Request
+from PIL import Image
+from pydantic import Field
+from starlette.datastructures import FormData, UploadFile
+from starlette.responses import JSONResponse, Response
+
+from jaxq.image import notices, pictures
+from jaxq.image.model import ImageModel, Progress, own_options
+from jaxq.image.request import typed_value
+from jaxq.serve.bodies import Body
+from jaxq.serve.errors import ApiError
+from jaxq.serve.exchange import Json, while_connected
+
+MAX_JOBS = 8
+MAX_PICTURES = 10
+MAX_PIXELS = 2048**2
+MAX_STEPS = 100
+MAX_INPUTS = 4
+MAX_INPUT_PIXELS = 5000**2
+
+_INPUT_FIELDS = ("image", "image[]")
+_TEXT_FIELDS = ("prompt", "negative_prompt", "model", "user")
+_OPTION_FIELD = re.compile(r"options\[(\w+)\]")
+_CLIENT_LEFT = 499
+
+
+class ImageBody(Body):
+    prompt: str
+    model: str | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_PICTURES)] = 1
+    size: Annotated[str, Field(pattern=r"^(auto|[0-9]{1,5}x[0-9]{1,5})$")] = "auto"
+    response_format: Literal["b64_json", "url"] = "b64_json"
+    output_format: Literal["png", "jpeg", "webp"] = "png"
+    quality: Literal["auto", "standard"] = "auto"
+    background: Literal["auto", "opaque"] = "auto"
+    stream: Literal[False] = False
+    user: str | None = None
+
+    # Beyond OpenAI's.
+    seed: int | None = None
+    steps: Annotated[int, Field(ge=1, le=MAX_STEPS)] | None = None
+    guidance: float | None = None
+    negative_prompt: str | None = None
+    options: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
+
+    def arguments(self) -> dict[str, Any]:
+        """Those of `generate`."""
+        arguments = self.model_dump(include={"seed", "steps", "guidance", "negative_prompt"})
+        if self.size != "auto":
+            width, height = map(int, self.size.split("x"))
+            if width * height > MAX_PIXELS:
+                raise ApiError(
+                    400, f"size {self.size} is too large: ask for {MAX_PIXELS} pixels at most", param="size"
+                )
+            arguments |= {"width": width, "height": height}
+        return arguments | own_options(self.options)
+
+
+class Jobs:
+    """The queue. A job whose client has left stops at its next step."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="jaxq-images")
+        self._count = 0
+
+    async def answer(self, model: ImageModel, body: ImageBody, uploads: Sequence[UploadFile]) -> Json:
+        if self._count >= MAX_JOBS:
+            raise ApiError(
+                429, f"{MAX_JOBS} image requests are in hand already: try again later", "queue_full"
+            )
+        self._count += 1
+        abandoned = threading.Event()
+        try:
+            arguments = await asyncio.to_thread(_checked_arguments, model, body, uploads)
+            return await asyncio.wrap_future(self._thread.submit(_run, model, body, arguments, abandoned))
+        finally:
+            abandoned.set()
+            self._count -= 1
+
+
+def image_router(find_model: Callable[[str | None], ImageModel]) -> APIRouter:
+    """`find_model` takes a request's `model`, and raises ApiError if that is no image model."""
+    router, jobs = APIRouter(), Jobs()
+
+    async def respond(request: Request, body: ImageBody, uploads: Sequence[UploadFile]) -> Response:
+        reply = await while_connected(request.receive, jobs.answer(find_model(body.model), body, uploads))
+        return Response(status_code=_CLIENT_LEFT) if reply is None else JSONResponse(reply)
+
+    @router.post("/v1/images/generations")
+    async def generations(request: Request) -> Response:
+        return await respond(request, ImageBody.parse(await request.body()), ())
+
+    @router.post("/v1/images/edits")
+    async def edits(request: Request) -> Response:
+        async with request.form(max_files=MAX_INPUTS, max_fields=64) as form:
+            uploads = [item for _, item in form.multi_items() if isinstance(item, UploadFile)]
+            if not uploads:
+                raise ApiError(
+                    400, "image: upload a picture as multipart/form-data; no URL is fetched", param="image"
+                )
+            return await respond(request, _form_body(form), uploads)
+
+    return router
+
+
+def _form_body(form: FormData) -> ImageBody:
+    """The `openai` client writes `options={"a": 1}` as the field `options[a]`."""
+    fields: dict[str, Any] = {}
+    options: dict[str, Any] = {}
+    for name, value in form.multi_items():
+        if isinstance(value, UploadFile):
+            if name not in _INPUT_FIELDS:
+                raise ApiError(400, f"{name}: this file is not supported, only image", param=name)
+        elif option := _OPTION_FIELD.fullmatch(name):
+            options[option[1]] = typed_value(value)
+        else:
+            fields[name] = value if name in _TEXT_FIELDS else typed_value(value)
+    return ImageBody.parse(json.dumps(fields | ({"options": options} if options else {})).encode())
+
+
+def _checked_arguments(model: ImageModel, body: ImageBody, uploads: Sequence[UploadFile]) -> dict[str, Any]:
+    arguments = body.arguments()
+    arguments["images"] = [
+        pictures.read_picture(upload.file, f"image {number}", MAX_INPUT_PIXELS)
+        for number, upload in enumerate(uploads, 1)
+    ]
+    model.check(body.prompt, **arguments)
+    return arguments
+
+
+def _run(model: ImageModel, body: ImageBody, arguments: dict[str, Any], abandoned: threading.Event) -> Json:
+    def on_step(_: Progress) -> None:
+        if abandoned.is_set():
+            raise CancelledError
+
+    with notices.collecting() as warnings:
+        made = model.generate([body.prompt] * body.n, on_step=on_step, **arguments)
+    return {
+        "created": int(time.time()),
+        "data": [_entry(picture, body) for picture in made],
+        "size": "{}x{}".format(*made[0].size),
+        "output_format": body.output_format,
+        "warnings": warnings,
+    }
+
+
+def _entry(picture: Image.Image, body: ImageBody) -> Json:
+    """The server keeps no files, so a URL holds the picture itself."""
+    file = io.BytesIO()
+    pictures.write_picture(picture, file, body.output_format)
+    text = base64.b64encode(file.getvalue()).decode()
+    url = f"data:image/{body.output_format};base64,{text}"
+    seed = json.loads(picture.info[pictures.SETTINGS_KEY])["seed"]
+    return {body.response_format: url if body.response_format == "url" else text, "seed": seed}
