@@ -73,7 +73,13 @@ def read_each(tensors: Mapping[str, StoredTensor], doing: str = "Writing") -> It
     """Each tensor in turn, in host memory and the neutral layout, with progress shown."""
     with progress.task(doing, sum(tensor.nbytes for tensor in tensors.values())) as advance:
         for name, tensor in tensors.items():
-            value = tensor.read()
+            try:
+                value = tensor.read()
+            except MemoryError:
+                size = f"{tensor.nbytes / 1e9:.1f} GB"
+                raise JaxqError(
+                    f"{tensor.file}: tensor {brief(name)}, {size}, is too large for memory"
+                ) from None
             yield (
                 name,
                 jax.tree.map(np.asarray, value.neutral() if isinstance(value, PackedWeight) else value),

@@ -15,7 +15,7 @@ from jaxq.formats.gguf_header import TableEntry, aligned, header_bytes
 from jaxq.formats.gguf_model import ROPE_DIVISORS, gguf_name, model_metadata, reorder_rows, rope_divisors
 from jaxq.formats.host_bits import rows_of, slabs
 from jaxq.formats.repack import cannot_hold, exactly, repack, with_super_scales
-from jaxq.kernels.packed import PackedWeight
+from jaxq.kernels.packed import Code, PackedWeight
 
 _FILE_TYPES = {0: 0, 1: 1, 30: 32} | {id: kind.file_type for id, kind in BLOCK_TYPES.items()}
 
@@ -41,6 +41,8 @@ def write_gguf(checkpoint: Checkpoint, path: Path) -> None:
         file.seek(data_start)
         append([] if divisors is None else [divisors])
         for name, tensor in read_each(checkpoint.tensors):
+            if checkpoint.format == "mlx" and isinstance(tensor, PackedWeight):
+                tensor = _without_biases(tensor)
             type_id, parts = _encoded(name, reorder_rows(name, tensor, config, to_gguf=True))
             table.append(TableEntry(gguf_name(name), tensor.shape, type_id, file.tell() - data_start))
             append(parts)
@@ -51,6 +53,13 @@ def write_gguf(checkpoint: Checkpoint, path: Path) -> None:
     if widened:
         message = f"{len(widened)} tensors keep their values only in a wider GGUF type, such as {widened[0]}"
         warnings.warn(message, JaxqWarning, stacklevel=2)
+
+
+def _without_biases(weight: PackedWeight) -> PackedWeight:
+    """MLX gives biases even to symmetric weights, for which GGUF has smaller types."""
+    if weight.code.bits == 1:
+        return weight
+    return repack(weight, Code("centered", weight.code.bits), 32, [np.float16]) or weight
 
 
 def _encoded(name: str, tensor: Tensor) -> tuple[int, Iterable[np.ndarray]]:

@@ -130,7 +130,10 @@ def _write_structure(folder: epath.Path, tensors: Mapping[str, StoredTensor]) ->
         async def serialize(self, *args: Any, **options: Any) -> list[Any]:
             return []
 
-    registry = ocp.type_handlers.create_type_handler_registry((np.ndarray, WrittenLater()))
+    # Orbax logs a warning unless JAX arrays have a handler too.
+    registry = ocp.type_handlers.create_type_handler_registry(
+        (np.ndarray, WrittenLater()), (jax.Array, ocp.type_handlers.ArrayHandler())
+    )
     handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=True, type_handler_registry=registry)
     structure = {name: dict.fromkeys(_arrays(tensor.spec), np.zeros(1)) for name, tensor in tensors.items()}
     handler.save(folder, args=ocp.args.PyTreeSave(structure))
