@@ -42,7 +42,8 @@ class Job {
     int64_t memo = -1, done = 0;
     for (size_t i = 0; i < ranges_.size(); ++i) {
       Range& range = ranges_[(seat + i) % ranges_.size()];
-      for (int64_t index; range.next < range.end && (index = range.next++) < range.end; ++done) task_(index, memo);
+      for (int64_t index; range.next < range.end && (index = range.next++) < range.end; ++done)
+        task_(index, memo);
     }
     unfinished_ -= done;
   }

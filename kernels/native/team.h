@@ -15,8 +15,9 @@ using Schedule = std::function<void(void (*)())>;
 
 void run_tasks(int64_t count, int threads, const Task& task, const Schedule& schedule);
 
-// Returns when tasks `[0, count)` have run. Each should be a few microseconds' work or more. It waits only for
-// tasks that have begun, never for the pool, so any number of calls may run at once, on the pool's threads too.
+// Returns when tasks `[0, count)` have run. Each should be a few microseconds' work or more. It waits only
+// for tasks that have begun, never for the pool, so any number of calls may run at once, on the pool's
+// threads too.
 template <typename Pool, typename Function>
 void run_tasks(Pool& pool, int64_t count, const Function& task) {
   const int threads = std::max<int64_t>(1, std::min<int64_t>(pool.num_threads(), count / 2));

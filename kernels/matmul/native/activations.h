@@ -1,7 +1,7 @@
 // What the kernels share in preparing a row of activations.
 #pragma once
 
-#include "simd.h"
+#include "native/simd.h"
 
 namespace jaxq {
 namespace {

@@ -36,28 +36,30 @@ class FloatKernel {
   // One stream is unpacked into registers at a time, and all tokens pass it.
   static void multiply(const Weight& weight, int64_t tile, const void* prepared, int tokens, float* y) {
     Sums<kMostTokens, kTileRows> sums(tokens);
-    Groups groups(weight, tile);
+    Groups<kTileRows> groups(weight, tile);
     const Block* blocks = static_cast<const Block*>(prepared);
     const uint8_t* lines = weight.codes + tile * weight.blocks * kBlockLines * kLineBytes;
     for (int64_t column = 0; column < weight.columns; column += kBlockColumns) {
       prefetch_lines(lines, kBlockLines);
+      Affine<kTileRows> affine;
       for (int quarter = 0; quarter < kStreams; ++quarter) {
-        groups.seek(column + quarter * kStreamColumns);
+        if (quarter % 2 == 0) affine = groups.at(column + quarter * kStreamColumns);
         for (int vector = 0; vector < kTileRows / kLanes; ++vector) {
           const uint8_t* part = lines + (kTall ? quarter * kLineBytes : 0) + vector % kParts * kVectorBytes;
           const int stream = kTall ? vector / kParts : quarter;
-          const Affine affine = groups.affine(vector * kLanes);
           F32 values[kStreamColumns];
-#pragma GCC unroll 8
-          for (int p = 0; p < kStreamColumns; ++p) {
-            const U32 codes = unpack<kBits>(part, p) >> splat(8u * stream) & 0xFF;
-            values[p] = multiply_add(to_float(I32(codes)), affine.slope, affine.intercept);
+    JAXQ_UNROLL for (int p = 0; p < kStreamColumns; ++p) {
+            const U32 codes = unpack<kBits, 1>(part, p, 8 * stream);
+            values[p] = multiply_add(to_float(I32(codes)), affine.slopes[vector], affine.intercepts[vector]);
           }
           for (int token = 0; token < tokens; ++token) {
             const float* x = blocks[token].quarters[quarter];
-            F32 dot = values[0] * x[0];
-            for (int p = 1; p < kStreamColumns; ++p) dot = multiply_add(values[p], splat(x[p]), dot);
-            sums.values[token][vector] += dot;
+            // Two short chains of additions, which the CPU overlaps better than one long one.
+            F32 dots[2] = {values[0] * x[0], values[1] * x[1]};
+            JAXQ_UNROLL for (int p = 2; p < kStreamColumns; ++p) {
+              dots[p % 2] = multiply_add(values[p], splat(x[p]), dots[p % 2]);
+            }
+            sums.values[token][vector] += dots[0] + dots[1];
           }
         }
       }

@@ -1,11 +1,11 @@
 // The entry point for XLA: checks a call, and divides it into tasks.
 
 #include <algorithm>
-#include <vector>
 
 #include "kernel.h"
 #include "native/instruction_sets.h"
 #include "native/team.h"
+#include "native/workspace.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxq {
@@ -13,12 +13,7 @@ namespace {
 
 namespace ffi = xla::ffi;
 
-// In the order of the instruction sets.
-#ifdef __x86_64__
-constexpr decltype(&portable_kernel) kKernels[] = {portable_kernel, avx2_kernel, avx512_kernel};
-#else
-constexpr decltype(&portable_kernel) kKernels[] = {portable_kernel};
-#endif
+constexpr decltype(&portable_kernel) kKernels[] = {JAXQ_KERNELS};
 
 // Bytes of codes times tokens: a few microseconds' work, which is worth the cost of sharing it.
 constexpr int64_t kTaskSize = 16 << 10;
@@ -29,15 +24,9 @@ int64_t tile_bytes(const Weight& weight) {
   return weight.tile_rows * weight.blocks * kBlockColumns * weight.bits / 8;
 }
 
-// Each thread prepares the tokens that it needs for itself, which spares a barrier and keeps them in its cache.
-void* thread_scratch(size_t bytes) {
-  struct alignas(kLineBytes) Line {
-    char bytes[kLineBytes];
-  };
-  thread_local std::vector<Line> lines;
-  lines.resize(std::max<size_t>(lines.size(), divide_up(bytes, kLineBytes)));
-  return lines.data();
-}
+// Each thread prepares the tokens that it needs for itself, which spares a barrier and keeps them in its
+// cache.
+thread_local Workspace workspace;
 
 // A task is a few tiles times a batch of tokens.
 void multiply(const Kernel& kernel, const Weight& weight, const float* x, int64_t tokens, float* y,
@@ -51,7 +40,7 @@ void multiply(const Kernel& kernel, const Weight& weight, const float* x, int64_
   run_tasks(pool, tasks, [&](int64_t index, int64_t& prepared_token) {
     const int64_t token = index / batch_tasks * batch_size, first_tile = index % batch_tasks * task_tiles;
     const int count = std::min(batch_size, tokens - token);
-    void* prepared = thread_scratch(kernel.prepared_bytes_per_token * count);
+    void* prepared = workspace.bytes(kernel.prepared_bytes_per_token * count);
     if (prepared_token != token) kernel.prepare(weight, x + token * weight.columns, count, prepared);
     prepared_token = token;
     for (int64_t tile = first_tile; tile < std::min(tiles, first_tile + task_tiles); ++tile) {
@@ -70,15 +59,18 @@ FactorType factor_type(ffi::DataType type) {
   }
 }
 
-// Takes scales, biases, super scales and super biases, those that the weight has. False if they do not fit it.
+// Takes scales, biases, super scales and super biases, those that the weight has. False if they do not fit
+// it.
 bool read_factors(const ffi::RemainingArgs& buffers, Weight& weight) {
   const auto first = buffers.get<ffi::AnyBuffer>(0);
   if (!first.has_value()) return false;
   const bool two_levels = first->element_type() == ffi::S8;
   const size_t per_level = two_levels ? buffers.size() / 2 : buffers.size();
-  if (per_level > 2 || (two_levels && (buffers.size() % 2 || weight.columns % kSuperGroupColumns))) return false;
+  if (per_level > 2 || (two_levels && (buffers.size() % 2 || weight.columns % kSuperGroupColumns)))
+    return false;
 
-  Factors* const slots[2][2] = {{&weight.scales, &weight.biases}, {&weight.super_scales, &weight.super_biases}};
+  Factors* const slots[2][2] = {{&weight.scales, &weight.biases},
+                                {&weight.super_scales, &weight.super_biases}};
   const int64_t padded_rows = divide_up(weight.rows, weight.tile_rows) * weight.tile_rows;
   for (size_t i = 0; i < buffers.size(); ++i) {
     const auto buffer = buffers.get<ffi::AnyBuffer>(i);

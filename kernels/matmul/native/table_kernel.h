@@ -22,18 +22,16 @@ class TableKernel {
 
  private:
   static constexpr int kMostTokens = 16;
-  static constexpr int kTokensInRegisters = 4;
+  static constexpr int kTables = kSpanColumns / 4;
   static constexpr int kSpanLines = kSpanColumns / kStreamColumns;
   static constexpr int kZeroEntry = 128;
 
   // One token's share of a span. They are prepared as `[spans, tokens]`.
   struct alignas(16) Span {
-    uint8_t tables[kSpanColumns / 4][16];  // bit `i` of the index is set where activation `i` is added
-    float scale;
+    uint8_t tables[kTables][16];  // bit `i` of the index is set where activation `i` is added
+    float scale;                  // for codes of -1/2 and 1/2
     float sum;
   };
-
-  using TileSums = Sums<kMostTokens, kTallTileRows>;
 
   // Every four lanes hold one table's activations, and become its 16 entries.
   static JAXQ_INLINE U32 make_tables(F32 x) {
@@ -65,8 +63,8 @@ class TableKernel {
       largest = larger(largest, largest_entries[lane]);
       span.sum += (sums[lane] + sums[lane + 1]) + (sums[lane + 2] + sums[lane + 3]);
     }
-    span.scale = scale_for(largest) * kSumMargin;
-    const float reciprocal = 1 / span.scale;
+    const float scale = scale_for(largest) * kSumMargin, reciprocal = 1 / scale;
+    span.scale = scale / 2;
     for (int i = 0; i < kSpanColumns; i += kLanes) {
       const U32 tables = make_tables(load<F32>(x + i) * reciprocal);
       std::memcpy(span.tables + i / 4, &tables, sizeof tables);
@@ -83,69 +81,76 @@ class TableKernel {
     }
   }
 
-  // Adds a span for `kTokens` tokens from `first` on. Here `affines` apply to signs, not to codes.
-  template <int kTokens>
-  static JAXQ_INLINE void add_span(const uint8_t* lines, const Affine* affines, const Span* spans, int first,
-                                   TileSums& sums) {
-    for (int part = 0; part < kParts; ++part) {
-      // Entries are summed two at a time as 16-bit numbers, and the upper ones also alone: that is cheaper
-      // than widening both. The starting values take away the entries' offset.
-      constexpr uint16_t kStart = uint16_t(-kZeroEntry * kSpanColumns / 4);
-      U16 pairs[kTokens], uppers[kTokens];
-      for (int t = 0; t < kTokens; ++t) {
-        pairs[t] = U16{} + uint16_t(kStart * 0x101);
-        uppers[t] = U16{} + kStart;
-      }
-#pragma GCC unroll 1
-      for (int line = 0; line < kSpanLines; ++line) {
-        if (kTokens == 1) prefetch_lines(lines + line * kLineBytes, 1);
-        const U32 codes = load<U32>(lines + line * kLineBytes + part * kVectorBytes);
-        const U32 low = codes & 0x0F0F0F0F, high = codes >> 4 & 0x0F0F0F0F;
-        for (int t = 0; t < kTokens; ++t) {
-          const U16 a = look_up(spans[first + t].tables[2 * line], low);
-          const U16 b = look_up(spans[first + t].tables[2 * line + 1], high);
-          pairs[t] += a + b;
-          uppers[t] += (a >> 8) + (b >> 8);
-        }
-      }
-#pragma GCC unroll 4
-      for (int t = 0; t < kTokens; ++t) {
-        const I16 even = I16(pairs[t] - (uppers[t] << 8)), odd = I16(uppers[t]);
-        const I32 dots[kStreams] = {low_shorts(even), low_shorts(odd), high_shorts(even), high_shorts(odd)};
-        const F32 scale = splat(spans[first + t].scale), total = splat(spans[first + t].sum);
-        for (int stream = 0; stream < kStreams; ++stream) {
-          const Affine& affine = affines[stream * kParts + part];
-          F32& sum = sums.values[first + t][stream * kParts + part];
-          sum = multiply_add(to_float(dots[stream]), affine.slope * scale,
-                             multiply_add(affine.intercept, total, sum));
-        }
+  // Adds `kCount` tables' entries to `wrapped`, and returns their mean, too high by up to a half for each
+  // halving.
+  template <int kCount, typename Indices>
+  static JAXQ_INLINE U8 mean_entry(const Span& span, int first, Indices indices, U8& wrapped) {
+    if constexpr (kCount == 1) {
+      const U8 entries = look_up(span.tables[first], indices(first));
+      wrapped += entries;
+      settle(wrapped);
+      return entries;
+    } else {
+      const U8 earlier = mean_entry<kCount / 2>(span, first, indices, wrapped);
+      U8 mean = average(earlier, mean_entry<kCount / 2>(span, first + kCount / 2, indices, wrapped));
+      settle(mean);
+      return mean;
+    }
+  }
+
+  // Entries are summed without widening them. Their mean gives the sum to within 80, and their sum modulo 256
+  // then gives it exactly.
+  template <typename Indices>
+  static JAXQ_INLINE void add_span(const Span& span, Indices indices, const Affine<kTallTileRows>& affine,
+                                   int part, F32* sums) {
+    U8 wrapped = {};
+    const U8 mean = mean_entry<kTables>(span, 0, indices, wrapped) - kZeroEntry;
+    const U8 remainder = wrapped - U8(U32(mean) * kTables & uint8_t(0xFF * kTables) * kEachByte);
+    JAXQ_UNROLL for (int odd = 0; odd < 2; ++odd) {
+      const uint32_t pick = 0x00010001 << 8 * odd;
+      const I16 pair = dot_bytes(splat(pick * kTables), U32(mean)) + dot_bytes(splat(pick), U32(remainder));
+      JAXQ_UNROLL for (int high = 0; high < 2; ++high) {
+        const int vector = (2 * high + odd) * kParts + part;
+        const F32 dot = to_float(high ? high_shorts(pair) : low_shorts(pair));
+        const F32 sum = multiply_add(affine.intercepts[vector], splat(span.sum), sums[vector]);
+        sums[vector] = multiply_add(dot, affine.slopes[vector] * span.scale, sum);
       }
     }
   }
 
-  static void multiply(const Weight& weight, int64_t tile, const void* prepared, int tokens, float* y) {
-    TileSums sums(tokens);
-    Groups groups(weight, tile);
-    const Span* spans = static_cast<const Span*>(prepared);
+  // One token takes its indices straight from the codes. Several share them.
+  template <int kTokens>
+  static void multiply_up_to(const Weight& weight, int64_t tile, const Span* spans, int tokens, float* y) {
+    if (kTokens == 1) tokens = 1;
+    Sums<kTokens, kTallTileRows> sums(tokens);
+    Groups<kTallTileRows> groups(weight, tile, 0.5f);
     const uint8_t* lines = weight.codes + tile * weight.blocks * kStreams * kLineBytes;
     for (int64_t column = 0; column < weight.columns; column += kSpanColumns) {
-      groups.seek(column);
-      Affine affines[kTallTileRows / kLanes];
-      for (int vector = 0; vector < kTallTileRows / kLanes; ++vector) {
-        const Affine of_codes = groups.affine(vector * kLanes);
-        const F32 half = of_codes.slope * 0.5f;
-        affines[vector] = {half, of_codes.intercept + half};
+      const Affine<kTallTileRows> affine = groups.at(column);
+      for (int part = 0; part < kParts; ++part) {
+        const auto unpack_indices = [&](int table) {
+          if (table % (2 * kParts) == 0) prefetch_lines(lines + (table / 2 + part) * kLineBytes, 1);
+          return unpack<4>(lines + part * kVectorBytes, table);
+        };
+        if constexpr (kTokens == 1) {
+          add_span(spans[0], unpack_indices, affine, part, sums.values[0]);
+        } else {
+          U32 indices[kTables];
+          JAXQ_UNROLL for (int table = 0; table < kTables; ++table) indices[table] = unpack_indices(table);
+          for (int token = 0; token < tokens; ++token) {
+            add_span(spans[token], [&](int table) { return indices[table]; }, affine, part, sums.values[token]);
+          }
+        }
       }
-      int token = 0;
-      if (tokens % kTokensInRegisters == 0) prefetch_lines(lines, kSpanLines);
-      for (; token + kTokensInRegisters <= tokens; token += kTokensInRegisters) {
-        add_span<kTokensInRegisters>(lines, affines, spans, token, sums);
-      }
-      for (; token < tokens; ++token) add_span<1>(lines, affines, spans, token, sums);
       lines += kSpanLines * kLineBytes;
       spans += tokens;
     }
     sums.write(weight, tile, tokens, y);
+  }
+
+  static void multiply(const Weight& weight, int64_t tile, const void* prepared, int tokens, float* y) {
+    const auto form = tokens == 1 ? multiply_up_to<1> : multiply_up_to<kMostTokens>;
+    form(weight, tile, static_cast<const Span*>(prepared), tokens, y);
   }
 };
 

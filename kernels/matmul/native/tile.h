@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernel.h"
-#include "simd.h"
+#include "native/simd.h"
 
 namespace jaxq {
 namespace {
@@ -18,76 +18,99 @@ JAXQ_INLINE void prefetch(const void* address, int bytes_ahead) {
 }
 
 JAXQ_INLINE void prefetch_lines(const uint8_t* lines, int count) {
-  for (int line = 0; line < count; ++line) prefetch(lines, kPrefetchBytes + line * kLineBytes);
+  JAXQ_UNROLL for (int line = 0; line < count; ++line) prefetch(lines, kPrefetchBytes + line * kLineBytes);
 }
 
-template <typename T>
-JAXQ_INLINE const T* factors_at(const Factors& factors, int64_t index) {
-  const T* values = static_cast<const T*>(factors.values) + index;
-  prefetch(values, kPrefetchBytes / 4);
-  return values;
+template <typename T, int kVectors, typename Widen>
+JAXQ_INLINE void widen_all(const void* values, int64_t index, F32 (&wide)[kVectors], Widen widen) {
+  const T* first = static_cast<const T*>(values) + index;
+  JAXQ_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+    if (vector * kLanes * sizeof(T) % kLineBytes == 0) prefetch(first + vector * kLanes, kPrefetchBytes / 4);
+    wide[vector] = widen(first + vector * kLanes);
+  }
 }
 
-JAXQ_INLINE F32 load_factors(const Factors& factors, int64_t index) {
-  if (factors.type == FactorType::kFloat16) return load_float16(factors_at<uint16_t>(factors, index));
-  if (factors.type == FactorType::kFloat32) return load<F32>(factors_at<float>(factors, index));
-  if (factors.type == FactorType::kInt8) return to_float(load_int8(factors_at<int8_t>(factors, index)));
-  return F32(load_uint16(factors_at<uint16_t>(factors, index)) << 16);
+template <int kVectors>
+JAXQ_INLINE void load_factors(const Factors& factors, int64_t index, F32 (&wide)[kVectors]) {
+  if (factors.type == FactorType::kFloat16) {
+    widen_all<uint16_t>(factors.values, index, wide, [](auto* values) { return load_float16(values); });
+  } else if (factors.type == FactorType::kFloat32) {
+    widen_all<float>(factors.values, index, wide, [](auto* values) { return load<F32>(values); });
+  } else if (factors.type == FactorType::kBfloat16) {
+    widen_all<uint16_t>(factors.values, index, wide, [](auto* values) { return F32(load_uint16(values) << 16); });
+  } else {
+    widen_all<int8_t>(factors.values, index, wide, [](auto* values) { return to_float(load_int8(values)); });
+  }
 }
 
-// A code `c` stands for `c * slope + intercept`. Each lane is a row.
+// One group of a tile's rows, each lane a row. A code `c` stands for `c * slope + intercept`.
+template <int kTileRows>
 struct Affine {
-  F32 slope, intercept;
+  F32 slopes[kTileRows / kLanes], intercepts[kTileRows / kLanes];
 };
 
 // Walks along a tile's columns, keeping track of the group without dividing.
+template <int kTileRows>
 class Groups {
  public:
-  Groups(const Weight& weight, int64_t tile)
+  // Codes are counted from `origin`.
+  Groups(const Weight& weight, int64_t tile, float origin = 0)
       : weight_(weight),
-        index_(tile * weight.groups * weight.tile_rows),
-        first_super_group_(tile * (weight.columns / kSuperGroupColumns)),
-        end_(weight.group_size) {}
+        step_(weight.step),
+        level_at_origin_(origin * weight.step - weight.offset),
+        group_(tile * weight.groups - 1),
+        first_super_group_(tile * (weight.columns / kSuperGroupColumns)) {}
 
   // Columns must come in order and skip no group. Padding belongs to the last group.
-  JAXQ_INLINE void seek(int64_t column) {
+  JAXQ_INLINE_ON_X86 Affine<kTileRows> at(int64_t column) {
     if (column >= end_ && column < weight_.columns) {
       end_ += weight_.group_size;
-      index_ += weight_.tile_rows;
+      ++group_;
     }
-    column_ = column;
-  }
-
-  // For a vector of the tile's rows, from `row` on.
-  JAXQ_INLINE Affine affine(int row) const {
-    const F32 scale = load_levels(weight_.scales, weight_.super_scales, row);
-    F32 intercept = scale * -weight_.offset;
-    if (weight_.biases.values) intercept += load_levels(weight_.biases, weight_.super_biases, row);
-    return {scale * weight_.step, intercept};
+    Affine<kTileRows> affine;
+    F32 values[kVectors];
+    load_both_levels(weight_.scales, weight_.super_scales, column, values);
+    JAXQ_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+      affine.slopes[vector] = values[vector] * step_;
+      affine.intercepts[vector] = values[vector] * level_at_origin_;
+    }
+    if (weight_.biases.values) {
+      load_both_levels(weight_.biases, weight_.super_biases, column, values);
+      JAXQ_UNROLL for (int vector = 0; vector < kVectors; ++vector) affine.intercepts[vector] += values[vector];
+    }
+    return affine;
   }
 
  private:
-  JAXQ_INLINE F32 load_levels(const Factors& factors, const Factors& multipliers, int row) const {
-    const F32 values = load_factors(factors, index_ + row);
-    if (factors.type != FactorType::kInt8) return values;
-    const int64_t super_group = first_super_group_ + uint64_t(column_) / kSuperGroupColumns;
-    return values * load_factors(multipliers, super_group * weight_.tile_rows + row);
+  static constexpr int kVectors = kTileRows / kLanes;
+
+  JAXQ_INLINE void load_both_levels(const Factors& factors, const Factors& supers, uint64_t column,
+                                    F32 (&values)[kVectors]) const {
+    load_factors(factors, group_ * kTileRows, values);
+    if (factors.type == FactorType::kInt8) {
+      F32 multipliers[kVectors];
+      load_factors(supers, (first_super_group_ + column / kSuperGroupColumns) * kTileRows, multipliers);
+      JAXQ_UNROLL for (int vector = 0; vector < kVectors; ++vector) values[vector] *= multipliers[vector];
+    }
   }
 
   const Weight& weight_;
-  int64_t index_, first_super_group_, end_, column_ = 0;
+  const float step_, level_at_origin_;
+  int64_t group_, first_super_group_, end_ = 0;
 };
 
-// Code `position` of every stream of one part of `kBits` lines, each in a byte.
-template <int kBits>
-JAXQ_INLINE U32 unpack(const uint8_t* lines, int position) {
-  constexpr uint32_t kEachByte = 0x01010101, kMask = (1 << kBits) - 1;
+constexpr uint32_t kEachByte = 0x01010101;
+
+// Code `position` of every stream of one part of `kBits` lines, each in its byte. `kBytes` has a one in the
+// bytes that are wanted, once the words have been shifted down by `skipped_bits`.
+template <int kBits, uint32_t kBytes = kEachByte>
+JAXQ_INLINE U32 unpack(const uint8_t* lines, int position, int skipped_bits = 0) {
+  constexpr uint32_t kMask = (1 << kBits) - 1;
+  const auto words = [&](int line) { return load<U32>(lines + line * kLineBytes) >> skipped_bits; };
   const int line = position * kBits / 8, shift = position * kBits % 8;
   const uint32_t in_first_line = kMask & (0xFF >> shift);
-  U32 codes = load<U32>(lines + line * kLineBytes) >> shift & in_first_line * kEachByte;
-  if (in_first_line != kMask) {
-    codes |= load<U32>(lines + (line + 1) * kLineBytes) << (8 - shift) & (kMask ^ in_first_line) * kEachByte;
-  }
+  U32 codes = words(line) >> shift & in_first_line * kBytes;
+  if (in_first_line != kMask) codes |= words(line + 1) << (8 - shift) & (kMask ^ in_first_line) * kBytes;
   return codes;
 }
 
@@ -100,7 +123,7 @@ struct Sums {
     }
   }
 
-  JAXQ_INLINE void write(const Weight& weight, int64_t tile, int tokens, float* y) const {
+  void write(const Weight& weight, int64_t tile, int tokens, float* y) const {
     for (int token = 0; token < tokens; ++token) {
       for (int vector = 0; vector < kTileRows / kLanes; ++vector) {
         const int64_t row = tile * kTileRows + vector * kLanes, rows_left = weight.rows - row;

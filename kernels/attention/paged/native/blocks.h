@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernel.h"
-#include "matmul/native/simd.h"
+#include "native/simd.h"
 
 namespace jaxq::paged {
 namespace {

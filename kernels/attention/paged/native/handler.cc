@@ -7,6 +7,7 @@
 #include "kernel.h"
 #include "native/instruction_sets.h"
 #include "native/team.h"
+#include "native/workspace.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxq::paged {
@@ -14,33 +15,13 @@ namespace {
 
 namespace ffi = xla::ffi;
 
-// In the order of the instruction sets.
-#ifdef __x86_64__
-constexpr decltype(&portable_kernel) kKernels[] = {portable_kernel, avx2_kernel, avx512_kernel};
-#else
-constexpr decltype(&portable_kernel) kKernels[] = {portable_kernel};
-#endif
+constexpr decltype(&portable_kernel) kKernels[] = {JAXQ_KERNELS};
 
 // Enough to repay widening the keys, and few enough to stay in the second-level cache.
 constexpr int kTileRows = 96;
 
 // Tiles this small are decoding, where a sum for every segment takes little memory.
 constexpr int kDecodingRows = 16;
-
-// Floats that start on a line, kept from call to call.
-class Workspace {
- public:
-  float* floats(int64_t count) {
-    lines_.resize(std::max<size_t>(lines_.size(), count / kLineFloats + 1));
-    return lines_.front().floats;
-  }
-
- private:
-  struct alignas(64) Line {
-    float floats[kLineFloats];
-  };
-  std::vector<Line> lines_;
-};
 
 thread_local Workspace task_space, call_space;
 

@@ -9,9 +9,12 @@
 
 #ifdef __AVX2__
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define JAXQ_INLINE inline __attribute__((always_inline))
+#define JAXQ_UNROLL _Pragma("GCC unroll 32")
 
 namespace jaxq {
 namespace {
@@ -36,6 +39,7 @@ using F32 = float __attribute__((vector_size(kVectorBytes)));
 using I32 = int32_t __attribute__((vector_size(kVectorBytes)));
 using U32 = uint32_t __attribute__((vector_size(kVectorBytes)));
 using I16 = int16_t __attribute__((vector_size(kVectorBytes)));
+using U8 = uint8_t __attribute__((vector_size(kVectorBytes)));
 using U16 = uint16_t __attribute__((vector_size(kVectorBytes)));
 
 template <typename T>
@@ -62,6 +66,9 @@ JAXQ_INLINE F32 to_float(I32 values) { return __builtin_convertvector(values, F3
 
 #ifdef JAXQ_X86
 
+// For code that is a few instructions on x86, and elsewhere so long that inlining it slows the build.
+#define JAXQ_INLINE_ON_X86 JAXQ_INLINE
+
 JAXQ_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return JAXQ_X86(fmadd_ps)(a, b, c); }
 
 // Unsigned times signed bytes, with neighbours summed. The sums must fit.
@@ -71,13 +78,22 @@ JAXQ_INLINE I16 dot_bytes(U32 a, U32 b) { return I16(JAXQ_X86(maddubs_epi16)(Int
 JAXQ_INLINE I32 dot_shorts(I16 a, I16 b) { return I32(JAXQ_X86(madd_epi16)(Integers(a), Integers(b))); }
 
 // Each byte of `indices` picks one of the table's 16.
-JAXQ_INLINE U16 look_up(const uint8_t* table, U32 indices) {
+JAXQ_INLINE U8 look_up(const uint8_t* table, U32 indices) {
 #ifdef __AVX512BW__
   const Integers tables = _mm512_broadcast_i32x4(load<__m128i>(table));
 #else
   const Integers tables = _mm256_broadcastsi128_si256(load<__m128i>(table));
 #endif
-  return U16(JAXQ_X86(shuffle_epi8)(tables, Integers(indices)));
+  return U8(JAXQ_X86(shuffle_epi8)(tables, Integers(indices)));
+}
+
+// Rounded up.
+JAXQ_INLINE U8 average(U8 a, U8 b) { return U8(JAXQ_X86(avg_epu8)(Integers(a), Integers(b))); }
+
+// Has a running sum computed here. GCC would otherwise hold on to all its terms, and run out of registers.
+template <typename Vector>
+JAXQ_INLINE void settle(Vector& sum) {
+  asm("" : "+v"(sum));
 }
 
 // Fills every four lanes with the one of them at `kIndex`.
@@ -86,7 +102,9 @@ JAXQ_INLINE F32 spread(F32 values) {
   return JAXQ_X86(permute_ps)(values, kIndex * 0x55);
 }
 
-JAXQ_INLINE F32 load_float16(const uint16_t* values) { return JAXQ_X86(cvtph_ps)(load<HalfIntegers>(values)); }
+JAXQ_INLINE F32 load_float16(const uint16_t* values) {
+  return JAXQ_X86(cvtph_ps)(load<HalfIntegers>(values));
+}
 
 JAXQ_INLINE U32 load_uint16(const uint16_t* values) {
   return U32(JAXQ_X86(cvtepu16_epi32)(load<HalfIntegers>(values)));
@@ -100,6 +118,8 @@ JAXQ_INLINE I32 load_int8(const int8_t* values) {
 
 #else
 
+#define JAXQ_INLINE_ON_X86 __attribute__((noinline, unused))
+
 JAXQ_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return a * b + c; }
 
 JAXQ_INLINE I16 dot_bytes(U32 a, U32 b) {
@@ -110,19 +130,31 @@ JAXQ_INLINE I32 dot_shorts(I16 a, I16 b) {
   return (I32(U32(a) << 16) >> 16) * (I32(U32(b) << 16) >> 16) + (I32(a) >> 16) * (I32(b) >> 16);
 }
 
-JAXQ_INLINE U16 look_up(const uint8_t* table, U32 indices) {
-  using U8 = uint8_t __attribute__((vector_size(kVectorBytes)));
+#ifdef __aarch64__
+JAXQ_INLINE U8 look_up(const uint8_t* table, U32 indices) {
+  return U8(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(indices)));
+}
+#else
+JAXQ_INLINE_ON_X86 U8 look_up(const uint8_t* table, U32 indices) {
   U8 entries = U8(indices);
   for (int i = 0; i < kVectorBytes; ++i) entries[i] = table[entries[i]];
-  return U16(entries);
+  return entries;
 }
+#endif
+
+JAXQ_INLINE U8 average(U8 a, U8 b) { return (a | b) - ((a ^ b) >> 1); }
+
+template <typename Vector>
+JAXQ_INLINE void settle(Vector&) {}
 
 template <int kIndex>
 JAXQ_INLINE F32 spread(F32 values) {
   return splat(values[kIndex]);
 }
 
-JAXQ_INLINE U32 load_uint16(const uint16_t* values) { return U32{values[0], values[1], values[2], values[3]}; }
+JAXQ_INLINE U32 load_uint16(const uint16_t* values) {
+  return U32{values[0], values[1], values[2], values[3]};
+}
 JAXQ_INLINE I32 load_int8(const int8_t* values) { return I32{values[0], values[1], values[2], values[3]}; }
 
 // XLA's threads flush subnormal floats to zero, so none may arise on the way.
