@@ -12,6 +12,7 @@ os.environ.update(
     ALLOW_MULTIPLE_LIBTPU_LOAD="1",
     JAX_PLATFORMS="cpu",
     JAX_NUM_CPU_DEVICES="2",
+    JAX_ENABLE_COMPILATION_CACHE="false",
 )
 
 import pytest

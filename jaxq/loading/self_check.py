@@ -133,8 +133,9 @@ def turn_off_failures(checks: Iterable[Check]) -> None:
         if not passed:
             dispatch.without_kernels.set_global(dispatch.without_kernels.value | {check.operation})
             warnings.warn(
-                f"THE {check.implementation.upper()} KERNEL FOR {check.operation} FAILED ITS CHECK ({check.case}: "
-                f"{detail}). The slower XLA reference takes its place. Please report what `jaxq doctor` prints.",
+                f"THE {check.implementation.upper()} KERNEL FOR {check.operation} FAILED ITS CHECK "
+                f"({check.case}: {detail}). The slower XLA reference takes its place. "
+                "Please report what `jaxq doctor` prints.",
                 JaxqWarning,
                 stacklevel=2,
             )

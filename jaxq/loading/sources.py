@@ -44,7 +44,12 @@ def load(
 
 
 def load_model(source: Source, options: LoadOptions) -> "LanguageModel | ImageModel":
-    checkpoint = open_source(source, options)
+    return load_opened(open_source(source, options), options)
+
+
+def load_opened(
+    checkpoint: "formats.Checkpoint | PipelineCheckpoint", options: LoadOptions
+) -> "LanguageModel | ImageModel":
     if isinstance(checkpoint, formats.Checkpoint):
         return text.load(checkpoint, options)
     from jaxq.image import loading as image

@@ -58,7 +58,7 @@ class Job:
         ended = token in self._tokenizer.stop_ids and not self.request.sampling.ignore_eos
         if self.request.constraint and not ended:
             self.request.constraint.advance(token)
-        silent = ended or self._tokenizer.is_control(token)
+        silent = ended or self._tokenizer.is_silent(token)
         text = "" if silent else self._text.feed(self._tokenizer.token_bytes(token))
         reason: Literal["stop", "length"] | None = None
         if ended or self._text.stopped or not self.remaining:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxq.errors import JaxqError
-from jaxq.formats import Checkpoint, check_tensors
+from jaxq.formats import Checkpoint
 from jaxq.formats.files import Fields
 from jaxq.formats.hf_config import decoder_config
 from jaxq.loading import weights
@@ -13,7 +13,6 @@ from jaxq.loading.options import LoadOptions
 from jaxq.loading.random_weights import random_tensors
 from jaxq.loading.self_check import vet_kernels
 from jaxq.models.decoder import Decoder
-from jaxq.models.parameters import named_parameters
 from jaxq.quantize.recipes import Recipe, read_recipe
 from jaxq.text.cache import plan_cache
 from jaxq.text.model import LanguageModel
@@ -22,7 +21,7 @@ from jaxq.text.model import LanguageModel
 def load(checkpoint: Checkpoint, options: LoadOptions) -> LanguageModel:
     if options.attention_scales:
         raise JaxqError(f"attention_scales are for FLUX, and {checkpoint.path} is a language model")
-    module = _checked_module(checkpoint, options)
+    module = Decoder(checkpoint.config, options.compute_dtype)
     tensors = weights.quantized(module, checkpoint.tensors, options)
     weight_bytes = sum(weights.device_bytes(tensor.spec, options) for tensor in tensors.values())
     plan = plan_cache(checkpoint.config, options, weight_bytes, checkpoint.path)
@@ -33,8 +32,8 @@ def load(checkpoint: Checkpoint, options: LoadOptions) -> LanguageModel:
 
 
 def quantized_checkpoint(checkpoint: Checkpoint, options: LoadOptions) -> Checkpoint:
-    """`checkpoint`, checked against its config, with tensors that are rounded as they are read."""
-    tensors = weights.quantized(_checked_module(checkpoint, options), checkpoint.tensors, options)
+    """`checkpoint` with tensors that are rounded as they are read."""
+    tensors = weights.quantized(Decoder(checkpoint.config), checkpoint.tensors, options)
     return dataclasses.replace(checkpoint, tensors=tensors)
 
 
@@ -42,13 +41,3 @@ def random_checkpoint(source: str, table: Mapping[str, Any], recipe: Recipe | No
     config = decoder_config(Fields(table["config"], source))
     tensors = random_tensors(Decoder(config), recipe or read_recipe(table["quantize"]))
     return Checkpoint(format="random", path=source, config=config, vocabulary=None, tensors=tensors)
-
-
-def _checked_module(checkpoint: Checkpoint, options: LoadOptions) -> Decoder:
-    # Building a module takes time, and a corrupt config may ask for a billion layers.
-    if (layers := checkpoint.config.num_hidden_layers) > len(checkpoint.tensors):
-        raise JaxqError(f"{checkpoint.path}: missing tensors: {len(checkpoint.tensors)} for {layers} layers")
-    module = Decoder(checkpoint.config, options.compute_dtype)
-    shapes = {name: parameter.shape for name, parameter in named_parameters(module).items()}
-    check_tensors(shapes, checkpoint.tensors, checkpoint.path)
-    return module

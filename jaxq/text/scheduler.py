@@ -63,7 +63,7 @@ class Scheduler:
         return spans or self._plan_decode()
 
     def advance(self, span: Span) -> None:
-        """Records a finished step. If it reached the sequence's end, the caller appends a token or removes it."""
+        """Records a finished step. At a sequence's end, the caller appends a token or removes it."""
         slot = span.slot
         slot.computed, slot.decoding = span.stop, span.stop == len(slot.tokens)
         if slot.outputs_seen is not None:

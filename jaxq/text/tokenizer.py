@@ -9,6 +9,7 @@ from tokenizers import decoders, models, pre_tokenizers
 
 from jaxq.errors import JaxqError
 from jaxq.formats.checkpoint import Vocabulary
+from jaxq.text.reply import MARKERS
 
 # Byte-level BPE writes printable bytes as themselves, and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -25,7 +26,8 @@ class Tokenizer:
         self.added_ids = {token.content: i for i, token in added.items()}
         self.control_ids = {token.content: i for i, token in added.items() if token.special}
         self._added = {i: token.content.encode() for i, token in added.items()}
-        self._controls = frozenset(self.control_ids.values())
+        self._silent = frozenset(i for name, i in self.control_ids.items() if name not in MARKERS)
+        self.size = self._tokenizer.get_vocab_size()
         self._byte_level = isinstance(self._tokenizer.decoder, decoders.ByteLevel)
         self.stop_ids = frozenset({*vocabulary.stop_token_ids, vocabulary.eos_token_id} - {None})
 
@@ -53,8 +55,9 @@ class Tokenizer:
             return bytes.fromhex(piece[3:5])
         return piece.replace("▁", " ").encode()
 
-    def is_control(self, token: int) -> bool:
-        return token in self._controls
+    def is_silent(self, token: int) -> bool:
+        """Control tokens stay out of a reply's text, but for those that give it its parts."""
+        return token in self._silent
 
     @functools.cached_property
     def longest_token(self) -> int:

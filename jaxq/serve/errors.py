@@ -1,0 +1,46 @@
+"""Every failure in OpenAI's error shape."""
+
+import logging
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.responses import JSONResponse
+
+from jaxq.errors import ContextLengthError, JaxqError
+
+_log = logging.getLogger("jaxq.serve")
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code, self.param = status, code, param
+
+    @classmethod
+    def of(cls, error: Exception) -> "ApiError":
+        if isinstance(error, ApiError):
+            return error
+        if isinstance(error, HTTPException):
+            return cls(error.status_code, error.detail)
+        if isinstance(error, ClientDisconnect):
+            return cls(400, "the client left before it had sent its request")
+        if isinstance(error, JaxqError):
+            return cls(
+                400, str(error), "context_length_exceeded" if isinstance(error, ContextLengthError) else None
+            )
+        _log.error("a request failed", exc_info=error)
+        return cls(
+            500, str(error) if isinstance(error, FloatingPointError) else "the server failed: see its log"
+        )
+
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else "rate_limit_error" if self.status == 429 else None
+        # A message may quote what the client sent, at any length.
+        details = {"message": str(self)[:1000], "type": kind or "invalid_request_error"}
+        return {"error": details | {"param": self.param and self.param[:200], "code": self.code}}
+
+    def response(self) -> JSONResponse:
+        return JSONResponse(
+            self.body(), self.status, {"Retry-After": "1"} if self.status in (429, 503) else None
+        )

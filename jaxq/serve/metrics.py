@@ -1,0 +1,73 @@
+"""What `/metrics` reports, for Prometheus."""
+
+from typing import Any, NamedTuple
+
+from jax import monitoring
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from jaxq.text.engine import Engine
+
+_COMPILATION = "/jax/core/compile/backend_compile_duration"
+_DISK_HIT = "/jax/compilation_cache/cache_hits"
+
+
+class EngineMetrics(NamedTuple):
+    prompt: Counter
+    cached: Counter
+    generated: Counter
+    first_token: Histogram
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.responses = Counter("jaxq_responses", "HTTP responses", ["route", "status"], registry=registry)
+        self._compilations = Counter(
+            "jaxq_compilations", "Programs compiled or read from disk", registry=registry
+        )
+        self._disk_hits = Counter("jaxq_compilation_cache_hits", "Programs read from disk", registry=registry)
+        by_model: dict[str, Any] = {"labelnames": ["model"], "registry": registry}
+        self._by_model = EngineMetrics(
+            Counter("jaxq_prompt_tokens", "Prompt tokens of finished sequences", **by_model),
+            Counter("jaxq_cached_tokens", "Prompt tokens found in the prefix cache", **by_model),
+            Counter("jaxq_generated_tokens", "Tokens generated", **by_model),
+            Histogram("jaxq_first_token_seconds", "From queueing to the first token", **by_model),
+        )
+        self._sequences = Gauge("jaxq_sequences", "Sequences", ["model", "state"], registry=registry)
+        self._pages = Gauge("jaxq_kv_pages", "Pages of the KV cache", ["model", "state"], registry=registry)
+        self._preemptions = Gauge(
+            "jaxq_preemptions", "Times a sequence gave way for lack of pages", **by_model
+        )
+
+    def count_compilations(self) -> None:
+        """From now on, and for the rest of the process."""
+        monitoring.register_event_duration_secs_listener(
+            lambda event, duration_secs, **_: self._compilations.inc(event == _COMPILATION)
+        )
+        monitoring.register_event_listener(lambda event, **_: self._disk_hits.inc(event == _DISK_HIT))
+
+    def for_engine(self, name: str, engine: Engine) -> EngineMetrics:
+        scheduler, pool = engine.scheduler, engine.scheduler.pool
+        self._sequences.labels(name, "running").set_function(lambda: len(scheduler.running))
+        self._sequences.labels(name, "waiting").set_function(lambda: len(scheduler.waiting))
+        self._pages.labels(name, "free").set_function(lambda: pool.free)
+        self._pages.labels(name, "used").set_function(lambda: pool.size - pool.free)
+        self._preemptions.labels(name).set_function(lambda: scheduler.preemptions)
+        return EngineMetrics._make(metric.labels(name) for metric in self._by_model)
+
+
+class CountResponses:
+    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
+        self._app, self._metrics = app, metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def counting(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                # The route's pattern and never the path, which a client could vary without end.
+                route = scope["route"].path if "route" in scope else "other"
+                self._metrics.responses.labels(route, message["status"]).inc()
+            await send(message)
+
+        await self._app(scope, receive, counting)
