@@ -83,7 +83,7 @@ def _packed(seed: jax.Array, leaves: tuple[jax.ShapeDtypeStruct, ...], structure
 
 
 def _uniform(seed: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    return _words(seed, shape).astype(jnp.float32) / 2**32
+    return _words(seed, shape).astype(jnp.float32) / 2.0**32
 
 
 def _words(seed: jax.Array, shape: tuple[int, ...]) -> jax.Array:
