@@ -34,7 +34,8 @@ def attend(operands: Operands, dtype: DTypeLike) -> jax.Array:
         segments = splash.SegmentIds(q=jnp.ones((batch, queries), jnp.int32), kv=keep.astype(jnp.int32))
     q = (operands.q.astype(jnp.float32) * operands.scale).astype(dtype)
     with jax.default_matmul_precision("highest" if dtype == jnp.float32 else "default"):
-        output = jax.vmap(kernel)(q, operands.k, operands.v, segments)
+        # Under `vmap` the kernel could not be interpreted, and so not be tested without a TPU.
+        output = jax.lax.map(lambda one: kernel(*one), (q, operands.k, operands.v, segments))
     if keep is None or not operands.is_causal:
         return output
     # A row with no key gets the mean of its block's values, and those of later keys are not zero.
