@@ -24,7 +24,11 @@ def round_up(size: int, unit: int) -> int:
     return -(-size // unit) * unit
 
 
-def even_block(size: int, most: int, unit: int) -> int:
-    """The size of the fewest equal blocks of at most `most`, so that the last is not nearly empty."""
-    blocks = -(-size // max(most // unit * unit, unit))
-    return round_up(-(-size // blocks), unit)
+def block_size(size: int, most: int, unit: int) -> int:
+    """The multiple of `unit` that covers `size` at least cost, if each block costs half a unit more.
+
+    The size padded to whole blocks gives the same answer.
+    """
+    return min(
+        range(unit, max(most, unit) + 1, unit), key=lambda block: -(-size // block) * (2 * block + unit)
+    )

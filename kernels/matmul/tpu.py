@@ -17,7 +17,7 @@ from jaxq.kernels.matmul import Activations, tpu_forms
 from jaxq.kernels.matmul.reference import round_tokens
 from jaxq.kernels.matmul.tpu_layout import SLAB, SlabLayout
 from jaxq.kernels.packed import Layout, PackedWeight
-from jaxq.kernels.tpu_chip import LANES, VMEM_BYTES, even_block, matrix_depth, round_up
+from jaxq.kernels.tpu_chip import LANES, VMEM_BYTES, block_size, matrix_depth, round_up
 
 
 @dataclass(frozen=True)
@@ -86,8 +86,8 @@ def _call(
     (tokens, inputs), (groups, lanes) = x.shape, weight.scales.shape
     # The pipeline holds the blocks of `x` and of the weight twice. A third is left for all else.
     room = VMEM_BYTES // 6
-    block_tokens = min(tokens, even_block(tokens, min(tiles.tokens, room // (x.nbytes // tokens)), SLAB))
-    block_outputs = even_block(
+    block_tokens = min(tokens, block_size(tokens, min(tiles.tokens, room // (x.nbytes // tokens)), SLAB))
+    block_outputs = block_size(
         lanes, min(tiles.outputs, room // (weight.nbytes // lanes + 4 * groups)), LANES
     )
     grid = (pl.cdiv(tokens, block_tokens), pl.cdiv(outputs, block_outputs))
