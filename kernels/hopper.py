@@ -25,12 +25,11 @@ SWIZZLE_BYTES = 128
 
 MATRIX = plgpu.Layout.WGMMA
 PER_ROW = MATRIX.reduce(1)
-PER_COLUMN = MATRIX.reduce(0)
 
 _WARPGROUP = "warpgroup"
+# Three warpgroups start with 168 registers a thread. The producer hands most of its own to the two consumers.
 _PRODUCER_REGISTERS = 24
-# By the number of consumers: what a multiprocessor's 64 Ki registers leave each of their threads.
-_CONSUMER_REGISTERS = {2: 240, 3: 160}
+_CONSUMER_REGISTERS = 240
 
 # loop(body, carry) runs carry = body(step, slot, carry) once each step's copies have landed in `slot`.
 Loop = Callable[[Callable[[Any, Any, Any], Any], Any], Any]
@@ -63,8 +62,8 @@ def launch(
 class Pipeline(NamedTuple):
     """The barriers of a ring of shared-memory slots, which TMA fills while consumer warpgroups compute.
 
-    A lone consumer starts its own copies, and leaves room for more blocks on its multiprocessor. Several
-    consumers share each slot, and one more warpgroup refills the slots that all have released.
+    A lone consumer starts its own copies, and leaves room for more blocks on its multiprocessor. Two
+    consumers share each slot, and one more warpgroup refills the slots that both have released.
     """
 
     filled: Any
@@ -132,7 +131,7 @@ class Pipeline(NamedTuple):
                 fill(step)
 
         def compute() -> None:
-            plgpu.set_max_registers(_CONSUMER_REGISTERS[consumers], action="increase")
+            plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
             consume(warpgroup, loop)
 
         warpgroup, consumers = jax.lax.axis_index(_WARPGROUP), jax.lax.axis_size(_WARPGROUP) - 1
@@ -158,21 +157,32 @@ def store(staging: Any, destination: Any) -> None:
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 
-def along_rows(per_row: jax.Array, columns: int) -> jax.Array:
-    return plgpu.layout_cast(jax.lax.broadcast_in_dim(per_row, (len(per_row), columns), (0,)), MATRIX)
+def per_row(ref: Any) -> jax.Array:
+    """Loads float32 `[..., 64]`, each value into the threads that hold that row of a matrix."""
+    return plgpu.load(ref, layout=PER_ROW, optimized=False).astype(jnp.float32)
 
 
-def along_columns(per_column: jax.Array, rows: int = WGMMA_ROWS) -> jax.Array:
-    return plgpu.layout_cast(jax.lax.broadcast_in_dim(per_column, (rows, len(per_column)), (1,)), MATRIX)
+def per_column(ref: Any) -> jax.Array:
+    """Loads `[columns]` as a matrix of equal rows."""
+    values = plgpu.load(ref, layout=MATRIX.reduce(0), optimized=False)
+    return plgpu.layout_cast(jax.lax.broadcast_in_dim(values, (WGMMA_ROWS, len(values)), (1,)), MATRIX)
+
+
+def indices(shape: tuple[int, int], axis: int) -> jax.Array:
+    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=MATRIX)
+
+
+def along_rows(values: jax.Array, columns: int) -> jax.Array:
+    return plgpu.layout_cast(jax.lax.broadcast_in_dim(values, (len(values), columns), (0,)), MATRIX)
 
 
 def is_interpreted() -> bool:
     return jax_config.pallas_tpu_interpret_mode_context_manager.value is not None
 
 
-def wgmma_from_registers(accumulator: Any, a: jax.Array, b: Any) -> None:
-    """Starts `accumulator += a @ b`."""
-    if not (is_interpreted() and jax.__version_info__ < (0, 12)):
+def wgmma(accumulator: Any, a: Any, b: Any) -> None:
+    """Starts `accumulator += a @ b`. `a` is in registers or in shared memory."""
+    if not (is_interpreted() and jax.__version_info__ < (0, 12) and isinstance(a, jax.Array)):
         plgpu.wgmma(accumulator, a, b)
         return
 
@@ -183,13 +193,27 @@ def wgmma_from_registers(accumulator: Any, a: jax.Array, b: Any) -> None:
     pl.run_scoped(through_a_ref, plgpu.MemorySpace.REGS(a.shape, a.dtype))
 
 
-def from_words(words: Sequence[Any], shape: tuple[int, int], dtype: DTypeLike) -> mgpu.FragmentedArray:
-    """A thread's 32-bit registers as a left operand. They alternate between its two rows."""
-    layout = operand_layout(dtype).to_mgpu()
+def product(a: Any, b: Any) -> jax.Array:
+    """`a @ b` in float32, awaited."""
+
+    def multiply(accumulator: Any) -> jax.Array:
+        wgmma(accumulator, a, b)
+        return accumulator[...]
+
+    return pl.run_scoped(multiply, accumulator_for(a.shape[0], b.shape[1], b.dtype)).astype(jnp.float32)
+
+
+def accumulator_for(rows: int, columns: int, operands: DTypeLike) -> Any:
+    return plgpu.ACC((rows, columns), jnp.int32 if operands == jnp.int8 else jnp.float32)
+
+
+def from_registers(registers: Sequence[Any], shape: tuple[int, ...], layout: Any, dtype: DTypeLike) -> Any:
+    """Inside `inline_mgpu`, a matrix from a thread's registers, which alternate between its two rows."""
+    layout = layout.to_mgpu()
     register_type = layout.registers_element_type(mgpu.utils.dtype_to_ir_type(dtype))
-    registers = np.array([mgpu.utils.bitcast(word, register_type) for word in words], dtype=object)
+    typed = np.array([mgpu.utils.bitcast(register, register_type) for register in registers], dtype=object)
     return mgpu.FragmentedArray(
-        _registers=registers.reshape(layout.registers_shape(shape)),
+        _registers=typed.reshape(layout.registers_shape(shape)),
         _layout=layout,
         _is_signed=mgpu.utils.is_signed(dtype),
     )

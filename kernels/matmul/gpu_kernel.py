@@ -134,15 +134,13 @@ def _block(
             return accumulator[...]
 
         tile, last_tile = first_tile + consumer, weight.codes.shape[0] - 1
-        accumulator = plgpu.ACC((TILE_ROWS, tiles.tokens), jnp.int32 if x.dtype == jnp.int8 else jnp.float32)
+        accumulator = hopper.accumulator_for(TILE_ROWS, tiles.tokens, x.dtype)
         product = pl.run_scoped(sums, accumulator).astype(jnp.float32)
         if scales_whole_rows(weight):
             scales = weight.scales.at[jnp.minimum(tile, last_tile), 0]
-            product *= hopper.along_rows(_per_row(scales), tiles.tokens)
+            product *= hopper.along_rows(hopper.per_row(scales), tiles.tokens)
         if token_scales is not None:
-            product *= hopper.along_columns(
-                plgpu.load(token_scales.at[tokens], layout=hopper.PER_COLUMN, optimized=False)
-            )
+            product *= hopper.per_column(token_scales.at[tokens])
         if finished is not None:  # The output overwrites x, which another consumer may still be reading.
             plgpu.barrier_arrive(finished)
             plgpu.barrier_wait(finished)
@@ -175,7 +173,7 @@ def _accumulate(accumulator: Any, weight: PackedWeight, refs: dict[str, Any], x:
         else:
             operands = [_dequantized(words, code, scales[groups], biases[groups], jnp.bfloat16)]
         for operand in operands:
-            hopper.wgmma_from_registers(
+            hopper.wgmma(
                 accumulator, operand, x.at[:, pl.ds(slab * SLAB_COLUMNS, SLAB_COLUMNS)].transpose((1, 0))
             )
     # The next step writes the registers that these read, and TMA the slot.
@@ -197,13 +195,9 @@ def _per_group(refs: dict[str, Any], name: str) -> list[jax.Array]:
     """A step's scales or biases, float32 `[64]` for each group, with both levels multiplied out."""
     if name not in refs:
         return []
-    values = _per_row(refs[name])
+    values = hopper.per_row(refs[name])
     groups = [values[group] for group in range(len(values))]
     if f"super_{name}" not in refs:
         return groups
-    multiplier = _per_row(refs[f"super_{name}"].at[0])
+    multiplier = hopper.per_row(refs[f"super_{name}"].at[0])
     return [group * multiplier for group in groups]
-
-
-def _per_row(ref: Any) -> jax.Array:
-    return plgpu.load(ref, layout=hopper.PER_ROW, optimized=False).astype(jnp.float32)

@@ -88,15 +88,10 @@ def as_operand(planes: jax.Array, dtype: DTypeLike) -> jax.Array:
 
     @plgpu.inline_mgpu(arg_types=(PLANES,), return_type=plgpu.ShapeDtypeStruct(shape, dtype, layout=layout))
     def rename(_: Any, words: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        return hopper.from_words(
-            [
-                mgpu.utils.vector_slice(both, slice(i, i + 1))
-                for both in words.registers.flat
-                for i in range(2)
-            ],
-            shape,
-            dtype,
-        )
+        registers = [
+            mgpu.utils.vector_slice(two, slice(i, i + 1)) for two in words.registers.flat for i in (0, 1)
+        ]
+        return hopper.from_registers(registers, shape, layout, dtype)
 
     return rename(planes)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 import jax
+import numpy as np
 import pytest
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 from jax.experimental import topologies
@@ -64,6 +65,18 @@ def interpreted():
             raise
 
 
+def by_thread(array, layout):
+    """Each thread's elements in the order of its registers, by Mosaic's definition of `layout`."""
+    layout = layout.to_mgpu()
+    for tile in layout.tiling.tiles:
+        kept = array.ndim - len(tile)
+        split = [n for size, t in zip(array.shape[kept:], tile, strict=True) for n in (size // t, t)]
+        array = array.reshape(*array.shape[:kept], *split)
+        array = array.transpose(*range(kept), *range(kept, array.ndim, 2), *range(kept + 1, array.ndim, 2))
+    threads = (*layout.warp_dims, *layout.lane_dims)
+    return np.ascontiguousarray(np.moveaxis(array, threads, range(len(threads)))).reshape(128, -1)
+
+
 @dataclass(frozen=True)
 class Compilation:
     """`ptx` and `ptxas` are the code and the assembler's report for all of the function's Pallas kernels."""
@@ -85,6 +98,8 @@ class Compilation:
         """Neither spills nor serialised wgmma instructions fail a compilation."""
         assert set(re.findall(r"(\d+) bytes spill", self.ptxas)) == {"0"}, self.ptxas
         assert "Potential Performance Loss" not in self.ptxas, self.ptxas
+        # With fewer registers to share out, the consumers would wait for theirs for ever.
+        assert "setmaxnreg" not in self.ptx or "Used 168 registers" in self.ptxas, self.ptxas
 
 
 def compile_for_h100(function, *shape_trees):

@@ -13,7 +13,7 @@ from jaxq.kernels.bits import pack_bits
 from jaxq.kernels.matmul import gpu, gpu_unpack, matmul_implementation, quantized_matmul
 from jaxq.kernels.matmul.gpu_layout import HopperLayout
 from jaxq.kernels.packed import Code, PackedWeight
-from tests.kernels.gpu_harness import compile_for_h100, interpreted
+from tests.kernels.gpu_harness import by_thread, compile_for_h100, interpreted
 
 # The code, the group size, whether it has biases, and whether it has two levels of scale.
 FORMATS = {
@@ -81,18 +81,6 @@ def test_layout_keeps_every_bit(name, columns):
 )
 def test_layout_is_no_larger_than_the_neutral_one(name, rows, columns):
     assert arranged_shapes(name, rows, columns).nbytes < 1.001 * rows * random_weight(name, 1, columns).nbytes
-
-
-def by_thread(array, layout):
-    """Each thread's elements in the order of its registers, by Mosaic's definition of `layout`."""
-    layout = layout.to_mgpu()
-    for tile in layout.tiling.tiles:
-        kept = array.ndim - len(tile)
-        split = [n for size, t in zip(array.shape[kept:], tile, strict=True) for n in (size // t, t)]
-        array = array.reshape(*array.shape[:kept], *split)
-        array = array.transpose(*range(kept), *range(kept, array.ndim, 2), *range(kept + 1, array.ndim, 2))
-    threads = (*layout.warp_dims, *layout.lane_dims)
-    return np.ascontiguousarray(np.moveaxis(array, threads, range(len(threads)))).reshape(128, -1)
 
 
 @pytest.mark.parametrize("dtype", [jnp.uint16, jnp.int8])
