@@ -74,10 +74,7 @@ class LanguageModel:
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Writes an Orbax checkpoint of the module's present weights, to a local path or `gs://`."""
-        tensors = stored_tensors(self.module, like=self._checkpoint.tensors)
-        formats.write_checkpoint(
-            dataclasses.replace(self._checkpoint, tensors=tensors), path, "orbax", overwrite
-        )
+        formats.write_checkpoint(checkpoint_of(self), path, "orbax", overwrite)
 
     def _request(
         self, prompt: Prompt, max_tokens: int | None, enable_thinking: bool | None = None, **options: Any
@@ -93,3 +90,9 @@ class LanguageModel:
 def engine_of(model: LanguageModel) -> Engine:
     """For jaxq's own server and commands. The engine is no part of the public interface."""
     return model._engine
+
+
+def checkpoint_of(model: LanguageModel) -> formats.Checkpoint:
+    """The model's checkpoint, with the module's present weights."""
+    tensors = stored_tensors(model.module, like=model._checkpoint.tensors)
+    return dataclasses.replace(model._checkpoint, tensors=tensors)
