@@ -24,10 +24,6 @@ def showing_progress() -> Iterator[None]:
         _console.reset(token)
 
 
-def is_shown() -> bool:
-    return _console.get() is not None
-
-
 @contextmanager
 def task(description: str, total: float | None = None) -> Iterator[Callable[[float], None]]:
     """Gives a function to call with each amount of work done. A log gets lines in place of the bar."""

@@ -21,6 +21,10 @@ DECODE_ROWS = (1, 2, 4, 8, MAX_BATCH)
 PREFILL_TOKENS = (32, 128)
 STEP_SHAPES = (*((1, tokens) for tokens in PREFILL_TOKENS), *((rows, 1) for rows in DECODE_ROWS))
 
+# XLA:CPU hands large sums to a library that adds in another order than it does for small ones, so a norm
+# would depend on the batch. This leaves the library the dense products alone.
+_SAME_IN_ANY_BATCH = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+
 
 class Step(NamedTuple):
     """`tokens` is `[sequences, 1]` when decoding and `[1, tokens]` in a prompt."""
@@ -129,7 +133,7 @@ def _program(function: Callable[..., Any], structure: Any, donate: tuple[int, ..
         return function(jax.tree.unflatten(structure, weights), *arguments)
 
     program.__name__ = function.__name__
-    return jax.jit(program, donate_argnums=donate)
+    return jax.jit(program, donate_argnums=donate, compiler_options=_SAME_IN_ANY_BATCH)
 
 
 def _begin(decoder: Decoder, step: Step) -> tuple[jax.Array, Rotation, Sequences]:
@@ -159,9 +163,9 @@ def _all_logits(decoder: Decoder, hidden: jax.Array) -> jax.Array:
     return decoder.logits(decoder.model.norm(hidden[0]))
 
 
-@jax.jit
+@functools.partial(jax.jit, compiler_options=_SAME_IN_ANY_BATCH)
 def _choose(logits: jax.Array, draw: Draw, bias: jax.Array) -> jax.Array:
     return choose_tokens(logits + bias, draw)
 
 
-_score = jax.jit(score_tokens)
+_score = jax.jit(score_tokens, compiler_options=_SAME_IN_ANY_BATCH)
