@@ -1,7 +1,7 @@
 """What every format is read into and written from: named tensors that are read one at a time."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import jax
@@ -88,25 +88,31 @@ def read_each(tensors: Mapping[str, StoredTensor], doing: str = "Writing") -> It
 
 
 def check_tensors(
-    expected: Mapping[str, Sequence[int]], tensors: Mapping[str, StoredTensor], path: object
+    expected: Mapping[str, Sequence[int]],
+    tensors: Mapping[str, StoredTensor],
+    path: object,
+    stored_name: Callable[[str], str] = str,
 ) -> None:
-    """Raises unless the tensors are the model's, one for one in name and shape."""
+    """Raises unless the tensors are the model's, one for one in name and shape.
+
+    `stored_name` gives a tensor's name in a format that has names of its own.
+    """
+
+    def named(name: str, *more: str) -> str:
+        both = brief(name) if stored_name(name) == name else f"{brief(stored_name(name))} ({name})"
+        return f"tensor {both} and {len(more)} more" if more else f"tensor {both}"
+
+    mismatch = "the weights do not match the config"
     if missing := [name for name in expected if name not in tensors]:
-        raise JaxqError(f"{path}: missing tensor {_some(missing)}: the weights do not match the config")
+        raise JaxqError(f"{path}: missing {named(*missing)}: {mismatch}")
     if unused := [name for name in tensors if name not in expected]:
-        raise JaxqError(
-            f"{tensors[unused[0]].file}: unused tensor {_some(unused)}: the weights do not match the config"
-        )
+        raise JaxqError(f"{tensors[unused[0]].file}: unused {named(*unused)}: {mismatch}")
     for name, shape in expected.items():
         if tuple(shape) != tuple(stored := tensors[name].spec.shape):
             raise JaxqError(
-                f"{tensors[name].file}: tensor {name!r} has shape {list(stored)}, "
+                f"{tensors[name].file}: {named(name)} has shape {list(stored)}, "
                 f"but the config calls for {list(shape)}"
             )
-
-
-def _some(names: Collection[str]) -> str:
-    return brief(next(iter(names))) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 
 def require_finite(tensor: Tensor, file: object, name: str) -> Tensor:

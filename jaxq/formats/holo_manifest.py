@@ -47,6 +47,7 @@ _NAMES = {
     "l#.w_up": "model.layers.#.mlp.up_proj.weight",
     "l#.w_down": "model.layers.#.mlp.down_proj.weight",
 }
+_TO_HOLO = {ours: theirs for theirs, ours in _NAMES.items()}
 SIZE_KEYS = {
     "hidden_size": "d",
     "num_attention_heads": "n_heads",
@@ -140,12 +141,14 @@ def model_name(name: str, manifest: Fields) -> str:
     return found
 
 
-def holo_names(layers: int) -> dict[str, str]:
-    """The holo name of each tensor that a model may have, in the manifest's order."""
-    names = {ours: theirs for theirs, ours in _NAMES.items() if "#" not in ours}
-    for layer in map(str, range(layers)):
-        names |= {ours.replace("#", layer): theirs.replace("#", layer) for theirs, ours in _NAMES.items()}
-    return names
+def holo_name(name: str) -> str:
+    return translate(name, _TO_HOLO) or name
+
+
+def _in_order(layers: int) -> list[str]:
+    """Every name that a model's tensors may have, in the manifest's order."""
+    in_layers = [name.replace("#", str(layer)) for layer in range(layers) for name in _NAMES if "#" in name]
+    return [name for name in _NAMES if "#" not in name] + in_layers
 
 
 def manifest_config(manifest: Fields) -> DecoderConfig:
@@ -217,7 +220,7 @@ def make_manifest(name: str, config: DecoderConfig, blocks: Mapping[str, Block])
                 "kappa": block.kappa,
                 "stored": block.stored,
             }
-            for name in holo_names(config.num_hidden_layers).values()
+            for name in _in_order(config.num_hidden_layers)
             if (block := blocks.get(name))
         },
     }

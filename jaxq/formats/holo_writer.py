@@ -93,11 +93,11 @@ def _gguf_header(checkpoint: Checkpoint) -> bytes:
 
 def _write_blocks(checkpoint: Checkpoint, write: Callable[[Block, bytes], object]) -> dict[str, Any]:
     """Gives the manifest."""
-    names, blocks = holo.holo_names(checkpoint.config.num_hidden_layers), {}
+    blocks = {}
     for name, tensor in read_each(checkpoint.tensors):
         data = _deflated(name, tensor)
         fmt, (rows, columns) = ("q1", tensor.shape) if len(tensor.shape) == 2 else ("f32", (1, *tensor.shape))
-        blocks[names[name]] = block = Block(fmt, rows, columns, holo.sha256(data), len(data))
+        blocks[holo.holo_name(name)] = block = Block(fmt, rows, columns, holo.sha256(data), len(data))
         write(block, data)
     blocks.setdefault("lm_head", blocks["embed"])
     return holo.make_manifest(_name(checkpoint), checkpoint.config, blocks)

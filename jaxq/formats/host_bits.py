@@ -17,7 +17,7 @@ _SLAB_WEIGHTS = 2**18
 
 def pack_bytes(codes: np.ndarray, bits: int) -> np.ndarray:
     """uint8 codes `[rows, n]` to uint32 words."""
-    lanes = np.ascontiguousarray(codes).view(np.uint64)
+    lanes: np.ndarray = np.ascontiguousarray(codes).view(np.uint64)
     for mask, gap in _steps(bits):
         low = lanes & mask
         lanes = low | (lanes ^ low) >> gap
@@ -26,7 +26,7 @@ def pack_bytes(codes: np.ndarray, bits: int) -> np.ndarray:
 
 def unpack_bytes(words: np.ndarray, bits: int) -> np.ndarray:
     runs = np.ascontiguousarray(words).view(np.uint8).view(f"V{bits}")
-    lanes = np.zeros(runs.shape, np.uint64)
+    lanes: np.ndarray = np.zeros(runs.shape, np.uint64)
     _low_bytes(lanes, bits)[...] = runs
     for mask, gap in reversed(_steps(bits)):
         low = lanes & mask

@@ -54,7 +54,8 @@ def _fetch(repository: str, part: str) -> Path:
     wanted, entry = needed_files(sizes, part, repository)
     snapshot = _cache_folder(repository) / "snapshots" / str(info.sha)
     if absent := [name for name in wanted if not inside(snapshot, name, repository).exists()]:
-        with progress.task(f"Downloading {repository}", sum(map(sizes.__getitem__, absent))) as advance:
+        total = sum(sizes[name] for name in absent) or None  # Mirrors may not give sizes.
+        with progress.task(f"Downloading {repository}", total) as advance:
             try:
                 for name in absent:
                     hub.hf_hub_download(repository, name, tqdm_class=_reporter(advance))

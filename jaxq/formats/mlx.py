@@ -104,7 +104,7 @@ def _packed(layer: str, tensors: Mapping[str, StoredTensor], bits: int, group_si
 
     def read() -> Tensor:
         if spec.biases is None:
-            weight = dataclasses.replace(spec, codes=codes.read(), scales=np.negative(biases.read()))
+            weight = dataclasses.replace(spec, codes=codes.read(), scales=-np.asarray(biases.read()))
         else:
             weight = dataclasses.replace(spec, codes=codes.read(), scales=scales.read(), biases=biases.read())
         return require_finite(weight, file, name)

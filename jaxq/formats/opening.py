@@ -12,6 +12,7 @@ from jaxq.errors import JaxqError
 from jaxq.formats import gguf_header, holo_manifest, orbax_store, safetensors
 from jaxq.formats.checkpoint import Checkpoint, StoredTensor, Tensor, check_tensors, require_finite
 from jaxq.formats.files import Fields, brief, opened
+from jaxq.formats.gguf_model import gguf_name
 from jaxq.formats.gguf_reader import open_gguf
 from jaxq.formats.holo_reader import open_holo_file, open_holo_folder
 from jaxq.formats.hub import is_remote
@@ -31,7 +32,7 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
     except OSError as error:
         raise JaxqError(f"{path}: cannot be read: {error.strerror or error}") from None
     tensors = {name: _guarded(name, tensor) for name, tensor in checkpoint.tensors.items()}
-    check_tensors(decoder_shapes(checkpoint.config), tensors, checkpoint.path)
+    check_decoder(checkpoint)
     return dataclasses.replace(checkpoint, tensors=tensors)
 
 
@@ -42,6 +43,11 @@ def holds_pipeline(path: str | os.PathLike[str]) -> bool:
     return not is_remote(path) and any(
         (Path(path) / n).exists() for n in ("model_index.json", "text_encoder")
     )
+
+
+def check_decoder(checkpoint: Checkpoint) -> None:
+    stored_name = {"gguf": gguf_name, "holo": holo_manifest.holo_name}.get(checkpoint.format, str)
+    check_tensors(decoder_shapes(checkpoint.config), checkpoint.tensors, checkpoint.path, stored_name)
 
 
 def decoder_shapes(config: DecoderConfig) -> dict[str, tuple[int, ...]]:

@@ -229,7 +229,7 @@ def _read_array(path: epath.Path, spec: jax.ShapeDtypeStruct) -> np.ndarray:
             _zarr(path) | {"fill_missing_data_reads": False}, read=True, dtype=spec.dtype, shape=spec.shape
         ).result()
         # A chunk is held whole while it is decoded.
-        if math.prod(array.chunk_layout.read_chunk.shape or ()) > max(spec.size, _CHUNK_BYTES):
+        if math.prod(filter(None, array.chunk_layout.read_chunk.shape or ())) > max(spec.size, _CHUNK_BYTES):
             raise ValueError("its chunks are larger than the array")
         return array.read().result()
     except ValueError as error:

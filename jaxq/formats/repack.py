@@ -95,7 +95,7 @@ def kind_of(spec: Spec | np.ndarray) -> str:
     return f"{spec.code.bits}-bit {kind}, {levels} {groups}"
 
 
-def cannot_hold(format: str, name: str, spec: Spec, recipe: str, group_size: int) -> JaxqError:
+def cannot_hold(format: str, name: str, spec: Spec | np.ndarray, recipe: str, group_size: int) -> JaxqError:
     """The error for a tensor that a format has no exact form for. `recipe` needs rows of whole groups."""
     if len(spec.shape) != 2:
         remedy = "use --format orbax"

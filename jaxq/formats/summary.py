@@ -11,10 +11,10 @@ import numpy as np
 
 from jaxq.errors import JaxqError
 from jaxq.formats import brevitas, holo_manifest, mlx
-from jaxq.formats.checkpoint import Spec, check_tensors, spec_bytes
+from jaxq.formats.checkpoint import Spec, spec_bytes
 from jaxq.formats.files import Fields, brief, inside, opened, parse_json, read_text
 from jaxq.formats.holo_reader import open_holo_manifest
-from jaxq.formats.opening import decoder_shapes
+from jaxq.formats.opening import check_decoder
 from jaxq.formats.repack import kind_of
 from jaxq.formats.safetensors import DTYPES_BY_NAME
 from jaxq.kernels.packed import Code, PackedWeight
@@ -70,7 +70,7 @@ def manifest_summary(path: Path) -> Summary:
 
 def _holo(manifest: Fields, path: Path) -> Summary:
     checkpoint = open_holo_manifest(manifest)
-    check_tensors(decoder_shapes(checkpoint.config), checkpoint.tensors, path)
+    check_decoder(checkpoint)
     summary = totals(tensor.spec for tensor in checkpoint.tensors.values())
     stored = {block.kappa: block.stored or 0 for block in holo_manifest.folder_blocks(manifest).values()}
     with opened(path) as file:

@@ -4,12 +4,12 @@ import os
 from pathlib import Path
 
 from jaxq.errors import JaxqError
-from jaxq.formats.checkpoint import Checkpoint, check_tensors
+from jaxq.formats.checkpoint import Checkpoint
 from jaxq.formats.gguf_writer import write_gguf
 from jaxq.formats.holo_writer import write_holo_file, write_holo_folder
 from jaxq.formats.hub import is_remote
 from jaxq.formats.mlx_writer import write_mlx
-from jaxq.formats.opening import decoder_shapes
+from jaxq.formats.opening import check_decoder
 from jaxq.formats.orbax_model import to_store
 from jaxq.formats.orbax_store import write_store
 from jaxq.formats.output import staged
@@ -27,7 +27,7 @@ def write_checkpoint(
     if format.lower() not in WRITABLE_FORMATS:
         raise JaxqError(f"cannot write the format {format!r}: choose from {', '.join(WRITABLE_FORMATS)}")
     format = format.lower()
-    check_tensors(decoder_shapes(checkpoint.config), checkpoint.tensors, checkpoint.path)
+    check_decoder(checkpoint)
     if format == "orbax":
         write_store(path, to_store(checkpoint), overwrite, [checkpoint.path])
         return

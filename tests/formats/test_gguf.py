@@ -180,7 +180,7 @@ NAN_SCALES = np.full((256, 8 * 34), 255, np.uint8), "Q8_0"
         ({"keys": {"llama.block_count": 2**31 - 1}}, ["limit"]),
         ({"keys": {"llama.block_count": None}}, ["llama.block_count is missing"]),
         ({"keys": {"llama.feed_forward_length": 512}}, ["down_proj", "[256, 256]", "[256, 512]"]),
-        ({"tensors": {"output_norm.weight": None}}, ["missing tensor", "model.norm"]),
+        ({"tensors": {"output_norm.weight": None}}, ["missing tensor 'output_norm.weight'"]),
         ({"tensors": {"blk.0.ssm_a": NORM}}, ["unused tensor", "blk.0.ssm_a"]),
         ({"tensors": {"blk.1.attn_norm.weight": NORM}}, ["unused tensor"]),
         ({"tensors": {"blk.0.ffn_up.weight": NAN_SCALES}}, ["ffn_up", "not finite"]),

@@ -138,6 +138,13 @@ def test_manifests_that_are_refused(folder, changes, word):
     assert_refused(folder, folder, word)
 
 
+def test_a_missing_tensor_has_its_holo_name(folder):
+    tensors = {name: entry for name, entry in manifest_of(folder)["tensors"].items() if name != "l1.wk"}
+    root = holo.root_hash({name: entry["kappa"] for name, entry in tensors.items()})
+    edit_json(folder / "manifest.json", tensors=tensors, root=root)
+    assert_refused(folder, folder, "missing tensor 'l1.wk'")
+
+
 def test_damaged_blocks(folder):
     path = block_path(folder, "l1.wo")
     flip(path, 4)  # The time in the gzip header, which only the hash covers.
