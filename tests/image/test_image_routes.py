@@ -1,0 +1,133 @@
+"""The image routes, called by the `openai` client on loopback."""
+
+import base64
+import io
+import socket
+import threading
+import time
+
+import numpy as np
+import openai
+import pytest
+import uvicorn
+from PIL import Image
+
+from jaxq.serve import images
+from jaxq.serve.app import Catalogue, create_app
+from jaxq.serve.guards import Access
+from jaxq.serve.metrics import Metrics
+from tests.image.tiny_pipelines import EDIT, FLUX
+
+PNG = ("input.png", EDIT.arguments["images"].read_bytes())
+FOX = {"model": "flux", "prompt": "a fox", "size": "160x96", "n": 2}
+
+
+@pytest.fixture(scope="module")
+def client():
+    catalogue = Catalogue()
+    catalogue.models = {"flux": FLUX.model, "edit": EDIT.model}
+    config = uvicorn.Config(create_app(catalogue, Metrics(), Access()), log_level="warning", ws="none")
+    server, listener = uvicorn.Server(config), socket.create_server(("127.0.0.1", 0))
+    thread = threading.Thread(target=server.run, args=([listener],))
+    thread.start()
+    address = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+    with openai.OpenAI(base_url=address, api_key="none", max_retries=0) as client:
+        yield client
+    server.should_exit = True
+    thread.join()
+
+
+def opened(text):
+    return Image.open(io.BytesIO(base64.b64decode(text)))
+
+
+def test_generations_are_the_models_pictures(client):
+    reply = client.images.generate(**FOX, extra_body={"seed": 9, "steps": 4})
+    assert ([entry.seed for entry in reply.data], reply.size, reply.warnings) == ([9, 10], "160x96", [])
+    wanted = FLUX.generate(prompts=["a fox"] * 2, seed=9)
+    np.testing.assert_array_equal([opened(entry.b64_json) for entry in reply.data], wanted)
+
+
+def test_a_url_holds_the_picture_and_a_cut_prompt_is_reported(client):
+    long = FOX | {"prompt": "fox " * 100}
+    reply = client.images.generate(
+        **long, response_format="url", output_format="webp", extra_body={"steps": 1}
+    )
+    header, text = reply.data[0].url.split(",")
+    assert (header, opened(text).format) == ("data:image/webp;base64", "WEBP")
+    assert ["CLIP reads only the first 75" in warning for warning in reply.warnings] == [True]
+
+
+@pytest.mark.parametrize("image", [PNG, [PNG]], ids=["alone", "listed"])
+def test_edits_are_the_models_pictures(client, image):
+    extra = {
+        "seed": 1,
+        "steps": 4,
+        "guidance": 2.5,
+        "negative_prompt": "7",
+        "options": {"reference_area": 128**2},
+    }
+    reply = client.images.edit(model="edit", image=image, prompt="2026", size="96x80", extra_body=extra)
+    (wanted,) = EDIT.generate(prompts="2026", seed=1, guidance=2.5, negative_prompt="7")
+    np.testing.assert_array_equal(opened(reply.data[0].b64_json), wanted)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"size": "1920x1080"}, "the nearest are 1072 and 1088"),
+        ({"size": "4096x4096"}, "too large"),
+        ({"size": "big"}, "size"),
+        ({"n": 11}, "less than or equal to 10"),
+        ({"style": "vivid"}, "style: this field is not supported"),
+        ({"background": "transparent"}, "background"),
+        ({"extra_body": {"steps": 101}}, "steps"),
+        ({"extra_body": {"options": {"images": "input.png"}}}, "not one of a model's own options"),
+        ({"extra_body": {"options": {"tile": [64]}}}, r"tile is \[64\]"),
+    ],
+)
+def test_a_bad_generation_is_a_400(client, changes, message):
+    with pytest.raises(openai.BadRequestError, match=message):
+        client.images.generate(**FOX | changes)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model": "flux"}, "takes no input pictures"),
+        ({"image": ("a.png", b"words")}, "image 1 is not a PNG"),
+        ({"image": [PNG] * 5}, "Too many files"),
+        ({"mask": PNG}, "mask: this file is not supported"),
+    ],
+)
+def test_a_bad_edit_is_a_400(client, changes, message):
+    with pytest.raises(openai.BadRequestError, match=message):
+        client.images.edit(**{"model": "edit", "image": PNG, "prompt": "a"} | changes)
+
+
+def test_a_full_queue_is_a_429_and_a_client_that_leaves_stops_its_job(client, monkeypatch):
+    started, stopped = threading.Event(), threading.Event()
+
+    def until_abandoned(*_, on_step, **__):
+        started.set()
+        try:
+            for _ in range(3000):
+                on_step(None)
+                time.sleep(0.01)
+        finally:
+            stopped.set()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(images, "MAX_JOBS", 1)
+        patch.setattr(FLUX.model, "generate", until_abandoned)
+        leaving = socket.create_connection((client.base_url.host, client.base_url.port))
+        body = b'{"model": "flux", "prompt": "a"}'
+        leaving.sendall(
+            b"POST /v1/images/generations HTTP/1.1\r\nHost: a\r\nContent-Length: 32\r\n\r\n" + body
+        )
+        assert started.wait(20)
+        with pytest.raises(openai.RateLimitError):
+            client.images.generate(**FOX)
+        leaving.close()
+        assert stopped.wait(20)
+    assert len(client.images.generate(**FOX, extra_body={"steps": 1}).data) == 2
