@@ -15,7 +15,7 @@ from jaxq.text.cache import MAX_BATCH
 from jaxq.text.job import Job, Listener
 from jaxq.text.prompts import Prompts
 from jaxq.text.request import Delta, Request, Score
-from jaxq.text.runner import PREFILL_TOKENS, STEP_SHAPES, Runner
+from jaxq.text.runner import Runner
 from jaxq.text.sampler import Draw, Scores
 from jaxq.text.scheduler import Scheduler, Slot, Span
 from jaxq.text.tokenizer import Tokenizer
@@ -28,7 +28,7 @@ class Engine:
         self._runner, self.tokenizer = runner, tokenizer
         self.context, self.vocab_size = runner.plan.context, runner.vocab_size
         self.prompts = Prompts(tokenizer, self.context)
-        self.scheduler = Scheduler(runner.plan.pages, PAGE_SIZE, MAX_BATCH, PREFILL_TOKENS[-1])
+        self.scheduler = Scheduler(runner.plan.pages, PAGE_SIZE, MAX_BATCH, runner.chunk)
         self._arrivals: deque[Job] = deque()
         self._jobs: dict[Slot, Job] = {}
         self._lock = threading.Lock()
@@ -94,8 +94,8 @@ class Engine:
     def warm_up(self) -> None:
         """Compiles every program that any request can need, through the calls that requests make."""
         runner = self._runner
-        with self._lock, progress.task("Compiling", len(STEP_SHAPES)) as advance:
-            for rows, tokens in STEP_SHAPES:
+        with self._lock, progress.task("Compiling", len(runner.step_shapes)) as advance:
+            for rows, tokens in runner.step_shapes:
                 hidden = runner.extend(step := runner.blank_step(rows, tokens))
                 logits = runner.last_logits(hidden, step)
                 runner.score(logits, runner.choose(logits, _stacked([], rows), None))

@@ -17,9 +17,7 @@ from jaxq.text.cache import MAX_BATCH, CachePlan, empty_caches
 from jaxq.text.sampler import Draw, Scores, choose_tokens, score_tokens
 from jaxq.text.scheduler import Span
 
-DECODE_ROWS = (1, 2, 4, 8, MAX_BATCH)
-PREFILL_TOKENS = (32, 128)
-STEP_SHAPES = (*((1, tokens) for tokens in PREFILL_TOKENS), *((rows, 1) for rows in DECODE_ROWS))
+_DECODE_ROWS = (1, 2, 4, 8, MAX_BATCH)
 
 # XLA:CPU hands large sums to a library that adds in another order than it does for small ones, so a norm
 # would depend on the batch. This leaves the library the dense products alone.
@@ -37,7 +35,13 @@ class Runner:
     def __init__(self, module: Decoder, plan: CachePlan, sample_ids: list[int]) -> None:
         self.plan, self.vocab_size = plan, module.config.vocab_size
         self._module, self._sample_ids = module, sample_ids
-        self._stage_size = _stage_size(module.config.num_hidden_layers)
+        self._on_cpu, layers = dispatch.target_device_kind() == "cpu", module.config.num_hidden_layers
+        self._prefill_tokens = (32, 128) if self._on_cpu else (64, 512)
+        # Stages of blocks that are alike share a compilation. On a CPU small stages start several times
+        # sooner than one whole program, and the extra calls cost little.
+        self._stage_size = (
+            next(size for size in (4, 3, 2, 1) if layers % size == 0) if self._on_cpu else layers
+        )
         self._weights: list[jax.Array] = []
         self._caches: list[tuple[PagedCache, ...]] = []
         self._no_bias: dict[int, jax.Array] = {}
@@ -60,10 +64,21 @@ class Runner:
     def drop_cache(self) -> None:
         self._caches = []
 
+    @property
+    def step_shapes(self) -> list[tuple[int, int]]:
+        return [(1, tokens) for tokens in self._prefill_tokens] + [(rows, 1) for rows in _DECODE_ROWS]
+
+    def chunk(self, left: int) -> int:
+        """How many tokens of a prompt to take next. A CPU pays in full for padding."""
+        small, large = self._prefill_tokens
+        return small if self._on_cpu and left <= large - small else large
+
     def step_for(self, spans: Sequence[Span]) -> Step:
         longest = max(span.stop - span.start for span in spans)
         shape = (
-            (_bucket(len(spans), DECODE_ROWS), 1) if longest == 1 else (1, _bucket(longest, PREFILL_TOKENS))
+            (_bucket(len(spans), _DECODE_ROWS), 1)
+            if longest == 1
+            else (1, _bucket(longest, self._prefill_tokens))
         )
         step = self.blank_step(*shape)
         tokens, page_table, starts, counts = jax.tree.leaves(step)
@@ -105,16 +120,6 @@ class Runner:
 
     def score(self, logits: jax.Array, tokens: np.ndarray) -> Scores:
         return jax.device_get(_score(logits, tokens))
-
-
-def _stage_size(layers: int) -> int:
-    """How many blocks make one program. Stages that are alike share a compilation.
-
-    On a CPU, a few blocks start several times sooner than all, and the extra calls cost little.
-    """
-    if dispatch.target_device_kind() != "cpu":
-        return layers
-    return next(size for size in (4, 3, 2, 1) if layers % size == 0)
 
 
 def _bucket(size: int, buckets: Sequence[int]) -> int:

@@ -1,6 +1,7 @@
 """Which sequences the next step advances. It knows only tokens and pages, and needs no device."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -36,7 +37,8 @@ class Scheduler:
     the oldest, which fits alone, always advances.
     """
 
-    def __init__(self, pages: int, page_size: int, max_batch: int, chunk: int) -> None:
+    def __init__(self, pages: int, page_size: int, max_batch: int, chunk: Callable[[int], int]) -> None:
+        """`chunk` says how many tokens to take next, of so many left in a prompt."""
         self.pool = PagePool(pages)
         self._page_size, self._max_batch, self._chunk = page_size, max_batch, chunk
         self.waiting: deque[Slot] = deque()
@@ -74,7 +76,10 @@ class Scheduler:
     def _plan_prefill(self) -> list[Span]:
         # One prompt at a time, so that each finds the pages of those before it.
         slot = next((slot for slot in self.running if not slot.decoding), None) or self._admit()
-        return [Span(slot, slot.computed, min(slot.computed + self._chunk, len(slot.tokens)))] if slot else []
+        if slot is None:
+            return []
+        left = len(slot.tokens) - slot.computed
+        return [Span(slot, slot.computed, slot.computed + min(left, self._chunk(left)))]
 
     def _plan_decode(self) -> list[Span]:
         for slot in list(self.running):
