@@ -1,0 +1,49 @@
+"""Runs the speed benchmarks that this machine allows, and writes their table and plot."""
+
+import argparse
+import importlib.util
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+
+from benchmarks import h100
+from benchmarks.rows import Row, plot, table
+
+# Each gives rows, and text to go below the table.
+Group = Callable[[], tuple[list[Row], str]]
+
+
+def available_groups() -> dict[str, Group]:
+    groups: dict[str, Group] = {name: lambda run=run: (run(False), "") for name, run in h100.GROUPS.items()}
+    if jax.default_backend() != "cpu":
+        return groups
+    if importlib.util.find_spec("llama_cpp") is None:
+        print("The CPU groups need their peer: uv run --with llama-cpp-python python -m benchmarks")
+        return groups
+    from benchmarks import cpu
+
+    return {"bonsai": cpu.bonsai, "smollm2": cpu.smollm2, "growth": cpu.growth} | groups
+
+
+def main() -> None:
+    groups = available_groups()
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("groups", nargs="*", help=f"any of {', '.join(groups)}; by default all")
+    parser.add_argument("--out", type=Path, default=Path("benchmark-results"), help="the folder to write")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.groups) - set(groups):
+        parser.error(f"no group {', '.join(unknown)} here: choose from {', '.join(groups)}")
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    rows, notes, report = [], [], ""
+    # Written after each group, so that a time limit loses only the last.
+    for name in arguments.groups or groups:
+        new_rows, note = groups[name]()
+        rows, notes = rows + new_rows, [*notes, note]
+        report = "\n\n".join(filter(None, [rows and table(rows), *notes])) + "\n"
+        (arguments.out / "speed.md").write_text(report, encoding="utf-8")
+        (arguments.out / "speed.svg").write_text(plot(rows), encoding="utf-8")
+    print(report)
+
+
+main()
