@@ -144,7 +144,10 @@ def _rope_fields(fields: Fields) -> Fields:
 
 def _rope_scaling(rope: Fields, context: int, head_dim: int) -> RopeScaling | None:
     original = rope.size("original_max_position_embeddings", context)
-    match rope.text("rope_type", rope.text("type", "default")):
+    kind = rope.text("rope_type", rope.text("type", None))
+    if kind is None and "factor" in rope:
+        raise rope.error("it has a factor but no rope_type; add linear, llama3 or yarn")
+    match "default" if kind is None else kind.strip().lower():
         case "default":
             return None
         case "linear":

@@ -15,15 +15,23 @@ using Clock = std::chrono::steady_clock;
 // Waking a thread takes as long as a small product, so a helper waits this long for the next call.
 constexpr std::chrono::microseconds kLinger{100};
 
-// Spins, but lets other threads have the core when they want it.
+// Gives up after `kLinger`. It does not yield, which on a busy machine would lose the core for milliseconds.
 template <typename Condition>
-void wait_until(Condition condition) {
-  for (unsigned spins = 1; !condition(); ++spins) {
-    if (spins % 64 == 0) std::this_thread::yield();
+bool spin_until(Condition condition) {
+  if (condition()) return true;
+  for (const Clock::time_point deadline = Clock::now() + kLinger; Clock::now() < deadline;) {
+    if (condition()) return true;
 #ifdef __x86_64__
     __builtin_ia32_pause();
 #endif
   }
+  return false;
+}
+
+// The thread that is waited for may need this core.
+template <typename Condition>
+void wait_until(Condition condition) {
+  while (!spin_until(condition)) std::this_thread::yield();
 }
 
 // Each thread starts on a range of its own, which keeps its reads sequential, and then helps with the others.
@@ -103,9 +111,7 @@ void help() {
   do {
     seen = board.posts();
     board.latest()->work();
-    const Clock::time_point deadline = Clock::now() + kLinger;
-    wait_until([&] { return board.posts() != seen || Clock::now() > deadline; });
-  } while (board.posts() != seen);
+  } while (spin_until([&] { return board.posts() != seen; }));
   --helpers;
 }
 

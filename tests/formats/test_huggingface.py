@@ -193,6 +193,7 @@ def test_tokenizer_settings(folder):
         ({"use_sliding_window": True, "max_window_layers": 1}, "use_sliding_window"),
         ({"layer_types": ["sliding_attention"] * 2}, "sliding_attention"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_scaling": {"factor": 2}}, "no rope_type"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         ({"quantization": None, "quantization_config": {"quant_method": "gptq", "bits": 4}}, "gptq"),
         ({"quantization": {"bits": 4, "group_size": 32, "mode": "mxfp4"}}, "mxfp4"),
