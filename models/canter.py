@@ -177,8 +177,8 @@ class Denoiser(Refiner):
         text: Text,
         time: Time,
         grid: Grid,
-        path: Path = "full",
         gain: ArrayLike = 0.0,
+        path: Path = "full",
         kept: jax.Array | None = None,
     ) -> jax.Array:
         """The float32 velocity of `latent` `[batch, channels, h, w]`.

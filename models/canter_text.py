@@ -82,5 +82,4 @@ class Refiner(nnx.Module):
         frequencies = rope.frequencies(self.refiner_config.head_dim, self.refiner_config.rope_theta)
         cos, sin = rope.rotation(jnp.arange(y.shape[1])[:, None] * frequencies)
         rotate = partial(rope.rotate_halves, cos=cos, sin=sin)
-        y, _ = self.text_blocks.scan(lambda block, y, _: (block(y, lengths, rotate, self.dtype), None), y)
-        return y, lengths
+        return self.text_blocks.chain(y, lengths, rotate, self.dtype), lengths

@@ -78,10 +78,7 @@ class Encoder(nnx.Module):
         """The posterior's mean and log-SNR, side by side on the last axis."""
         patches = self.patchify(pixels)
         batch, rows, columns, width = patches.shape
-        rotate = self.rope(rows, columns)
-        x, _ = self.blocks.scan(
-            lambda block, x, _: (block(x, rotate), None), patches.reshape(batch, -1, width)
-        )
+        x = self.blocks.chain(patches.reshape(batch, -1, width), self.rope(rows, columns))
         return self.to_bottleneck(x.reshape(patches.shape))
 
 

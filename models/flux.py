@@ -13,10 +13,8 @@ from jaxq.kernels.fp8 import AttentionScales
 from jaxq.models import joint_attention as joint
 from jaxq.models.blocks import Blocks
 from jaxq.models.image_layers import Rotation
-from jaxq.models.joint_attention import Context, Modulations, Stream
+from jaxq.models.joint_attention import Context, Modulations, Stream, Streams
 from jaxq.models.layers import Linear
-
-Streams = tuple[jax.Array, jax.Array]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,6 +20,8 @@ EPSILON = 1e-6
 TIME_FEATURES = 256
 
 Scales = AttentionScales[jax.Array]
+Streams = tuple[jax.Array, jax.Array]
+"""The image and the text."""
 
 
 class Context(NamedTuple):

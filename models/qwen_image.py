@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jaxq.models import joint_attention as joint
 from jaxq.models.blocks import Blocks
 from jaxq.models.image_layers import Rotation
-from jaxq.models.joint_attention import Context, Modulations, Stream
+from jaxq.models.joint_attention import Context, Modulations, Stream, Streams
 from jaxq.models.layers import Linear, RMSNorm
 
 
@@ -38,6 +38,20 @@ class Block(nnx.Module):
         self.attn = joint.JointAttention(heads, head_dim)
         self.img_mlp, self.txt_mlp = (joint.FeedForward(width) for _ in range(2))
 
+    def __call__(self, streams: Streams, inputs: Any, context: Context) -> Streams:
+        (image, text), (for_image, for_text) = streams, inputs
+        now = joint.parts(for_image[:1], 6)
+        if len(for_image) == 2 and context.references is not None:
+            count, at_zero = image.shape[1], joint.parts(for_image[1:], 6)
+            is_reference = jnp.arange(count)[:, None] >= count - context.references.shape[1]
+            now = [jnp.where(is_reference, *pair) for pair in zip(at_zero, now, strict=True)]
+        return joint.double_block(
+            self.attn,
+            Stream(image, now, self.img_mlp),
+            Stream(text, joint.parts(for_text, 6), self.txt_mlp),
+            context,
+        )
+
 
 class QwenImageTransformer(nnx.Module):
     def __init__(self, config: QwenImageConfig, dtype: DTypeLike = jnp.float32) -> None:
@@ -58,19 +72,11 @@ class QwenImageTransformer(nnx.Module):
         image = self.img_in(tokens.astype(self.dtype))
         if context.references is not None:
             image = jnp.concatenate([image, jnp.repeat(context.references, batch, axis=0)], axis=1)
-        is_reference = (jnp.arange(image.shape[1]) >= count)[:, None]
-
-        def step(block: Block, streams: Any, inputs: Any) -> tuple[tuple[jax.Array, jax.Array], None]:
-            (image, text), (for_image, for_text) = streams, inputs
-            by_token = [part[:1] for part in joint.parts(for_image, 6)]
-            if self.config.zero_cond_t and context.references is not None:
-                by_token = [jnp.where(is_reference, part[1:], part[:1]) for part in joint.parts(for_image, 6)]
-            image = Stream(image, by_token, block.img_mlp)
-            text = Stream(text, joint.parts(for_text, 6), block.txt_mlp)
-            return joint.double_block(block.attn, image, text, context), None
-
-        inputs = (modulations.image, modulations.text)
-        (image, _), _ = self.transformer_blocks.scan(step, (image, context.text), inputs)
+        (image, _), _ = self.transformer_blocks.scan(
+            lambda block, streams, inputs: (block(streams, inputs, context), None),
+            (image, context.text),
+            (modulations.image, modulations.text),
+        )
         return self.proj_out(joint.final_modulate(image[:, :count], modulations.final))
 
     @jax.jit

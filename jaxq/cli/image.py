@@ -12,7 +12,8 @@ from jaxq import formats, progress
 from jaxq.cli.flags import IMAGE_FLAGS, Model, load_flags
 from jaxq.errors import JaxqError
 from jaxq.image import loading, pictures
-from jaxq.image.model import ImageModel, Progress, own_options
+from jaxq.image.model import Progress, own_options
+from jaxq.image.pipeline import Pipeline
 from jaxq.image.request import typed_value
 from jaxq.loading.options import LoadOptions
 from jaxq.loading.sources import open_source
@@ -64,9 +65,9 @@ def image(
         **own_options(dict(_assignments(settings or ()))),
     }
 
-    def check(unfilled: ImageModel) -> None:
-        unfilled.check(prompt, **arguments)
-        if preview and not unfilled.has_preview:
+    def check(pipeline: Pipeline) -> None:
+        pipeline.request(prompt, **arguments)
+        if preview and not pipeline.has_preview:
             raise JaxqError(f"{model} has no latent preview: leave out --preview")
 
     checkpoint = open_source(model, options)

@@ -114,9 +114,22 @@ class FlowPipeline(Pipeline):
         negatives = request.negative_prompts if self.cfg_scale(request) > 1 else None
         return request.prompts + (negatives or ())
 
+    def times(self, request: Request) -> np.ndarray:
+        return self.schedule.times(request.steps, math.prod(token_grid(request)))
+
+    def denoiser_arguments(
+        self, request: Request, encoded: Any, latent: jax.Array, step: int
+    ) -> tuple[Any, ...]:
+        context = self.context(request, encoded)
+        modulations = self.modulations(request, encoded, self.times(request)[step : step + 1])
+        return (
+            jnp.tile(to_tokens(latent), (len(context.text) // len(latent), 1, 1)),
+            context,
+            modulations.at(0),
+        )
+
     def denoise(self, request: Request, encoded: Any, noise: jax.Array) -> Iterator[State]:
-        times = self.schedule.times(request.steps, math.prod(token_grid(request)))
-        context, scale = self.context(request, encoded), self.cfg_scale(request)
+        times, context, scale = self.times(request), self.context(request, encoded), self.cfg_scale(request)
 
         @functools.lru_cache(maxsize=1)
         def modulations(group: int) -> Modulations:

@@ -6,7 +6,6 @@ import pkgutil
 import tomllib
 from collections.abc import Callable
 from importlib import resources
-from pathlib import Path
 from typing import Any
 
 from jaxq.errors import JaxqError
@@ -77,24 +76,15 @@ def prepare(checkpoint: PipelineCheckpoint, options: LoadOptions) -> tuple[Pipel
 
 
 def load(
-    checkpoint: PipelineCheckpoint, options: LoadOptions, check: Callable[[ImageModel], None] | None = None
+    checkpoint: PipelineCheckpoint, options: LoadOptions, check: Callable[[Pipeline], None] | None = None
 ) -> ImageModel:
-    """`check` sees the model before any weight is read, and so can refuse a job at once."""
+    """`check` sees the pipeline before any weight is read, and so can refuse a job at once."""
     pipeline, checkpoint = prepare(checkpoint, options)
-    # Pictures get passed around, so they carry names and no paths.
-    loaded_with = {
-        "model": _name(checkpoint.path),
-        "quantize": options.recipe and _name(options.recipe.name),
-        "dtype": options.compute_dtype.name,
-        "attention": options.attention,
-        "attention_scales": options.attention_scales and options.attention_scales.name,
-    }
-    model = ImageModel(pipeline, checkpoint, {key: value for key, value in loaded_with.items() if value})
     if check:
-        check(model)
+        check(pipeline)
     weights.describe(pipeline, checkpoint.tensors, options)
     weights.fill(pipeline, checkpoint.tensors, options, checkpoint.path)
-    return model
+    return ImageModel(pipeline, checkpoint, options)
 
 
 def convert(
@@ -115,12 +105,3 @@ def _protecting(options: LoadOptions, family: str) -> LoadOptions:
         return options
     text = (resources.files("jaxq") / f"configs/recipes/{family}.toml").read_text(encoding="utf-8")
     return dataclasses.replace(options, recipe=options.recipe.protecting(tomllib.loads(text)["layers"]))
-
-
-def _name(path: str) -> str:
-    """The last part of a path, or the repository if the path is in the hub's cache."""
-    parts = Path(path).absolute().parts
-    cached = [
-        part.removeprefix("models--").replace("--", "/") for part in parts if part.startswith("models--")
-    ]
-    return (cached or parts)[-1]

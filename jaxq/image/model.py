@@ -2,14 +2,17 @@
 
 import inspect
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.typing import ArrayLike
 from PIL import Image
 
@@ -19,8 +22,8 @@ from jaxq.image import request as requests
 from jaxq.image.checkpoint import PipelineCheckpoint, write_pipeline
 from jaxq.image.pipeline import Pipeline
 from jaxq.image.request import Request
-from jaxq.image.solvers import State
-from jaxq.image.weights import stored_tensors
+from jaxq.image.weights import offload_to_host, stored_tensors
+from jaxq.loading.options import LoadOptions
 
 # More pictures than this at once fill the memory and are no faster.
 _BATCH_PIXELS = 2 * 1024**2
@@ -41,12 +44,12 @@ class Progress:
     preview: Callable[[], list[Image.Image]]
 
 
+type Work[Result] = Generator[Progress | None, None, Result]
+
+
 class ImageModel:
-    def __init__(
-        self, pipeline: Pipeline, checkpoint: PipelineCheckpoint, loaded_with: Mapping[str, Any]
-    ) -> None:
-        """`loaded_with` names the model and how it was loaded, for the settings that pictures carry."""
-        self._pipeline, self._checkpoint, self._loaded_with = pipeline, checkpoint, dict(loaded_with)
+    def __init__(self, pipeline: Pipeline, checkpoint: PipelineCheckpoint, options: LoadOptions) -> None:
+        self._pipeline, self._checkpoint, self._options = pipeline, checkpoint, options
 
     @property
     def module(self) -> Any:
@@ -81,13 +84,8 @@ class ImageModel:
         encoders to host memory once they have been used. `on_step` may raise to stop the work. `options` are
         the model's own.
         """
-        if output not in ("image", "latent"):
-            raise JaxqError(f"output is {output!r}: choose 'image' or 'latent'")
-        if noise is not None:
-            noise = np.asarray(noise, np.float32)
-            height, width = self._size_for(noise, height, width)
-            seed = 0 if seed is None else seed
-        request = self._pipeline.request(
+        work = stepwise(
+            self,
             prompts,
             height=height,
             width=width,
@@ -95,84 +93,75 @@ class ImageModel:
             guidance=guidance,
             negative_prompt=negative_prompt,
             seed=seed,
+            noise=noise,
             images=images,
+            output=output,
+            offload=offload,
             **options,
         )
-        latent = self._sample(request, noise, offload, on_step)
-        if output == "latent":
-            return latent
-        settings = self._loaded_with | ({} if noise is None else {"noise": "given"})
-        return [
-            pictures.with_settings(self._picture(request, latent, index), settings | request.settings(index))
-            for index in range(len(latent))
-        ]
-
-    def check(self, prompts: Texts, **arguments: Any) -> None:
-        """Raises what `generate` would for these sizes, steps, prompts, pictures and options, at no cost."""
-        self._pipeline.request(prompts, **arguments)
+        return drain(work, lambda done: done and on_step and on_step(done))
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Writes an Orbax checkpoint of the whole pipeline, to a local path or `gs://`."""
-        tensors = stored_tensors(self.module, self._checkpoint.tensors)
-        write_pipeline(replace(self._checkpoint, tensors=tensors), path, overwrite=overwrite)
+        write_pipeline(checkpoint_of(self), path, overwrite=overwrite)
 
-    def _size_for(self, noise: np.ndarray, height: int | None, width: int | None) -> tuple[int, int]:
-        if noise.ndim != 4 or not np.isfinite(noise).all():
-            raise JaxqError(f"noise is {list(noise.shape)}: give finite values [batch, channels, h, w]")
-        multiple = self._pipeline.size_multiple
-        factor = multiple // self._pipeline.latent_shape(multiple, multiple)[1]
-        return (
-            noise.shape[2] * factor if height is None else height,
-            noise.shape[3] * factor if width is None else width,
-        )
 
-    def _sample(
-        self,
-        request: Request,
-        noise: np.ndarray | None,
-        offload: bool,
-        on_step: Callable[[Progress], object] | None,
-    ) -> jax.Array:
-        count, shape = len(request.prompts), self._pipeline.latent_shape(request.height, request.width)
-        if noise is not None and noise.shape != (count, *shape):
-            raise JaxqError(
-                f"noise is {list(noise.shape)}: for these prompts and size give {[count, *shape]}"
-            )
-        size = max(_BATCH_PIXELS // (request.height * request.width), 1)
-        parts = [slice(start, start + size) for start in range(0, count, size)]
-        encoded = [self._pipeline.encode(request[part]) for part in parts]
-        if offload:
-            self._offload_text_encoders()
-        latents = []
-        for number, part in enumerate(parts):
-            start = (
-                requests.normal(request[part].keys(0), shape) if noise is None else jnp.asarray(noise[part])
-            )
-            for step, state in self._finite_steps(request[part], encoded.pop(0), start):
-                if on_step:
-                    done, total = number * request.steps + step, len(parts) * request.steps
-                    on_step(Progress(done, total, partial(self._previews, state.estimate)))
-            latents.append(state.latent)
-        return jnp.concatenate(latents)
+def stepwise(
+    model: ImageModel,
+    prompts: Texts,
+    *,
+    noise: ArrayLike | None = None,
+    output: Literal["image", "latent"] = "image",
+    offload: bool = False,
+    **arguments: Any,
+) -> Work[Any]:
+    """`generate`, in pieces: each encoding, step and decoding is one `next()`. Only steps yield a `Progress`.
 
-    def _offload_text_encoders(self) -> None:
-        """Their arrays become NumPy's, which jit lends to the device for the length of a call."""
-        for name in self._pipeline.text_encoders:
-            setattr(self.module, name, jax.device_get(getattr(self.module, name)))
+    Given the same arguments, every host does the same work on its devices, and raises in the same piece.
+    """
+    pipeline = pipeline_of(model)
+    if output not in ("image", "latent"):
+        raise JaxqError(f"output is {output!r}: choose 'image' or 'latent'")
+    if noise is not None:
+        noise = np.asarray(noise, np.float32)
+        implied = _implied_by(noise, pipeline)
+        arguments |= {name: value for name, value in implied.items() if arguments.get(name) is None}
+    if arguments.get("seed") is None:
+        arguments["seed"] = int(multihost_utils.broadcast_one_to_all(np.uint32(requests.new_seed())))
+    request = pipeline.request(prompts, **arguments)
+    latent = yield from _sample(pipeline, request, noise, offload)
+    if output == "latent":
+        return latent
+    settings, made = _loaded_with(model) | ({} if noise is None else {"noise": "given"}), []
+    for index in range(len(latent)):
+        picture = _picture(pipeline, request[index : index + 1], latent[index : index + 1])
+        made.append(pictures.with_settings(picture, settings | request.settings(index)))
+        yield None
+    return made
 
-    def _finite_steps(self, request: Request, encoded: Any, noise: jax.Array) -> Iterator[tuple[int, State]]:
-        for step, state in enumerate(self._pipeline.denoise(request, encoded, noise), 1):
-            _check_finite(state.latent, f"the latent is not finite after step {step} of {request.steps}")
-            yield step, state
 
-    def _previews(self, estimate: jax.Array) -> list[Image.Image]:
-        return list(map(pictures.to_picture, np.asarray(self._pipeline.preview(estimate))))
+def drain[Piece, Result](work: Generator[Piece, None, Result], on_piece: Callable[[Piece], object]) -> Result:
+    """What `work` returns. `on_piece` may raise to stop it."""
+    with closing(work):
+        while True:
+            try:
+                piece = next(work)
+            except StopIteration as stop:
+                return stop.value
+            on_piece(piece)
 
-    def _picture(self, request: Request, latent: jax.Array, index: int) -> Image.Image:
-        one = slice(index, index + 1)
-        pixels = np.asarray(self._pipeline.decode(request[one], latent[one]), np.float32)
-        _check_finite(pixels, "the decoder's picture is not finite")
-        return pictures.to_picture(pixels[0])
+
+def pipeline_of(model: ImageModel) -> Pipeline:
+    return model._pipeline
+
+
+def options_of(model: ImageModel) -> LoadOptions:
+    return model._options
+
+
+def checkpoint_of(model: ImageModel) -> PipelineCheckpoint:
+    """The model with its present weights."""
+    return replace(model._checkpoint, tensors=stored_tensors(model.module, model._checkpoint.tensors))
 
 
 def own_options(options: dict[str, Any]) -> dict[str, Any]:
@@ -180,6 +169,69 @@ def own_options(options: dict[str, Any]) -> dict[str, Any]:
     if taken := sorted(options.keys() & inspect.signature(ImageModel.generate).parameters.keys()):
         raise JaxqError(f"{taken[0]!r} is not one of a model's own options: leave it out of them")
     return options
+
+
+def _loaded_with(model: ImageModel) -> dict[str, str]:
+    """Pictures get passed around, so they carry names and no paths."""
+    options = model._options
+    settings = {
+        "model": _name(model._checkpoint.path),
+        "quantize": options.recipe and _name(options.recipe.name),
+        "dtype": options.compute_dtype.name,
+        "attention": options.attention,
+        "attention_scales": options.attention_scales and options.attention_scales.name,
+    }
+    return {key: value for key, value in settings.items() if value}
+
+
+def _name(path: str) -> str:
+    """The last part of a path, or the repository if the path is in the hub's cache."""
+    parts = Path(path).absolute().parts
+    cached = [
+        part.removeprefix("models--").replace("--", "/") for part in parts if part.startswith("models--")
+    ]
+    return (cached or parts)[-1]
+
+
+def _implied_by(noise: np.ndarray, pipeline: Pipeline) -> dict[str, int]:
+    if noise.ndim != 4 or not np.isfinite(noise).all():
+        raise JaxqError(f"noise is {list(noise.shape)}: give finite values [batch, channels, h, w]")
+    multiple = pipeline.size_multiple
+    factor = multiple // pipeline.latent_shape(multiple, multiple)[1]
+    return {"height": noise.shape[2] * factor, "width": noise.shape[3] * factor, "seed": 0}
+
+
+def _sample(pipeline: Pipeline, request: Request, noise: np.ndarray | None, offload: bool) -> Work[jax.Array]:
+    count, shape = len(request.prompts), pipeline.latent_shape(request.height, request.width)
+    if noise is not None and noise.shape != (count, *shape):
+        raise JaxqError(f"noise is {list(noise.shape)}: for these prompts and size give {[count, *shape]}")
+    size = max(_BATCH_PIXELS // (request.height * request.width), 1)
+    parts = [slice(start, start + size) for start in range(0, count, size)]
+    encoded, latents = [], []
+    for part in parts:
+        encoded.append(jax.block_until_ready(pipeline.encode(request[part])))
+        yield None
+    if offload:
+        for name in pipeline.text_encoders:
+            offload_to_host(pipeline.module, name)
+    for number, part in enumerate(parts):
+        start = requests.normal(request[part].keys(0), shape) if noise is None else jnp.asarray(noise[part])
+        for step, state in enumerate(pipeline.denoise(request[part], encoded.pop(0), start), 1):
+            _check_finite(state.latent, f"the latent is not finite after step {step} of {request.steps}")
+            done, total = number * request.steps + step, len(parts) * request.steps
+            yield Progress(done, total, partial(_previews, pipeline, state.estimate))
+        latents.append(state.latent)
+    return jnp.concatenate(latents)
+
+
+def _previews(pipeline: Pipeline, estimate: jax.Array) -> list[Image.Image]:
+    return list(map(pictures.to_picture, np.asarray(pipeline.preview(estimate))))
+
+
+def _picture(pipeline: Pipeline, request: Request, latent: jax.Array) -> Image.Image:
+    pixels = np.asarray(pipeline.decode(request, latent), np.float32)
+    _check_finite(pixels, "the decoder's picture is not finite")
+    return pictures.to_picture(pixels[0])
 
 
 def _check_finite(values: ArrayLike, problem: str) -> None:

@@ -18,10 +18,9 @@ def warn(message: str) -> None:
 
 
 @contextmanager
-def collecting() -> Iterator[list[str]]:
-    messages: list[str] = []
+def collecting(messages: list[str]) -> Iterator[None]:
     token = _collected.set(messages)
     try:
-        yield messages
+        yield
     finally:
         _collected.reset(token)

@@ -108,6 +108,12 @@ class Pipeline(ABC):
         """The state after each of `request.steps` steps."""
 
     @abstractmethod
+    def denoiser_arguments(
+        self, request: Request, encoded: Any, latent: jax.Array, step: int
+    ) -> tuple[Any, ...]:
+        """The arrays with which step `step`, from 0, calls the denoiser. Of several passes, the main one."""
+
+    @abstractmethod
     def decode(self, request: Request, latent: jax.Array) -> jax.Array:
         """Pixels, which need not be clipped, for a request of one picture."""
 

@@ -74,6 +74,11 @@ def stored_tensors(module: nnx.Module, like: Mapping[str, StoredTensor]) -> dict
     return tensors
 
 
+def offload_to_host(module: nnx.Module, network: str) -> None:
+    """The network's arrays become NumPy's, which jit lends to the device for the length of a call."""
+    setattr(module, network, jax.device_get(getattr(module, network)))
+
+
 def _narrowed(tensor: StoredTensor, original: Any) -> StoredTensor:
     """Loading widens dense weights to the type of the arithmetic. That is undone if no bit is lost."""
     if isinstance(tensor.spec, PackedWeight) or isinstance(original, PackedWeight):

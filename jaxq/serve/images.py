@@ -7,9 +7,10 @@ import json
 import re
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from typing import Annotated, Any, Literal
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, NamedTuple
 
 from fastapi import APIRouter, Request
 from PIL import Image
@@ -18,7 +19,7 @@ from starlette.datastructures import FormData, UploadFile
 from starlette.responses import JSONResponse, Response
 
 from jaxq.image import notices, pictures
-from jaxq.image.model import ImageModel, Progress, own_options
+from jaxq.image.model import ImageModel, drain, own_options, pipeline_of, stepwise
 from jaxq.image.request import typed_value
 from jaxq.serve.bodies import Body
 from jaxq.serve.errors import ApiError
@@ -69,10 +70,48 @@ class ImageBody(Body):
         return arguments | own_options(self.options)
 
 
+class Made(NamedTuple):
+    pictures: list[Image.Image]
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class ImageJob:
+    """A checked call of `generate`, with its seed. `arguments` is plain JSON, and `images` are RGB."""
+
+    prompts: list[str]
+    arguments: dict[str, Any]
+    images: list[Image.Image]
+
+    def pieces(self, model: ImageModel) -> Generator[None, None, Made]:
+        """Each `next()` does one piece of the work, on any thread, and the same on every host."""
+        work, warnings = stepwise(model, self.prompts, images=self.images, **self.arguments), list[str]()
+        while True:
+            try:
+                with notices.collecting(warnings):
+                    next(work)
+            except StopIteration as stop:
+                return Made(stop.value, warnings)
+            yield
+
+
+Run = Callable[[ImageModel, ImageJob, threading.Event], Made]
+"""Does a job, and blocks until it is done. Once the event is set nobody waits for it, and it may raise."""
+
+
+def run_here(model: ImageModel, job: ImageJob, abandoned: threading.Event) -> Made:
+    def stop_if_abandoned(_: None) -> None:
+        if abandoned.is_set():
+            raise CancelledError
+
+    return drain(job.pieces(model), stop_if_abandoned)
+
+
 class Jobs:
     """The queue. A job whose client has left stops at its next step."""
 
-    def __init__(self) -> None:
+    def __init__(self, run: Run) -> None:
+        self._run = run
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="jaxq-images")
         self._count = 0
 
@@ -84,16 +123,17 @@ class Jobs:
         self._count += 1
         abandoned = threading.Event()
         try:
-            arguments = await asyncio.to_thread(_checked_arguments, model, body, uploads)
-            return await asyncio.wrap_future(self._thread.submit(_run, model, body, arguments, abandoned))
+            job = await asyncio.to_thread(_checked_job, model, body, uploads)
+            made = await asyncio.wrap_future(self._thread.submit(self._run, model, job, abandoned))
+            return await asyncio.to_thread(_reply, made, body)
         finally:
             abandoned.set()
             self._count -= 1
 
 
-def image_router(find_model: Callable[[str | None], ImageModel]) -> APIRouter:
+def image_router(find_model: Callable[[str | None], ImageModel], run: Run = run_here) -> APIRouter:
     """`find_model` takes a request's `model`, and raises ApiError if that is no image model."""
-    router, jobs = APIRouter(), Jobs()
+    router, jobs = APIRouter(), Jobs(run)
 
     async def respond(request: Request, body: ImageBody, uploads: Sequence[UploadFile]) -> Response:
         reply = await while_connected(request.receive, jobs.answer(find_model(body.model), body, uploads))
@@ -131,29 +171,23 @@ def _form_body(form: FormData) -> ImageBody:
     return ImageBody.parse(json.dumps(fields | ({"options": options} if options else {})).encode())
 
 
-def _checked_arguments(model: ImageModel, body: ImageBody, uploads: Sequence[UploadFile]) -> dict[str, Any]:
+def _checked_job(model: ImageModel, body: ImageBody, uploads: Sequence[UploadFile]) -> ImageJob:
     arguments = body.arguments()
-    arguments["images"] = [
+    images = [
         pictures.read_picture(upload.file, f"image {number}", MAX_INPUT_PIXELS)
         for number, upload in enumerate(uploads, 1)
     ]
-    model.check(body.prompt, **arguments)
-    return arguments
+    request = pipeline_of(model).request(body.prompt, images=images, **arguments)
+    return ImageJob([body.prompt] * body.n, arguments | {"seed": request.seeds[0]}, images)
 
 
-def _run(model: ImageModel, body: ImageBody, arguments: dict[str, Any], abandoned: threading.Event) -> Json:
-    def on_step(_: Progress) -> None:
-        if abandoned.is_set():
-            raise CancelledError
-
-    with notices.collecting() as warnings:
-        made = model.generate([body.prompt] * body.n, on_step=on_step, **arguments)
+def _reply(made: Made, body: ImageBody) -> Json:
     return {
         "created": int(time.time()),
-        "data": [_entry(picture, body) for picture in made],
-        "size": "{}x{}".format(*made[0].size),
+        "data": [_entry(picture, body) for picture in made.pictures],
+        "size": "{}x{}".format(*made.pictures[0].size),
         "output_format": body.output_format,
-        "warnings": warnings,
+        "warnings": made.warnings,
     }
 
 

@@ -9,7 +9,6 @@ from ml_dtypes import bfloat16
 from safetensors.numpy import load_file, save_file
 
 from jaxq.image import loading
-from jaxq.image.canter.pipeline import CanterPipeline
 from jaxq.image.prompts import prompt_tokenizer
 from jaxq.loading.options import LoadOptions
 
@@ -58,7 +57,7 @@ def light_folder(root):
 
 
 def load(folder, **options):
-    return loading.load(CanterPipeline.read(folder), LoadOptions.parse(**options))
+    return loading.load(loading.open_pipeline(folder), LoadOptions.parse(**options))
 
 
 def distance(got, want):

@@ -72,16 +72,16 @@ def test_a_prompt_of_no_tokens_has_the_unconditional_context_whatever_its_batch(
 
 @pytest.mark.parametrize("path", ["full", "skip_middle"])
 def test_velocity(model, taps, path):
-    got = velocity(model, model.module.denoiser.refine(taps, lengths()), path, -0.3)
+    got = velocity(model, model.module.denoiser.refine(taps, lengths()), -0.3, path)
     assert distance(got, vectors()[f"denoiser/{path}"]) < 1e-4
 
 
 def test_thinned_velocity_keeps_each_samples_own_tokens(model, taps):
     kept = np.concatenate([vectors()["denoiser/kept"], [[0, 1, 2, 3, 4, 5]]], dtype=np.int32)
     context = model.module.denoiser.refine(taps, np.zeros(2, np.int32))
-    got = velocity(model, context, "three_quarter", 0.0, kept)
+    got = velocity(model, context, 0.0, "three_quarter", kept)
     assert distance(got[:1], vectors()["denoiser/three_quarter"]) < 1e-4
-    swapped = velocity(model, context, "three_quarter", 0.0, kept[[0, 0]])
+    swapped = velocity(model, context, 0.0, "three_quarter", kept[[0, 0]])
     np.testing.assert_array_equal(swapped[0], got[0])
     assert distance(swapped[1], got[1]) > 1e-2
 

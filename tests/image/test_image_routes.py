@@ -108,18 +108,18 @@ def test_a_bad_edit_is_a_400(client, changes, message):
 def test_a_full_queue_is_a_429_and_a_client_that_leaves_stops_its_job(client, monkeypatch):
     started, stopped = threading.Event(), threading.Event()
 
-    def until_abandoned(*_, on_step, **__):
+    def until_abandoned(*_, **__):
         started.set()
         try:
             for _ in range(3000):
-                on_step(None)
+                yield
                 time.sleep(0.01)
         finally:
             stopped.set()
 
     with monkeypatch.context() as patch:
         patch.setattr(images, "MAX_JOBS", 1)
-        patch.setattr(FLUX.model, "generate", until_abandoned)
+        patch.setattr(images, "stepwise", until_abandoned)
         leaving = socket.create_connection((client.base_url.host, client.base_url.port))
         body = b'{"model": "flux", "prompt": "a"}'
         leaving.sendall(

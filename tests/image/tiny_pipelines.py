@@ -12,6 +12,7 @@ import numpy as np
 from safetensors.numpy import load_file
 
 import jaxq
+from jaxq.image.model import pipeline_of
 
 DATA = Path(__file__).parents[1] / "data"
 
@@ -31,7 +32,7 @@ class Tiny:
 
     @property
     def pipeline(self):
-        return self.model._pipeline
+        return pipeline_of(self.model)
 
     def request(self, **changes):
         return self.pipeline.request(self.prompts, **self.arguments | changes)
@@ -44,7 +45,7 @@ class Tiny:
 
     def first_velocity(self, model=None, **changes):
         pipeline, request, noise = (
-            (model or self.model)._pipeline,
+            pipeline_of(model or self.model),
             self.request(**changes),
             self.expected["noise"],
         )

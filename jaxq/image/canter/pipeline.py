@@ -65,6 +65,10 @@ class CanterPipeline(Pipeline):
         denoiser = _config(DenoiserConfig, fields.child("denoiser"))
         self._channels, self._max_tokens = denoiser.latent_channels, fields.size("max_tokens")
         vae = _config(AutoencoderConfig, fields.child("vae"), latent_channels=self._channels)
+        heads = [(config.width, config.head_dim) for config in (refiner, denoiser, vae)]
+        for width, head_dim in [*heads, (denoiser.cross_width, denoiser.cross_head_dim)]:
+            if width % head_dim or head_dim % 4:
+                raise JaxqError(f"heads of {head_dim} in a width of {width}: these are not Canter's weights")
         self._tokenizer = prompts.prompt_tokenizer(tokenizers.get(TOKENIZER))
         if (known := self._tokenizer.get_vocab_size()) > text.vocab_size:
             raise JaxqError(
@@ -113,6 +117,14 @@ class CanterPipeline(Pipeline):
         ids, lengths = prompts.padded([self._ids(text) for group in groups for text in group], _TOKEN_BUCKET)
         return list(map(self._context, np.split(ids, len(groups)), np.split(lengths, len(groups))))
 
+    def denoiser_arguments(
+        self, request: Request, encoded: list[Context], latent: jax.Array, step: int
+    ) -> tuple[Any, ...]:
+        denoiser, options = self.module.denoiser, request.options
+        time = denoiser.read_time(options.times(request.steps)[step : step + 1])
+        grid = denoiser.read_grid(*latent.shape[2:])
+        return latent, denoiser.read_text(*encoded[0]), time, grid, np.float32(options.attention_gain)
+
     def denoise(self, request: Request, encoded: list[Context], noise: jax.Array) -> Iterator[solvers.State]:
         denoiser, options, guidance = self.module.denoiser, request.options, _guidance(request)
         times, grid = options.times(request.steps), denoiser.read_grid(*noise.shape[2:])
@@ -126,7 +138,7 @@ class CanterPipeline(Pipeline):
             if branch.path == "three_quarter":
                 kept = _kept_tokens(request.keys(_KEPT_TOKENS_STREAM), next(draws), *noise.shape[2:])
             gain = options.attention_gain if branch == MAIN else 0.0
-            return denoiser(latent, texts[branch.negative], time_at(index), grid, branch.path, gain, kept)
+            return denoiser(latent, texts[branch.negative], time_at(index), grid, gain, branch.path, kept)
 
         def velocity(latent: jax.Array, index: int) -> jax.Array:
             first, *others = (
