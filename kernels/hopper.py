@@ -223,10 +223,14 @@ def operand_layout(dtype: DTypeLike) -> Any:
     return plgpu.Layout.WGMMA_8BIT if jnp.dtype(dtype).itemsize == 1 else MATRIX
 
 
-def interleaved(x: jax.Array) -> jax.Array:
-    """Each 16 entries of the last axis in the order 0, 8, 1, 9, ...
+def interleaved(x: jax.Array, axis: int = 1) -> jax.Array:
+    """Each 16 entries along `axis` in the order 0, 8, 1, 9, ...
 
     A thread holds columns 2i, 2i + 1, 2i + 8 and 2i + 9 of a 16-bit operand or an accumulator, but columns 4i
     to 4i + 3 of an 8-bit operand. With the other operand in this order, no value has to change threads.
     """
-    return x.reshape(*x.shape[:-1], -1, 2, 8).swapaxes(-1, -2).reshape(x.shape)
+    return (
+        x.reshape(*x.shape[:axis], -1, 2, 8, *x.shape[axis + 1 :])
+        .swapaxes(axis + 1, axis + 2)
+        .reshape(x.shape)
+    )

@@ -1,7 +1,7 @@
 """ONNX Runtime's `com.microsoft.QAttention`: an 8-bit projection to Q, K and V, then float32 attention."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +16,6 @@ from jaxq.kernels.int8_matmul import int8_matmul, int8_matmul_implementation
 
 _LEVEL_TYPES = ("uint8", "int8")
 _FLOAT_TYPES = ("float32", "float16")
-
-
-class _Quantized(NamedTuple):
-    levels: jax.Array
-    scale: jax.Array
-    zero: jax.Array
 
 
 def qattention(
@@ -69,24 +63,26 @@ def qattention(
     if past is not None:
         past = _checked("past", past, (bias.dtype.name,), (2, batch, num_heads, "past tokens", head_size))
     keys = tokens + (0 if past is None else past.shape[3])
-    return _compute(
-        _quantized("input", x, input_scale, input_zero_point, 1),
-        _quantized("weight", w, weight_scale, weight_zero_point, columns),
+    mask = None if mask_index is None else _checked_mask(mask_index, batch, tokens, keys)
+    x_scale, x_zero = _scale_and_zero("input", x.dtype, input_scale, input_zero_point, 1)
+    w_scale, w_zero = _scale_and_zero("weight", w.dtype, weight_scale, weight_zero_point, columns)
+    return _attend(
+        int8_matmul(x, x_zero, w, w_zero, int8_matmul_implementation(implementation)),
+        (x_scale, w_scale),
         bias,
-        None if mask_index is None else _checked_mask(mask_index, batch, tokens, keys),
+        mask,
         past,
         0.0 if scale is None else scale,
         mask_filter_value,
         heads=int(num_heads),
         is_causal=bool(unidirectional == 1),
-        implementation=int8_matmul_implementation(implementation),
     )
 
 
-@partial(jax.jit, static_argnames=("heads", "is_causal", "implementation"))
-def _compute(
-    x: _Quantized,
-    weight: _Quantized,
+@partial(jax.jit, static_argnames=("heads", "is_causal"))
+def _attend(
+    sums: jax.Array,
+    scales: tuple[jax.Array, jax.Array],
     bias: jax.Array,
     mask_index: jax.Array | None,
     past: jax.Array | None,
@@ -95,13 +91,10 @@ def _compute(
     *,
     heads: int,
     is_causal: bool,
-    implementation: Implementation,
 ) -> tuple[jax.Array, jax.Array]:
-    batch, tokens, width = x.levels.shape
-    head_size = len(bias) // (3 * heads)
-    rows = x.levels.reshape(batch * tokens, width)
-    sums = int8_matmul(rows, x.zero, weight.levels, weight.zero, implementation)
-    projected = sums.astype(jnp.float32) * (x.scale * weight.scale) + bias
+    batch, tokens, columns = sums.shape
+    head_size = columns // (3 * heads)
+    projected = sums.astype(jnp.float32) * jnp.multiply(*(x.astype(jnp.float32) for x in scales)) + bias
     projected = projected.reshape(batch, tokens, 3, heads, head_size).transpose(2, 0, 3, 1, 4)
     present = projected[1:] if past is None else jnp.concatenate([past, projected[1:]], axis=3)
     keys = present.shape[3]
@@ -145,22 +138,20 @@ def _checked_mask(mask_index: ArrayLike, batch: int, tokens: int, keys: int) -> 
     return mask
 
 
-def _quantized(
-    name: str, levels: jax.Array, scale: ArrayLike, zero: ArrayLike | None, most: int
-) -> _Quantized:
+def _scale_and_zero(
+    name: str, dtype: np.dtype, scale: ArrayLike, zero: ArrayLike | None, columns: int
+) -> tuple[jax.Array, jax.Array]:
     def per_tensor_or_column(name: str, value: Any, types: tuple[str, ...]) -> jax.Array:
         array = jnp.asarray(value)
-        return _checked(name, array.reshape(1) if array.size == 1 else array, types, (1,), (most,))
+        return _checked(name, array.reshape(1) if array.size == 1 else array, types, (1,), (columns,))
 
     if zero is None or isinstance(zero, int):
-        limits = jnp.iinfo(levels.dtype)
-        if zero and not limits.min <= zero <= limits.max:
-            raise ValueError(f"{name}_zero_point is {zero}, which {name}'s {levels.dtype} cannot hold")
-        zero = np.array(zero or 0, levels.dtype)
-    return _Quantized(
-        levels,
-        per_tensor_or_column(f"{name}_scale", scale, _FLOAT_TYPES).astype(jnp.float32),
-        per_tensor_or_column(f"{name}_zero_point", zero, (levels.dtype.name,)),
+        if zero and not jnp.iinfo(dtype).min <= zero <= jnp.iinfo(dtype).max:
+            raise ValueError(f"{name}_zero_point is {zero}, which {name}'s {dtype} cannot hold")
+        zero = np.array(zero or 0, dtype)
+    return (
+        per_tensor_or_column(f"{name}_scale", scale, _FLOAT_TYPES),
+        per_tensor_or_column(f"{name}_zero_point", zero, (dtype.name,)),
     )
 
 

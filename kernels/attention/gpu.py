@@ -70,10 +70,13 @@ def attend(operands: Operands, dtype: DTypeLike) -> jax.Array:
 def _as_read(operands: Operands) -> Operands:
     """`keep` becomes a term of the logits, and fp8 values turn key-minor, as 8-bit wgmma requires."""
     q, v, q_scales, keep = operands.q, operands.v, operands.q_scales, operands.keep
+    if operands.precision == "fp8":
+        # XLA transposes by tiles only what is a plain transposition. Fused, these would read single bytes.
+        v = jax.lax.optimization_barrier(hopper.interleaved(v, axis=2)).swapaxes(2, 3)
     return dataclasses.replace(
         operands,
         q=-q if operands.scale < 0 else q,
-        v=hopper.interleaved(v.swapaxes(2, 3)) if operands.precision == "fp8" else v,
+        v=v,
         q_scales=None if q_scales is None else q_scales[..., 0],
         keep=None if keep is None else jnp.where(keep, jnp.float32(0), -jnp.inf),
         scale=abs(operands.scale),

@@ -36,7 +36,7 @@ def attend(
         logits = _grouped("bhqd,bhkd->bhqk", product_operand(rows(operands.q)), k) * operands.scale
         if operands.q_scales is not None and operands.k_scales is not None:
             logits *= rows(operands.q_scales) * jnp.repeat(operands.k_scales, heads // k.shape[1], axis=1)
-        # Keeps the scaling from fusing with the peak's subtraction, after which a large peak would not cancel.
+        # Keeps the scaling from fusing with the subtraction below, where a large peak would then not cancel.
         logits = jnp.minimum(logits, jnp.finfo(jnp.float32).max)
         if operands.bias is not None:
             logits += rows(operands.bias)

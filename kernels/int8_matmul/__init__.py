@@ -7,6 +7,9 @@ Each back end (`reference`, `tpu`, `gpu`) is a module with two functions:
 - `matmul(x, weight)`: int8 `[rows, depth]` by int8 `[columns, depth]`, to int32 `[rows, columns]`.
 """
 
+import math
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 
@@ -15,19 +18,23 @@ from jaxq.kernels.dispatch import Implementation
 from jaxq.kernels.tiles import padded_to_tiles
 
 
+@partial(jax.jit, static_argnums=4)
 def int8_matmul(
     x: jax.Array, x_zero: jax.Array, weight: jax.Array, weight_zero: jax.Array, implementation: Implementation
 ) -> jax.Array:
-    """`(x - x_zero) @ (weight - weight_zero)` in int32, for `[rows, depth]` and `[depth, columns]`."""
+    """`(x - x_zero) @ (weight - weight_zero)` in int32, for `[..., depth]` and `[depth, columns]`."""
     (x, x_zero), (weight, weight_zero) = _signed(x, x_zero), _signed(weight, weight_zero)
-    (rows, depth), columns = x.shape, weight.shape[1]
+    leading, (depth, columns) = x.shape[:-1], weight.shape
+    rows = math.prod(leading)
+    x = x.reshape(rows, depth)
     backend = dispatch.backend(__name__, implementation if x.size and weight.size else "xla")
     row_tile, column_tile, depth_tile = backend.tiles(rows, columns, depth)
     product = backend.matmul(
         padded_to_tiles(x, row_tile, depth_tile), padded_to_tiles(weight.T, column_tile, depth_tile)
     )[:rows, :columns]
     x_sums, weight_sums = x.sum(1, jnp.int32, keepdims=True), weight.sum(0, jnp.int32)
-    return product - x_sums * weight_zero - x_zero * (weight_sums - depth * weight_zero)
+    product -= x_sums * weight_zero + x_zero * (weight_sums - depth * weight_zero)
+    return product.reshape(*leading, columns)
 
 
 def int8_matmul_implementation(implementation: Implementation | None = None) -> Implementation:

@@ -112,6 +112,23 @@ def test_pipelines(name, tokens, rows, columns, reaches):
     assert np.linalg.norm(product - expected) < 5e-3 * np.linalg.norm(expected)
 
 
+@pytest.mark.parametrize(
+    ("kind", "activations"), [("float8_e4m3fn", "fp8"), ("float8_e4m3fn", None), ("float8_e4m3fnuz", None)]
+)
+def test_every_fp8_code_is_read_exactly(kind, activations):
+    codes = np.arange(256, dtype=np.uint8).reshape(8, 32)
+    codes[np.isnan(codes.view(jnp.dtype(kind)))] = 0
+    scales = np.full((8, 1), 0.25, np.float32)
+    weight = PackedWeight(
+        codes=pack_bits(codes, 8), scales=scales, shape=(8, 32), code=Code(kind, 8), group_size=32
+    )
+    with interpreted():
+        product = np.asarray(
+            quantized_matmul(np.eye(32, dtype=jnp.bfloat16), weight, activations, "gpu"), np.float32
+        )
+    np.testing.assert_array_equal(product.T, codes.view(jnp.dtype(kind)).astype(np.float32) * scales)
+
+
 @pytest.mark.parametrize(("rows", "columns"), [(6144, 4096), (4096, 4096), (24576, 4096), (4096, 12288)])
 def test_decoding_occupies_every_multiprocessor(rows, columns):
     weight = arranged_shapes("1bit", rows, columns)

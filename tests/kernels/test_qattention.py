@@ -1,5 +1,6 @@
 """The conformance suite of QAttention and its int8 projection."""
 
+import inspect
 import json
 from functools import partial
 
@@ -68,15 +69,20 @@ def by_onnxruntime(inputs, attributes):
 
 
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
-def test_published_cases(shared, implementation):
+def test_published_cases(shared, implementation, monkeypatch):
+    def project(*operands):
+        with running(implementation):
+            return np.asarray(int8_matmul(*operands))
+
+    # An interpreter is part of jit's key. Kept to the projection, it lets the rest compile only once.
+    monkeypatch.setattr(inspect.getmodule(qattention), "int8_matmul", project)
     folder = shared / "data" / "qattention"
     cases = json.loads((folder / "qattention_cases.json").read_text())
     vectors = load_file(folder / "qattention_vectors.safetensors")
     assert len(cases) == 57
     for case in cases:
         inputs = {name: vectors[f"{case['name']}/in/{name}"] for name in case["inputs"]}
-        with running(implementation):
-            output, present = qattention(**inputs, **case["attrs"], implementation=implementation)
+        output, present = qattention(**inputs, **case["attrs"], implementation=implementation)
         for name in case["outputs"]:
             np.testing.assert_allclose(
                 {"output": output, "present": present}[name],
@@ -140,7 +146,7 @@ def test_the_projection_is_exact_beyond_float32(implementation):
     zero = levels(generator, np.int8, 130)
     x[0], weight[:, 0], zero[0] = 255, -128, 127
     with running(implementation):
-        got = jax.jit(int8_matmul, static_argnums=4)(x, np.uint8([1]), weight, zero, implementation)
+        got = np.asarray(int8_matmul(x, np.uint8([1]), weight, zero, implementation))
     want = (np.int64(x) - 1) @ (np.int64(weight) - zero)
     assert np.abs(want).max() > 2**26
     np.testing.assert_array_equal(got, want)
