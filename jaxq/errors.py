@@ -12,3 +12,7 @@ class JaxqWarning(UserWarning):
 class ContextLengthError(JaxqError):
     def __init__(self, wanted: str, context: int) -> None:
         super().__init__(f"{wanted}, but the context holds {context}: ask for less, or raise --context")
+
+
+class HostLostError(RuntimeError):
+    """Another host of the pod has failed or left, so this one cannot go on."""

@@ -2,7 +2,9 @@
 
 import importlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, Literal, get_args
 
 import jax
@@ -16,6 +18,18 @@ assume_device = jax.make_user_context(None)
 
 # `with without_kernels(frozenset({"matmul"})):` keeps automatic choices off those operations' kernels.
 without_kernels = jax.make_user_context(frozenset())
+
+_record: ContextVar[dict[str, set[str]] | None] = ContextVar("record", default=None)
+
+
+@contextmanager
+def recording() -> Iterator[dict[str, set[str]]]:
+    """The automatic choices that traces make meanwhile, by operation."""
+    token = _record.set(record := dict[str, set[str]]())
+    try:
+        yield record
+    finally:
+        _record.reset(token)
 
 
 def target_device_kind() -> str:
@@ -49,7 +63,10 @@ def choose(
     """
     if requested is None:
         best = "xla" if operation in without_kernels.value else target_implementation()
-        return best if best == "xla" or objection(best) is None else "xla"
+        chosen = best if best == "xla" or objection(best) is None else "xla"
+        if (record := _record.get()) is not None:
+            record.setdefault(operation, set()).add(chosen)
+        return chosen
     if requested not in get_args(Implementation):
         raise ValueError(f"unknown implementation {requested!r}: choose from {get_args(Implementation)}")
     if requested != "xla" and (reason := objection(requested)):

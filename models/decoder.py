@@ -9,6 +9,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxq.kernels.attention.paged import PagedCache, Sequences, paged_attention
+from jaxq.kernels.mesh import constrain
 from jaxq.models import rope
 from jaxq.models.decoder_config import DecoderConfig
 from jaxq.models.layers import Attention, Embedding, Linear, RMSNorm
@@ -30,10 +31,10 @@ class SelfAttention(nnx.Module):
             config.num_attention_heads * self.head_dim,
             config.num_key_value_heads * self.head_dim,
         )
-        self.q_proj = Linear(width, q_width, bias=config.qkv_bias)
-        self.k_proj = Linear(width, kv_width, bias=config.qkv_bias)
-        self.v_proj = Linear(width, kv_width, bias=config.qkv_bias)
-        self.o_proj = Linear(q_width, width, bias=config.output_bias)
+        self.q_proj = Linear(width, q_width, bias=config.qkv_bias, out_axis="heads")
+        self.k_proj = Linear(width, kv_width, bias=config.qkv_bias, out_axis="heads")
+        self.v_proj = Linear(width, kv_width, bias=config.qkv_bias, out_axis="heads")
+        self.o_proj = Linear(q_width, width, bias=config.output_bias, in_axis="heads")
         self.q_norm = RMSNorm(self.head_dim, config.rms_norm_eps) if config.qk_norm else None
         self.k_norm = RMSNorm(self.head_dim, config.rms_norm_eps) if config.qk_norm else None
         self.attention = Attention()
@@ -51,7 +52,7 @@ class SelfAttention(nnx.Module):
 
     def project(self, x: jax.Array, rotation: Rotation) -> tuple[jax.Array, jax.Array, jax.Array]:
         by_head = (*x.shape[:-1], -1, self.head_dim)
-        q, k, v = (linear(x).reshape(by_head) for linear in (self.q_proj, self.k_proj, self.v_proj))
+        q, k, v = (constrain(f(x).reshape(by_head), "bth") for f in (self.q_proj, self.k_proj, self.v_proj))
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         return rope.rotate_halves(q, *rotation), rope.rotate_halves(k, *rotation), v
@@ -59,9 +60,9 @@ class SelfAttention(nnx.Module):
 
 class GatedMLP(nnx.Module):
     def __init__(self, width: int, inner: int, *, bias: bool) -> None:
-        self.gate_proj = Linear(width, inner, bias=bias)
-        self.up_proj = Linear(width, inner, bias=bias)
-        self.down_proj = Linear(inner, width, bias=bias)
+        self.gate_proj = Linear(width, inner, bias=bias, out_axis="mlp")
+        self.up_proj = Linear(width, inner, bias=bias, out_axis="mlp")
+        self.down_proj = Linear(inner, width, bias=bias, in_axis="mlp")
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))
@@ -122,7 +123,8 @@ class Decoder(nnx.Module):
     def __init__(self, config: DecoderConfig, dtype: DTypeLike = jnp.float32) -> None:
         self.config = config
         self.model = Trunk(config, dtype)
-        self.lm_head = None if config.tie_word_embeddings else Linear(config.hidden_size, config.vocab_size)
+        head = Linear(config.hidden_size, config.vocab_size, out_axis="vocabulary")
+        self.lm_head = None if config.tie_word_embeddings else head
 
     def __call__(self, ids: jax.Array) -> jax.Array:
         """`[batch, tokens]` to float32 logits `[batch, tokens, vocabulary]`."""

@@ -4,7 +4,9 @@ A module is built without memory: its parameters are descriptions, named as in i
 `parameters.assign` gives them values. Layers compute in the type of their input.
 """
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +16,32 @@ from jax.typing import DTypeLike
 from jaxq.kernels.attention import Precision, attention
 from jaxq.kernels.matmul import Activations, quantized_matmul
 from jaxq.kernels.matmul.reference import dense_matmul
+from jaxq.kernels.mesh import Axis, on_each_device
 from jaxq.kernels.packed import PackedWeight
+from jaxq.kernels.split import SplitWeight
 from jaxq.models.parameters import described, value_of
+
+Axes = tuple[tuple[Literal["out", "in"], Axis], ...]
 
 
 class Linear(nnx.Module):
-    def __init__(self, in_features: int, out_features: int, *, bias: bool = False) -> None:
+    """`out_axis` or `in_axis` names the logical axis by which a mesh divides the weight.
+
+    `sections` are the widths, along that axis, of the layers that it holds side by side.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        bias: bool = False,
+        in_axis: Axis | None = None,
+        out_axis: Axis | None = None,
+        sections: tuple[int, ...] = (),
+    ) -> None:
+        self.sections = sections
+        self.axes: Axes = (("out", out_axis),) if out_axis else (("in", in_axis),) if in_axis else ()
         self.weight = described(out_features, in_features)
         self.bias = described(out_features) if bias else None
         self.activations: Activations | None = None
@@ -31,14 +53,13 @@ class Linear(nnx.Module):
 
 class Embedding(nnx.Module):
     def __init__(self, rows: int, features: int) -> None:
+        self.axes: Axes = (("out", "vocabulary"),)
+        self.sections = ()
         self.weight = described(rows, features)
         self.activations: Activations | None = None
 
     def __call__(self, ids: jax.Array, dtype: DTypeLike) -> jax.Array:
-        table = value_of(self.weight)
-        if isinstance(table, PackedWeight):
-            return table.take(ids.reshape(-1)).unpack(dtype).reshape(*ids.shape, table.shape[1])
-        return table[ids].astype(dtype)
+        return _look_up(ids, value_of(self.weight), dtype)
 
     def attend(self, x: jax.Array) -> jax.Array:
         """The table as a tied output layer."""
@@ -66,6 +87,21 @@ class Attention(nnx.Module):
         return attention(q, k, v, precision=self.precision, **options)
 
 
+def in_sections(
+    layer: Callable[[jax.Array], jax.Array], *inputs: jax.Array, outputs: int = 1
+) -> list[jax.Array]:
+    """`layer` of the joined `inputs`, cut into equal `outputs`. On a mesh its sections are never joined."""
+    weight = value_of(layer.weight) if isinstance(layer, Linear) else None
+    if not (
+        isinstance(layer, Linear) and isinstance(weight, SplitWeight) and weight.split.shares(weight.whole)
+    ):
+        return jnp.split(layer(jnp.concatenate(inputs, axis=-1)), outputs, axis=-1)
+    ys = weight.multiply_sections(inputs, partial(_project, activations=layer.activations))
+    if layer.bias is None:
+        return ys
+    return [y + bias.astype(y.dtype) for y, bias in zip(ys, jnp.split(layer.bias[...], outputs), strict=True)]
+
+
 def packable_layers(module: nnx.Module) -> list[str]:
     """The names of the layers whose `weight` may be packed."""
     layers = nnx.iter_modules(module)
@@ -73,6 +109,21 @@ def packable_layers(module: nnx.Module) -> list[str]:
 
 
 def _project(x: jax.Array, weight: Any, activations: Activations | None) -> jax.Array:
-    if isinstance(weight, jax.Array):
-        return dense_matmul(x, weight)
-    return quantized_matmul(x, weight, activations)
+    if isinstance(weight, SplitWeight):
+        return weight.multiply(x, partial(_project, activations=activations))
+    if isinstance(weight, PackedWeight):
+        return quantized_matmul(x, weight, activations)
+    return dense_matmul(x, weight)
+
+
+def _look_up(ids: jax.Array, table: Any, dtype: DTypeLike) -> jax.Array:
+    if isinstance(table, SplitWeight):
+        return table.look_up(ids, partial(_look_up, dtype=dtype))
+    if not isinstance(table, PackedWeight):
+        return table[ids].astype(dtype)
+
+    def unpacked(ids: jax.Array, table: PackedWeight) -> jax.Array:
+        return table.take(ids.reshape(-1)).unpack(dtype).reshape(*ids.shape, table.shape[1])
+
+    by_token = "bt"[: ids.ndim]
+    return on_each_device(unpacked, (ids, table), (by_token, ""), by_token)

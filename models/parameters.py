@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxq.kernels.packed import PackedWeight
+from jaxq.kernels.split import SplitWeight
 
 
 class Codes(nnx.Variable):
@@ -39,7 +40,7 @@ def parameter_slots(module: nnx.Module) -> Iterator[tuple[str, nnx.Module, str]]
     """Each parameter's name, the module that owns it, and its attribute there."""
     for path, owner in nnx.iter_modules(module):
         for field, held in vars(owner).items():
-            if isinstance(held, nnx.Param | PackedWeight):
+            if isinstance(held, nnx.Param | PackedWeight | SplitWeight):
                 yield ".".join(map(str, (*path, field))), owner, field
 
 

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import typer
 
-from jaxq.errors import JaxqError
+from jaxq.errors import HostLostError, JaxqError
 from jaxq.progress import showing_progress
 
 _COMMANDS = {
@@ -18,7 +18,9 @@ _COMMANDS = {
     "image": "jaxq.cli.image:image",
     "inspect": "jaxq.cli.inspect:inspect",
     "convert": "jaxq.cli.convert:convert",
+    "calibrate": "jaxq.cli.calibrate:calibrate",
     "eval": "jaxq.cli.evaluate:evaluate",
+    "plan": "jaxq.cli.plan:plan",
     "bench": "jaxq.cli.bench:bench",
     "doctor": "jaxq.cli.doctor:doctor",
 }
@@ -40,15 +42,17 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         _refuse(f"{error.format_message()} See --help.")
     except BrokenPipeError:
         sys.exit(1)
+    except HostLostError as error:
+        _refuse(str(error), status=1)
     except (JaxqError, OSError, FloatingPointError) as error:
         _refuse(str(error))
     except (KeyboardInterrupt, typer.Abort):
         sys.exit(130)
 
 
-def _refuse(message: str) -> NoReturn:
+def _refuse(message: str, status: int = 2) -> NoReturn:
     print("jaxq:", " ".join(message.splitlines()), file=sys.stderr)
-    sys.exit(2)
+    sys.exit(status)
 
 
 def _show_warning(message: Warning | str, *location: Any, **options: Any) -> None:

@@ -13,7 +13,7 @@ from jaxq.loading.sources import load_language_model
 from jaxq.text import evaluation
 
 
-@load_flags("quantize", "dtype", "attention", "kv_cache")
+@load_flags("quantize", "dtype", "attention", "kv_cache", "mesh")
 def evaluate(
     model: Model,
     data: Annotated[Path, typer.Option(help="A UTF-8 text file.")],
@@ -29,7 +29,8 @@ def evaluate(
     ids = evaluation.split_into_chunks(scored.tokenizer, text, context, chunks)
     reference = None
     if against is not None:
-        reference = load_language_model(against, LoadOptions(dtype="float32", context=context))
+        exact = LoadOptions(dtype="float32", context=context, mesh_request=options.mesh_request)
+        reference = load_language_model(against, exact)
         same_size = reference.module.config.vocab_size == scored.module.config.vocab_size
         if not same_size or reference.tokenizer.decode(ids[0]) != scored.tokenizer.decode(ids[0]):
             raise JaxqError(f"{against} and {model} have different vocabularies, and cannot be compared")

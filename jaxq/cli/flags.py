@@ -22,10 +22,11 @@ _LOAD_FLAGS = {
     "attention_scales": (Path, "A Brevitas quant_params.json, applied as calibrated."),
     "kv_cache": (str, "float or int8."),
     "context": (int, "The most tokens in one request."),
+    "mesh": (str, "How to divide the devices, as in tensor=4,data=2. By default all are used."),
 }
 
-LANGUAGE_FLAGS = ("quantize", "dtype", "attention", "kv_cache", "context")
-IMAGE_FLAGS = ("quantize", "dtype", "attention", "attention_scales")
+LANGUAGE_FLAGS = ("quantize", "dtype", "attention", "kv_cache", "context", "mesh")
+IMAGE_FLAGS = ("quantize", "dtype", "attention", "attention_scales", "mesh")
 
 
 def load_flags(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

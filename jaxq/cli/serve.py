@@ -1,8 +1,12 @@
 """`jaxq serve`."""
 
 import dataclasses
+import sys
+from collections.abc import Mapping
+from functools import partial
 from typing import Annotated, Any
 
+import jax
 import typer
 
 from jaxq.cli.flags import IMAGE_FLAGS, LANGUAGE_FLAGS, load_flags
@@ -10,6 +14,9 @@ from jaxq.errors import JaxqError
 from jaxq.formats import Checkpoint
 from jaxq.loading import sources
 from jaxq.loading.options import LoadOptions
+from jaxq.pod.cluster import Cluster
+from jaxq.pod.hosts import require_agreement, together
+from jaxq.pod.identity import model_facts, setting_facts
 from jaxq.quantize.recipes import read_recipe
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -39,10 +46,16 @@ def serve(
         int, typer.Option(min=0, help="How long requests may run on after SIGTERM.")
     ] = 60,
     warm_up: Annotated[bool, typer.Option(help="Compile everything before the first request.")] = True,
+    distributed: Annotated[
+        bool, typer.Option("--distributed", help="Serve with the other hosts of a TPU slice or Slurm job.")
+    ] = False,
+    coordinator: Annotated[str | None, typer.Option(help="Or name them: process 0's HOST:PORT,")] = None,
+    processes: Annotated[int | None, typer.Option(min=1, help="the number of processes,")] = None,
+    process_id: Annotated[int | None, typer.Option(min=0, help="and this one's, from 0.")] = None,
 ) -> None:
     """Serve models with OpenAI's API."""
     # Imported here, so that `jaxq --help` works without the server's packages.
-    from jaxq.serve import server
+    from jaxq.serve import pod, server
     from jaxq.serve.guards import Access
 
     if not models:
@@ -62,16 +75,35 @@ def serve(
     settings = server.Settings(
         access=access, port=port, max_queue=max_queue, drain_seconds=drain_seconds, warm_up=warm_up
     )
-    server.run(settings, lambda: dict(zip(names, _load_all(models, options), strict=True)))
+    named = dict(zip(names, models, strict=True))
+    if (cluster := Cluster.parse(distributed, coordinator, processes, process_id)) is None:
+        return server.run(settings, lambda: _load_all(_open_all(named, options), options))
+    with cluster.joined():
+        if jax.process_index() == 0:
+            return server.run(settings, lambda: _load_in_agreement(named, options), pod.Leader())
+        loaded = _load_in_agreement(named, options)
+        print(f"Process {jax.process_index()} follows process 0", file=sys.stderr, flush=True)
+        return pod.follow(list(loaded.values()))
 
 
-def _load_all(models: list[str], options: LoadOptions) -> list[Any]:
+def _open_all(models: Mapping[str, str], options: LoadOptions) -> dict[str, Any]:
+    return {name: sources.open_source(model, options) for name, model in models.items()}
+
+
+def _load_in_agreement(models: Mapping[str, str], options: LoadOptions) -> dict[str, Any]:
+    require_agreement({"the number of models": len(models), **setting_facts(options)})
+    opened = together(lambda: _open_all(models, options))
+    for checkpoint in opened.values():
+        require_agreement(together(partial(model_facts, checkpoint)))
+    return _load_all(opened, options)
+
+
+def _load_all(opened: Mapping[str, Any], options: LoadOptions) -> dict[str, Any]:
     """Among models of both kinds, a flag goes to those that it is meant for."""
-    opened = [sources.open_source(model, options) for model in models]
-    is_language = [isinstance(checkpoint, Checkpoint) for checkpoint in opened]
+    is_language = [isinstance(checkpoint, Checkpoint) for checkpoint in opened.values()]
     for_language = dataclasses.replace(options, attention_scales=None) if not all(is_language) else options
     for_images = dataclasses.replace(options, kv_cache="float", context=None) if any(is_language) else options
-    return [
-        sources.load_opened(checkpoint, for_language if language else for_images)
-        for checkpoint, language in zip(opened, is_language, strict=True)
-    ]
+    return {
+        name: sources.load_opened(checkpoint, for_language if language else for_images)
+        for (name, checkpoint), language in zip(opened.items(), is_language, strict=True)
+    }

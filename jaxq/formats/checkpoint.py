@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +12,7 @@ import numpy as np
 
 from jaxq import progress
 from jaxq.errors import JaxqError
-from jaxq.formats.files import brief
+from jaxq.formats.files import brief, read_array
 from jaxq.kernels.packed import PackedWeight
 from jaxq.models.decoder_config import DecoderConfig
 
@@ -27,11 +29,13 @@ class StoredTensor:
 
     `spec` is its description (a packed one has `ShapeDtypeStruct` leaves), and `read` gives its values in
     host memory: in the stored type, and if packed in the neutral layout. Errors name `file`.
+    `read_rows(start, stop)` gives some rows of a matrix, where the format can read them alone.
     """
 
     spec: Spec
     read: Callable[[], Tensor]
     file: str
+    read_rows: Callable[[int, int], Tensor] | None = None
 
     @property
     def nbytes(self) -> int:
@@ -63,6 +67,27 @@ class Checkpoint:
     vocabulary: Vocabulary | None
     tensors: Mapping[str, StoredTensor]
     about: Mapping[str, str] = field(default_factory=dict)
+
+
+def by_rows(spec: Spec, read_rows: Callable[[int, int], Tensor], file: str) -> StoredTensor:
+    return StoredTensor(spec, partial(read_rows, 0, spec.shape[0]), file, read_rows)
+
+
+def stored_array(path: Path, offset: int, spec: jax.ShapeDtypeStruct, what: str) -> StoredTensor:
+    """An array that lies in a file, row after row."""
+    if spec.ndim != 2:
+        return StoredTensor(spec, partial(read_array, path, offset, spec.shape, spec.dtype, what), str(path))
+
+    def read_rows(start: int, stop: int) -> np.ndarray:
+        first = offset + start * spec.shape[1] * spec.dtype.itemsize
+        return read_array(path, first, (stop - start, spec.shape[1]), spec.dtype, what)
+
+    return by_rows(spec, read_rows, str(path))
+
+
+def empty_rows(spec: PackedWeight, rows: int) -> PackedWeight:
+    weight = jax.tree.map(lambda leaf: np.empty((rows, leaf.shape[1]), leaf.dtype), spec)
+    return replace(weight, shape=(rows, spec.shape[1]))
 
 
 def spec_bytes(spec: Spec) -> int:

@@ -74,13 +74,13 @@ def model_name(name: str, file: object) -> str:
     return found
 
 
-def reorder_rows(name: str, tensor: Tensor, config: DecoderConfig, *, to_gguf: bool) -> Tensor:
+def is_reordered(name: str, config: DecoderConfig) -> bool:
     """GGUF's `llama` rotates adjacent rows of q and k, where Hugging Face pairs the halves of a head."""
-    if (
-        config.model_type != "llama"
-        or not re.search(r"\.[qk]_proj\.", name)
-        or tensor.shape[0] % config.head_dim
-    ):
+    return config.model_type == "llama" and bool(re.search(r"\.[qk]_proj\.", name))
+
+
+def reorder_rows(name: str, tensor: Tensor, config: DecoderConfig, *, to_gguf: bool) -> Tensor:
+    if not is_reordered(name, config) or tensor.shape[0] % config.head_dim:
         return tensor
     halves = (2, config.head_dim // 2)
     order = (

@@ -10,13 +10,24 @@ import jax
 import numpy as np
 
 from jaxq.errors import JaxqError
-from jaxq.formats.checkpoint import EMBEDDING, HEAD, Checkpoint, StoredTensor, Tensor, require_finite
+from jaxq.formats.checkpoint import (
+    EMBEDDING,
+    HEAD,
+    Checkpoint,
+    StoredTensor,
+    Tensor,
+    by_rows,
+    empty_rows,
+    require_finite,
+    stored_array,
+)
 from jaxq.formats.files import Fields, brief, file_size, read_array, truncated
 from jaxq.formats.gguf_blocks import BLOCK_TYPES, FLOAT_TYPES, BlockType
 from jaxq.formats.gguf_header import Header, TableEntry, aligned, read_header
 from jaxq.formats.gguf_model import (
     CONFIG_KEYS,
     ROPE_DIVISORS,
+    is_reordered,
     model_name,
     read_about,
     read_rope_scaling,
@@ -57,16 +68,17 @@ def open_gguf(path: Path) -> Checkpoint:
         path=str(path),
         config=config,
         vocabulary=read_vocabulary(metadata),
-        tensors={
-            name: dataclasses.replace(tensor, read=partial(_read_in_order, name, tensor, config))
-            for name, tensor in tensors.items()
-        },
+        tensors={name: _in_order(name, tensor, config) for name, tensor in tensors.items()},
         about=read_about(metadata),
     )
 
 
-def _read_in_order(name: str, tensor: StoredTensor, config: DecoderConfig) -> Tensor:
-    return reorder_rows(name, tensor.read(), config, to_gguf=False)
+def _in_order(name: str, tensor: StoredTensor, config: DecoderConfig) -> StoredTensor:
+    if not is_reordered(name, config):
+        return tensor
+    return StoredTensor(
+        tensor.spec, lambda: reorder_rows(name, tensor.read(), config, to_gguf=False), tensor.file
+    )
 
 
 def _config(metadata: Fields, tensors: Mapping[str, StoredTensor]) -> DecoderConfig:
@@ -128,22 +140,23 @@ def _tensors(path: Path, header: Header) -> Iterator[tuple[str, StoredTensor]]:
                 raise JaxqError(f"{path}: corrupt: {what} of shape {list(entry.shape)} cannot be {kind.name}")
             end = entry.offset + math.prod(entry.shape) // kind.block_size * kind.dtype.itemsize
             spec = kind.describe(*entry.shape)
-            tensor = StoredTensor(spec, partial(_read_blocks, path, start, entry.name, kind, spec), str(path))
+            tensor = by_rows(spec, partial(_read_blocks, path, start, entry.name, kind, spec), str(path))
         else:
             dtype = FLOAT_TYPES[entry.type_id]
             end = entry.offset + math.prod(entry.shape) * dtype.itemsize
-            read = partial(read_array, path, start, entry.shape, dtype, what)
-            tensor = StoredTensor(jax.ShapeDtypeStruct(entry.shape, dtype), read, str(path))
+            tensor = stored_array(path, start, jax.ShapeDtypeStruct(entry.shape, dtype), what)
         if header.data_start + end > size:
             raise truncated(path, what)
         yield entry.name, tensor
 
 
-def _read_blocks(path: Path, start: int, name: str, kind: BlockType, spec: PackedWeight) -> Tensor:
-    weight = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), spec)
+def _read_blocks(
+    path: Path, origin: int, name: str, kind: BlockType, spec: PackedWeight, start: int, stop: int
+) -> Tensor:
+    weight = empty_rows(spec, stop - start)
     in_row = spec.shape[1] // kind.block_size
-    for rows in slabs(spec.shape, kind.code.bits):
-        offset = start + rows.start * in_row * kind.dtype.itemsize
+    for rows in slabs(weight.shape, kind.code.bits):
+        offset = origin + (start + rows.start) * in_row * kind.dtype.itemsize
         blocks = read_array(path, offset, (rows.stop - rows.start, in_row), kind.dtype, f"tensor {name!r}")
         for whole, part in zip(jax.tree.leaves(weight), jax.tree.leaves(kind.decode(blocks)), strict=True):
             whole[rows] = part

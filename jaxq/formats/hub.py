@@ -30,14 +30,20 @@ def locate(source: str | os.PathLike[str]) -> Any:
         from etils import epath
 
         return epath.Path(source)
+    found = on_hub(source)
+    return _fetch(*found) if found else Path(os.path.expanduser(source))  # noqa: PTH111
+
+
+def on_hub(source: str | os.PathLike[str]) -> tuple[str, str] | None:
+    """The repository and the part of it that `source` names, or None if it is on disk or in a bucket."""
     name = os.fspath(source)
     # Path's own methods raise on an unknown user, and on a name that is too long.
-    if os.path.lexists(path := os.path.expanduser(name)):  # noqa: PTH111
-        return Path(path)
+    if is_remote(name) or os.path.lexists(os.path.expanduser(name)):  # noqa: PTH111
+        return None
     hub_id = _HUB_ID.fullmatch(name)
     if not hub_id or hub_id[1].endswith((*_WHOLE_MODELS, ".safetensors", ".json")):
         raise JaxqError(f"{name!r}: no such file or folder; give a path, `owner/name` or `owner/name:file`")
-    return _fetch(hub_id[1], hub_id[2] or "")
+    return hub_id[1], hub_id[2] or ""
 
 
 def _fetch(repository: str, part: str) -> Path:
@@ -47,9 +53,9 @@ def _fetch(repository: str, part: str) -> Path:
     try:
         info = hub.HfApi().model_info(repository, files_metadata=True, timeout=10)
     except Exception as error:
-        if cached := _cached(repository, part):
+        if cached := cached_copy(repository, part):
             return cached
-        raise _unavailable(repository, error) from None
+        raise unavailable(repository, error) from None
     sizes = {sibling.rfilename: sibling.size or 0 for sibling in info.siblings or []}
     wanted, entry = needed_files(sizes, part, repository)
     snapshot = _cache_folder(repository) / "snapshots" / str(info.sha)
@@ -60,7 +66,7 @@ def _fetch(repository: str, part: str) -> Path:
                 for name in absent:
                     hub.hf_hub_download(repository, name, tqdm_class=_reporter(advance))
             except Exception as error:
-                raise _unavailable(repository, error) from None
+                raise unavailable(repository, error) from None
     return snapshot / entry
 
 
@@ -131,7 +137,7 @@ def _cache_folder(repository: str) -> Path:
     return Path(constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}"
 
 
-def _cached(repository: str, part: str) -> Path | None:
+def cached_copy(repository: str, part: str) -> Path | None:
     folder = _cache_folder(repository)
     try:
         snapshot = folder / "snapshots" / (folder / "refs" / "main").read_text().strip()
@@ -156,7 +162,7 @@ def _reporter(advance: Callable[[float], None]) -> Any:
     return Reporter
 
 
-def _unavailable(repository: str, error: Exception) -> JaxqError:
+def unavailable(repository: str, error: Exception) -> JaxqError:
     from huggingface_hub import errors
 
     if isinstance(error, errors.GatedRepoError):

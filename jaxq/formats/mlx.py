@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxq.errors import JaxqError
 from jaxq.formats import safetensors, shards
-from jaxq.formats.checkpoint import StoredTensor, Tensor, require_finite
+from jaxq.formats.checkpoint import StoredTensor, Tensor, by_rows, require_finite
 from jaxq.formats.files import Fields, brief
 from jaxq.kernels.packed import Code, PackedWeight
 
@@ -102,14 +102,19 @@ def _packed(layer: str, tensors: Mapping[str, StoredTensor], bits: int, group_si
     if bits == 1 and _are_signs(scales.read(), biases.read()):
         spec = dataclasses.replace(spec, code=Code("sign", 1), scales=biases.spec, biases=None)
 
-    def read() -> Tensor:
+    def read_rows(start: int, stop: int) -> Tensor:
+        def rows_of(part: StoredTensor) -> Any:
+            assert part.read_rows
+            return part.read_rows(start, stop)
+
+        weight = dataclasses.replace(spec, codes=rows_of(codes), shape=(stop - start, spec.shape[1]))
         if spec.biases is None:
-            weight = dataclasses.replace(spec, codes=codes.read(), scales=-np.asarray(biases.read()))
+            weight = dataclasses.replace(weight, scales=-rows_of(biases))
         else:
-            weight = dataclasses.replace(spec, codes=codes.read(), scales=scales.read(), biases=biases.read())
+            weight = dataclasses.replace(weight, scales=rows_of(scales), biases=rows_of(biases))
         return require_finite(weight, file, name)
 
-    return StoredTensor(spec, read, codes.file)
+    return by_rows(spec, read_rows, codes.file)
 
 
 def _are_signs(scales: Any, biases: Any) -> bool:

@@ -108,8 +108,9 @@ def _guarded(name: str, tensor: StoredTensor) -> StoredTensor:
             f"{tensor.file}: tensor {brief(name)} is {tensor.spec.dtype}, but its scales or the "
             "`quantization` in config.json are missing"
         )
-    return dataclasses.replace(tensor, read=partial(_read_finite, name, tensor))
 
+    def finite(read: Callable[..., Tensor], *rows: int) -> Tensor:
+        return require_finite(read(*rows), tensor.file, name)
 
-def _read_finite(name: str, tensor: StoredTensor) -> Tensor:
-    return require_finite(tensor.read(), tensor.file, name)
+    read_rows = partial(finite, tensor.read_rows) if tensor.read_rows else None
+    return StoredTensor(tensor.spec, partial(finite, tensor.read), tensor.file, read_rows)

@@ -9,7 +9,7 @@ import math
 import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, cast, get_args
@@ -73,7 +73,8 @@ def open_store(path: str | os.PathLike[str]) -> Store:
         spec = _spec(entries.child(_checked(name, index.where)))
         if missing := [part for part in _arrays(spec) if f"{name}.{part}" not in present]:
             raise JaxqError(f"{folder / name}.{missing[0]}: missing tensor; copy the checkpoint again")
-        tensors[name] = StoredTensor(spec, partial(_read_tensor, folder, name, spec), str(folder))
+        read = partial(_read_tensor, folder, name, spec)
+        tensors[name] = StoredTensor(spec, read, str(folder), read if len(spec.shape) == 2 else None)
     return Store(
         kind=index.text("kind"), description=index.child("description").values, texts=texts, tensors=tensors
     )
@@ -206,10 +207,13 @@ def _spec(entry: Fields) -> Spec:
     return spec
 
 
-def _read_tensor(folder: epath.Path, name: str, spec: Spec) -> Tensor:
-    arrays = [_read_array(folder / f"{name}.{part}", leaf) for part, leaf in _arrays(spec).items()]
+def _read_tensor(folder: epath.Path, name: str, spec: Spec, *rows: int) -> Tensor:
+    index = slice(*rows) if rows else ...
+    arrays = [_read_array(folder / f"{name}.{part}", leaf, index) for part, leaf in _arrays(spec).items()]
     tensor = jax.tree.unflatten(jax.tree.structure(spec), arrays)
-    return require_finite(tensor, folder, name) if isinstance(spec, PackedWeight) else tensor
+    if not isinstance(spec, PackedWeight):
+        return tensor
+    return require_finite(replace(tensor, shape=(len(arrays[0]), spec.shape[1])), folder, name)
 
 
 def _zarr(path: epath.Path) -> dict[str, Any]:
@@ -221,7 +225,7 @@ def _zarr(path: epath.Path) -> dict[str, Any]:
     return {"driver": "zarr3", "kvstore": files}
 
 
-def _read_array(path: epath.Path, spec: jax.ShapeDtypeStruct) -> np.ndarray:
+def _read_array(path: epath.Path, spec: jax.ShapeDtypeStruct, index: Any) -> np.ndarray:
     import tensorstore
 
     try:
@@ -231,7 +235,7 @@ def _read_array(path: epath.Path, spec: jax.ShapeDtypeStruct) -> np.ndarray:
         # A chunk is held whole while it is decoded.
         if math.prod(filter(None, array.chunk_layout.read_chunk.shape or ())) > max(spec.size, _CHUNK_BYTES):
             raise ValueError("its chunks are larger than the array")
-        return array.read().result()
+        return array[index].read().result()
     except ValueError as error:
         raise JaxqError(
             f"{path}: truncated or corrupt; copy the checkpoint again ({_cause(error)})"

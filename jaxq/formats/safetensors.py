@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Iterable, Mapping
-from functools import partial
 from pathlib import Path
 
 import jax
@@ -11,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from jaxq.errors import JaxqError
-from jaxq.formats.checkpoint import StoredTensor
+from jaxq.formats.checkpoint import StoredTensor, stored_array
 from jaxq.formats.files import (
     MAX_TEXT_BYTES,
     Fields,
@@ -19,7 +18,6 @@ from jaxq.formats.files import (
     file_size,
     opened,
     parse_json,
-    read_array,
     truncated,
 )
 
@@ -79,8 +77,7 @@ def _open_file(path: Path) -> dict[str, StoredTensor]:
             raise entry.error(f"corrupt: the offsets {brief(span)} do not fit {dtype} {list(shape)}")
         if data_start + span[1] > size:
             raise truncated(path, what)
-        read = partial(read_array, path, data_start + span[0], shape, dtype, what)
-        tensors[name] = StoredTensor(jax.ShapeDtypeStruct(shape, dtype), read, str(path))
+        tensors[name] = stored_array(path, data_start + span[0], jax.ShapeDtypeStruct(shape, dtype), what)
         spans.append(span)
     spans.sort()
     if [0, *(end for _, end in spans)] != [*(begin for begin, _ in spans), size - data_start]:

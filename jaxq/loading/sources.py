@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 from jaxq import formats
 from jaxq.errors import JaxqError
+from jaxq.loading.meshes import MeshArgument
 from jaxq.loading.options import LoadOptions
 from jaxq.loading.random_weights import PREFIX, named_config
 from jaxq.text import loading as text
@@ -26,7 +27,7 @@ def load(
     source: Source,
     quantize: str | os.PathLike[str] | None = None,
     dtype: DTypeLike | None = None,
-    *,
+    mesh: MeshArgument | None = None,
     attention: str | None = None,
     attention_scales: str | os.PathLike[str] | None = None,
     kv_cache: str | None = None,
@@ -37,9 +38,10 @@ def load(
     Quantized weights stay packed, and `quantize`, a scheme's name or a recipe file, rounds them at load.
     `dtype="float32"` is reference arithmetic: it rounds nothing but what `attention` (`"int8"`, `"fp8"`),
     `attention_scales` and `kv_cache` (`"int8"`) name. `context` is the most tokens in one request.
+    `mesh` is a `jax.sharding.Mesh` or its sizes, as in `"tensor=4,data=2"`; by default all accelerators.
     """
     return load_model(
-        source, LoadOptions.parse(quantize, dtype, attention, attention_scales, kv_cache, context)
+        source, LoadOptions.parse(quantize, dtype, attention, attention_scales, kv_cache, context, mesh)
     )
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxq.errors import JaxqError
-from jaxq.formats.checkpoint import StoredTensor
+from jaxq.formats.checkpoint import StoredTensor, empty_rows
 from jaxq.kernels.packed import PackedWeight
 from jaxq.kernels.rounding import Rule, round_weight
 
@@ -44,12 +44,13 @@ class Scheme:
             return None
         if isinstance(tensor.spec, PackedWeight) and _kind(tensor.spec) == _kind(spec):
             return tensor
-        return StoredTensor(spec, partial(self._round, name, tensor, spec), tensor.file)
+        read = partial(self._round, name, tensor, spec)
+        return StoredTensor(spec, read, tensor.file, read if tensor.read_rows else None)
 
-    def _round(self, name: str, tensor: StoredTensor, spec: PackedWeight) -> PackedWeight:
-        stored = tensor.read()
-        rounded = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), spec)
-        rows, columns = spec.shape
+    def _round(self, name: str, tensor: StoredTensor, spec: PackedWeight, *span: int) -> PackedWeight:
+        stored = tensor.read_rows(*span) if span and tensor.read_rows else tensor.read()
+        rows, columns = stored.shape
+        rounded = empty_rows(spec, rows)
         block_rows = min(rows, max(1, _BLOCK_WEIGHTS // columns))
         for start in range(0, rows, block_rows):
             # The last block overlaps the one before, so that all share a compilation.

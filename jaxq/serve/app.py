@@ -13,16 +13,17 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.responses import HTMLResponse, Response
 
-from jaxq.errors import JaxqError
+from jaxq.errors import HostLostError, JaxqError
 from jaxq.image.model import ImageModel
 from jaxq.serve import chat, completions
 from jaxq.serve.bodies import ChatBody, CompletionBody, Generation
 from jaxq.serve.errors import ApiError
 from jaxq.serve.guards import Access, Guards
-from jaxq.serve.images import image_router
+from jaxq.serve.images import Run, image_router
 from jaxq.serve.metrics import CountResponses, Metrics
 from jaxq.serve.worker import Worker
 
+_FORESEEN = (ApiError, JaxqError, HostLostError, HTTPException, ClientDisconnect, FloatingPointError)
 _PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; "
     "img-src data:; frame-ancestors 'none'"
@@ -63,7 +64,7 @@ class Catalogue:
         return entry | {"kind": "image"}
 
 
-def create_app(catalogue: Catalogue, metrics: Metrics, access: Access) -> FastAPI:
+def create_app(catalogue: Catalogue, metrics: Metrics, access: Access, run_image: Run) -> FastAPI:
     # FastAPI's own documentation pages load scripts from other sites.
     app = FastAPI(openapi_url=None)
     page = (resources.files("jaxq.serve") / "page.html").read_text(encoding="utf-8")
@@ -111,8 +112,8 @@ def create_app(catalogue: Catalogue, metrics: Metrics, access: Access) -> FastAP
     async def home() -> Response:
         return HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})
 
-    app.include_router(image_router(lambda name: catalogue.find(name, ImageModel)))
-    for error_type in (ApiError, JaxqError, HTTPException, ClientDisconnect, FloatingPointError, Exception):
+    app.include_router(image_router(lambda name: catalogue.find(name, ImageModel), run_image))
+    for error_type in (*_FORESEEN, Exception):
         app.add_exception_handler(error_type, _error_response)
     app.add_middleware(Guards, access=access)
     if access.origins:

@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 
-from jaxq.errors import ContextLengthError, JaxqError
+from jaxq.errors import ContextLengthError, HostLostError, JaxqError
 
 _log = logging.getLogger("jaxq.serve")
 
@@ -25,6 +25,8 @@ class ApiError(Exception):
             return cls(error.status_code, error.detail)
         if isinstance(error, ClientDisconnect):
             return cls(400, "the client left before it had sent its request")
+        if isinstance(error, HostLostError):
+            return cls(503, "a host of the pod has failed, and the server is stopping", "host_lost")
         if isinstance(error, JaxqError):
             return cls(
                 400, str(error), "context_length_exceeded" if isinstance(error, ContextLengthError) else None

@@ -1,5 +1,6 @@
 """What `/metrics` reports, for Prometheus."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jax import monitoring
@@ -7,6 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from jaxq.text.engine import Engine
+from jaxq.text.scheduler import Scheduler
 
 _COMPILATION = "/jax/core/compile/backend_compile_duration"
 _DISK_HIT = "/jax/compilation_cache/cache_hits"
@@ -49,12 +51,14 @@ class Metrics:
         monitoring.register_event_listener(lambda event, **_: self._disk_hits.inc(event == _DISK_HIT))
 
     def for_engine(self, name: str, engine: Engine) -> EngineMetrics:
-        scheduler, pool = engine.scheduler, engine.scheduler.pool
-        self._sequences.labels(name, "running").set_function(lambda: len(scheduler.running))
-        self._sequences.labels(name, "waiting").set_function(lambda: len(scheduler.waiting))
-        self._pages.labels(name, "free").set_function(lambda: pool.free)
-        self._pages.labels(name, "used").set_function(lambda: pool.size - pool.free)
-        self._preemptions.labels(name).set_function(lambda: scheduler.preemptions)
+        def total(gauge: Gauge, count: Callable[[Scheduler], int]) -> None:
+            gauge.set_function(lambda: sum(map(count, engine.schedulers)))
+
+        total(self._sequences.labels(name, "running"), lambda scheduler: len(scheduler.running))
+        total(self._sequences.labels(name, "waiting"), lambda scheduler: len(scheduler.waiting))
+        total(self._pages.labels(name, "free"), lambda scheduler: scheduler.pool.free)
+        total(self._pages.labels(name, "used"), lambda scheduler: scheduler.pool.size - scheduler.pool.free)
+        total(self._preemptions.labels(name), lambda scheduler: scheduler.preemptions)
         return EngineMetrics._make(metric.labels(name) for metric in self._by_model)
 
 

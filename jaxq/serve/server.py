@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import uvicorn
 
@@ -13,11 +14,11 @@ from jaxq.errors import JaxqError
 from jaxq.image.model import ImageModel
 from jaxq.serve.app import Catalogue, create_app
 from jaxq.serve.guards import Access, is_loopback
+from jaxq.serve.images import run_here
 from jaxq.serve.metrics import Metrics
+from jaxq.serve.pod import Leader, Models
 from jaxq.serve.worker import Worker
 from jaxq.text.model import LanguageModel, engine_of
-
-Models = Mapping[str, LanguageModel | ImageModel]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,12 +30,12 @@ class Settings:
     warm_up: bool
 
 
-def run(settings: Settings, load: Callable[[], Models]) -> None:
+def run(settings: Settings, load: Callable[[], Models], leader: Leader | None = None) -> None:
     """Serves what `load` gives, until SIGTERM or Ctrl-C. While it loads, `/health` answers 503."""
     listener = _listen(settings.access.host, settings.port)
     catalogue, metrics = Catalogue(), Metrics()
     metrics.count_compilations()
-    app = create_app(catalogue, metrics, settings.access)
+    app = create_app(catalogue, metrics, settings.access, leader.run_image if leader else run_here)
     config = uvicorn.Config(
         app, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=settings.drain_seconds
     )
@@ -43,8 +44,11 @@ def run(settings: Settings, load: Callable[[], Models]) -> None:
     http = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
     http.start()
     try:
-        models = _prepared(load(), settings, metrics)
-        _stop_on_signals(server)
+        loaded = load()
+        if leader:
+            leader.lead(loaded, stop_serving=partial(setattr, server, "should_exit", True))
+        models = _prepared(loaded, settings, metrics)
+        signalled = _stop_on_signals(server)
         catalogue.models = models
         _announce(listener, models, settings.access)
         http.join()
@@ -54,6 +58,10 @@ def run(settings: Settings, load: Callable[[], Models]) -> None:
         for model in catalogue.models.values():
             if isinstance(model, Worker):
                 model.close()
+    if leader:
+        leader.dismiss()
+        if not signalled.is_set():
+            sys.exit(f"jaxq: process {leader.leaver} was told to stop, so the pod has stopped")
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -82,13 +90,17 @@ def _prepared(models: Models, settings: Settings, metrics: Metrics) -> dict[str,
     return prepared
 
 
-def _stop_on_signals(server: uvicorn.Server) -> None:
+def _stop_on_signals(server: uvicorn.Server) -> threading.Event:
+    signalled = threading.Event()
+
     def stop(number: int, frame: object) -> None:
         """The first signal lets running requests finish. The second does not wait."""
-        server.force_exit, server.should_exit = server.should_exit, True
+        server.force_exit, server.should_exit = signalled.is_set(), True
+        signalled.set()
 
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, stop)
+    return signalled
 
 
 def _announce(listener: socket.socket, models: Mapping[str, Worker | ImageModel], access: Access) -> None:

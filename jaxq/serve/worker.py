@@ -8,6 +8,7 @@ import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from functools import partial
 
+from jaxq.errors import HostLostError
 from jaxq.serve.errors import ApiError
 from jaxq.serve.metrics import Metrics
 from jaxq.text.engine import Engine
@@ -94,5 +95,7 @@ class Worker:
             try:
                 if not self.engine.step():
                     self._wake.wait()
+            except HostLostError:
+                pass  # The leader reports it, once.
             except Exception:
                 _log.exception("a step of %s failed, and with it the requests that were running", self.name)

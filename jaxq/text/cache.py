@@ -1,15 +1,19 @@
 """The KV cache of a whole decoder: how large it is, and its first contents."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding
 
 from jaxq.errors import JaxqError
 from jaxq.kernels import dispatch
 from jaxq.kernels.attention.paged import PAGE_SIZE, PagedCache
-from jaxq.loading.memory import free_bytes, require_memory
+from jaxq.kernels.mesh import devices_along, partition
 from jaxq.loading.options import LoadOptions
+from jaxq.loading.placement import bytes_per_device, with_sharding
 from jaxq.models.decoder import Block, Rotation, Trunk
 from jaxq.models.decoder_config import DecoderConfig
 
@@ -23,55 +27,68 @@ _SAMPLE_TOKENS = 64
 
 @dataclass(frozen=True)
 class CachePlan:
-    """`context` is the most tokens in one request. All requests share the `pages`."""
+    """`context` is the most tokens in one request. The requests of each replica share its `pages`."""
 
     context: int
     pages: int
     dtype: jnp.dtype
     centres_keys: bool
+    mesh: Mesh | None = None
+
+    @property
+    def replicas(self) -> int:
+        return devices_along(self.mesh, "batch")
 
 
-def plan_cache(config: DecoderConfig, options: LoadOptions, weight_bytes: int, source: str) -> CachePlan:
-    """The cache that fits beside weights that are still to be loaded."""
+def plan_cache(config: DecoderConfig, options: LoadOptions, spare: int, source: str) -> CachePlan:
+    """The cache for `spare` bytes on each device, or the least that holds the context asked for."""
     longest = config.max_position_embeddings
     if options.context and options.context > longest:
         raise JaxqError(f"context is {options.context}, but {source} was made for at most {longest} tokens")
-    page_bytes = _page_bytes(config, options.cache_dtype)
+    centres_keys = options.kv_cache == "int8" or options.attention != "float"
+    plan = CachePlan(PAGE_SIZE, 1, options.cache_dtype, False, options.mesh)
+    page_bytes = bytes_per_device(described_caches(config, plan))
     # The other half is for the steps' temporaries.
-    spare = max(free_bytes() - weight_bytes, 0) // 2
+    spare = max(spare, 0) // 2
     on_cpu = dispatch.target_device_kind() == "cpu"
     context_bytes = min(spare, _CPU_CONTEXT_BYTES) if on_cpu else spare
     context = options.context or min(longest, max(context_bytes // page_bytes, 1) * PAGE_SIZE)
     context_pages = -(-context // PAGE_SIZE)
     shared_bytes = min(spare, _CPU_SHARED_BYTES) if on_cpu else spare
     pages = max(context_pages, min(MAX_BATCH * context_pages, shared_bytes // page_bytes))
-    require_memory(
-        weight_bytes + pages * page_bytes,
-        f"{source} with a context of {context} tokens",
-        "choose fewer bits with --quantize, a shorter --context, or a smaller model",
-    )
-    centres_keys = options.kv_cache == "int8" or options.attention != "float"
-    return CachePlan(context, pages, options.cache_dtype, centres_keys)
+    return replace(plan, context=context, pages=pages, centres_keys=centres_keys)
+
+
+def described_caches(config: DecoderConfig, plan: CachePlan) -> list[PagedCache]:
+    """What `empty_caches` gives, without memory."""
+    keys = jax.ShapeDtypeStruct((_SAMPLE_TOKENS, config.num_key_value_heads, config.head_dim), jnp.float32)
+    layer = jax.eval_shape(partial(_empty, config, plan), keys if plan.centres_keys else None)
+    if mesh := plan.mesh:
+        layer = jax.tree.map(
+            lambda a, axes: with_sharding(a, NamedSharding(mesh, partition(mesh, axes, a.shape))),
+            layer,
+            layer.axes(),
+        )
+    return [layer] * config.num_hidden_layers
 
 
 def empty_caches(trunk: Trunk, plan: CachePlan, sample_ids: list[int]) -> list[PagedCache]:
     """One for each layer. Where keys get rounded, their usual offsets are measured on `sample_ids` first."""
-    config = trunk.config
     samples = (
         _sample_keys(trunk, plan.context, sample_ids) if plan.centres_keys else [None] * len(trunk.layers)
     )
-    return [
-        _empty(plan.pages, PAGE_SIZE, config.num_key_value_heads, config.head_dim, plan.dtype, sample)
-        for sample in samples
-    ]
+    return list(map(_cache_maker(trunk.config, plan), samples))
 
 
-_empty = jax.jit(PagedCache.empty, static_argnums=range(5))
+@cache
+def _cache_maker(config: DecoderConfig, plan: CachePlan) -> Callable[[jax.Array | None], PagedCache]:
+    shardings = jax.tree.map(lambda leaf: leaf.sharding, described_caches(config, plan)[0])
+    return jax.jit(partial(_empty, config, plan), out_shardings=shardings if plan.mesh else None)
 
 
-def _page_bytes(config: DecoderConfig, dtype: jnp.dtype) -> int:
-    layer = _empty.eval_shape(1, PAGE_SIZE, config.num_key_value_heads, config.head_dim, dtype)
-    return config.num_hidden_layers * sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(layer))
+def _empty(config: DecoderConfig, plan: CachePlan, sample: jax.Array | None) -> PagedCache:
+    shape = (plan.replicas * plan.pages, PAGE_SIZE, config.num_key_value_heads, config.head_dim)
+    return PagedCache.empty(*shape, plan.dtype, sample, devices_along(plan.mesh, "heads"))
 
 
 def _sample_keys(trunk: Trunk, context: int, ids: list[int]) -> list[jax.Array | None]:

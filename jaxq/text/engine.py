@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import jax
@@ -15,7 +15,7 @@ from jaxq.text.cache import MAX_BATCH
 from jaxq.text.job import Job, Listener
 from jaxq.text.prompts import Prompts
 from jaxq.text.request import Delta, Request, Score
-from jaxq.text.runner import Runner
+from jaxq.text.runner import Logits, Runner, Step
 from jaxq.text.sampler import Draw, Scores
 from jaxq.text.scheduler import Scheduler, Slot, Span
 from jaxq.text.tokenizer import Tokenizer
@@ -25,12 +25,19 @@ class Engine:
     """It has no thread of its own: whoever wants results calls `step`. Any thread may submit or cancel."""
 
     def __init__(self, runner: Runner, tokenizer: Tokenizer) -> None:
-        self._runner, self.tokenizer = runner, tokenizer
+        self.runner, self.tokenizer = runner, tokenizer
         self.context, self.vocab_size = runner.plan.context, runner.vocab_size
         self.prompts = Prompts(tokenizer, self.context)
-        self.scheduler = Scheduler(runner.plan.pages, PAGE_SIZE, MAX_BATCH, runner.chunk)
+        # One for each replica along the mesh's data axis, with pages of its own.
+        self.schedulers = [
+            Scheduler(runner.plan.pages, PAGE_SIZE, MAX_BATCH, runner.chunk)
+            for _ in range(runner.plan.replicas)
+        ]
+        # A leader of several hosts puts in a function that has the others run the step too.
+        self.run_step: Callable[[Step], Logits] = runner.run
         self._arrivals: deque[Job] = deque()
         self._jobs: dict[Slot, Job] = {}
+        self._homes: dict[Slot, Scheduler] = {}
         self._lock = threading.Lock()
 
     def check(self, request: Request) -> None:
@@ -75,84 +82,89 @@ class Engine:
                 job.cancelled = True
 
     def step(self) -> bool:
-        """Advances the next batch. False if there was nothing to do."""
+        """Advances the next batch of each replica. False if there was nothing to do."""
         with self._lock:
             self._update_jobs()
-            if not (spans := self.scheduler.plan()):
-                return False
+            plans = [scheduler.plan() for scheduler in self.schedulers]
+            prompts = [[span for span in spans if not span.slot.decoding] for spans in plans]
+            replies = [[span for span in spans if span.slot.decoding] for spans in plans]
             try:
-                self._advance(spans)
+                for replicas in filter(any, (prompts, replies)):
+                    self._advance(replicas)
             except BaseException as error:
                 # The cache was donated to the step, so no running sequence can go on.
-                for slot in list(self.scheduler.running):
+                for slot in [slot for scheduler in self.schedulers for slot in scheduler.running]:
                     self._end(self._jobs[slot], error if isinstance(error, Exception) else InterruptedError())
-                self._runner.drop_cache()
-                self.scheduler.pool.forget_prefixes()
+                self.runner.drop_cache()
+                self._forget_prefixes()
                 raise
-            return True
+            return any(plans)
 
     def warm_up(self) -> None:
         """Compiles every program that any request can need, through the calls that requests make."""
-        runner = self._runner
+        runner = self.runner
         with self._lock, progress.task("Compiling", len(runner.step_shapes)) as advance:
             for rows, tokens in runner.step_shapes:
-                hidden = runner.extend(step := runner.blank_step(rows, tokens))
-                logits = runner.last_logits(hidden, step)
-                runner.score(logits, runner.choose(logits, _stacked([], rows), None))
-                if rows == 1:
-                    runner.score(runner.all_logits(hidden), np.zeros(tokens, np.int32))
+                step = runner.blank_step(rows, tokens)._replace(wants_last=True, wants_all=rows == 1)
+                logits = self.run_step(step)
+                runner.score(logits.last, runner.choose(logits.last, _stacked([], len(logits.last)), None))
+                if step.wants_all:
+                    runner.score(logits.all[0], np.zeros(tokens, np.int32))
                 advance(1)
 
     def _follow_module(self) -> None:
         with self._lock:
-            if self._runner.read_weights():
-                self.scheduler.pool.forget_prefixes()
+            if self.runner.read_weights():
+                self._forget_prefixes()
+
+    def _forget_prefixes(self) -> None:
+        for scheduler in self.schedulers:
+            scheduler.pool.forget_prefixes()
 
     def _update_jobs(self) -> None:
         while self._arrivals:
             job = self._arrivals.popleft()
-            self._jobs[job.slot] = job
-            self.scheduler.add(job.slot)
+            home = min(self.schedulers, key=lambda scheduler: len(scheduler.running) + len(scheduler.waiting))
+            self._jobs[job.slot], self._homes[job.slot] = job, home
+            home.add(job.slot)
         for job in [job for job in self._jobs.values() if job.cancelled]:
             self._end(job, None)
 
-    def _advance(self, spans: list[Span]) -> None:
-        hidden = self._runner.extend(step := self._runner.step_for(spans))
-        ready: dict[int, Job] = {}
-        for row, span in enumerate(spans):
-            job = self._jobs[span.slot]
-            self._report_prompt(job, span, hidden)
-            self.scheduler.advance(span)
-            if span.slot.decoding and job.remaining:
-                ready[row] = job
-            elif span.slot.decoding:
-                self._end(job, Delta(finish_reason="length", cached_tokens=span.slot.cached_tokens or 0))
+    def _advance(self, replicas: list[list[Span]]) -> None:
+        step, spans = self.runner.step_for(replicas)
+        jobs = {row: self._jobs[span.slot] for row, span in spans.items()}
+        reporting = [row for row, span in spans.items() if _owes_prompt_outputs(jobs[row], span)]
+        ended = [row for row, span in spans.items() if span.stop == len(span.slot.tokens)]
+        ready = {row: jobs[row] for row in ended if jobs[row].remaining}
+        logits = self.run_step(step._replace(wants_last=bool(ready), wants_all=bool(reporting)))
+        for row in reporting:
+            self._report_prompt(jobs[row], spans[row], logits.all[row])
+        for span in spans.values():
+            self._homes[span.slot].advance(span)
+        for job in [jobs[row] for row in ended if row not in ready]:
+            self._end(job, Delta(finish_reason="length", cached_tokens=job.slot.cached_tokens or 0))
         if ready:
-            self._sample(ready, self._runner.last_logits(hidden, step))
-        else:
-            hidden.block_until_ready()  # Or a long prompt would be queued whole, past cancelling.
+            self._sample(ready, logits.last)
 
-    def _report_prompt(self, job: Job, span: Span, hidden: jax.Array) -> None:
-        prompt, seen = job.request.prompt, span.slot.outputs_seen
+    def _report_prompt(self, job: Job, span: Span, logits: jax.Array) -> None:
+        prompt, seen = job.request.prompt, span.slot.outputs_seen or 0
         stop = min(span.stop, len(prompt))
-        if seen is None or seen >= stop:
-            return
-        logits, rows = self._runner.all_logits(hidden), slice(seen - span.start, stop - span.start)
+        rows = slice(seen - span.start, stop - span.start)
         if job.request.prompt_output == "logits":
             job.listener(Delta(prompt_logits=np.asarray(logits)[rows]))
             return
         following = prompt[span.start + 1 : stop + 1]
         targets = np.pad(np.array(following, np.int32), (0, len(logits) - len(following)))
-        scores = self._runner.score(logits, targets)
+        scores = self.runner.score(logits, targets)
         scored = range(len(following))[rows]
         job.listener(Delta(prompt_scores=[_score(scores, row, following[row], job) for row in scored]))
 
     def _sample(self, jobs: dict[int, Job], logits: jax.Array) -> None:
         bias = self._bias(jobs, logits.shape)
         draw = _stacked([(row, job.draw()) for row, job in jobs.items()], len(logits))
-        tokens = self._runner.choose(logits, draw, bias)
+        tokens = self.runner.choose(logits, draw, bias)
         scored = any(job.request.top_logprobs is not None for job in jobs.values())
-        scores = self._runner.score(logits, tokens) if scored else None
+        scores = self.runner.score(logits, tokens) if scored else None
         for row, job in jobs.items():
             token = int(tokens[row])
             try:
@@ -182,10 +194,15 @@ class Engine:
         return bias
 
     def _end(self, job: Job, event: Delta | Exception | None) -> None:
-        self.scheduler.remove(job.slot)
+        self._homes.pop(job.slot).remove(job.slot)
         del self._jobs[job.slot]
         if event is not None:
             job.listener(event)
+
+
+def _owes_prompt_outputs(job: Job, span: Span) -> bool:
+    seen = span.slot.outputs_seen
+    return seen is not None and seen < min(span.stop, len(job.request.prompt))
 
 
 def _stacked(draws: list[tuple[int, Draw]], rows: int) -> Draw:

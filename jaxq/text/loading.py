@@ -6,29 +6,48 @@ from typing import Any
 
 from jaxq.errors import JaxqError
 from jaxq.formats import Checkpoint
+from jaxq.formats.checkpoint import StoredTensor
 from jaxq.formats.files import Fields
 from jaxq.formats.hf_config import decoder_config
-from jaxq.loading import weights
+from jaxq.loading import memory, weights
 from jaxq.loading.options import LoadOptions
+from jaxq.loading.placement import bytes_per_device, device_bytes, splits
 from jaxq.loading.random_weights import random_tensors
 from jaxq.loading.self_check import vet_kernels
 from jaxq.models.decoder import Decoder
 from jaxq.quantize.recipes import Recipe, read_recipe
-from jaxq.text.cache import plan_cache
+from jaxq.text.cache import described_caches, plan_cache
 from jaxq.text.model import LanguageModel
 
 
 def load(checkpoint: Checkpoint, options: LoadOptions) -> LanguageModel:
+    config, options = checkpoint.config, options.on_devices(default_mesh)
+    module, tensors = prepare(checkpoint, options)
+    divided = splits(module, options)
+    weight_bytes = sum(device_bytes(t.spec, options, divided.get(name)) for name, t in tensors.items())
+    plan = plan_cache(config, options, memory.free_bytes(options.mesh) - weight_bytes, checkpoint.path)
+    memory.require_memory(
+        weight_bytes + bytes_per_device(described_caches(config, plan)),
+        f"{checkpoint.path} with a context of {plan.context} tokens",
+        "choose fewer bits with --quantize, a shorter --context, or a smaller model",
+        options.mesh,
+    )
+    vet_kernels(tensors, options, (config.num_attention_heads, config.num_key_value_heads, config.head_dim))
+    weights.fill(module, tensors, options, checkpoint.path)
+    return LanguageModel(module, checkpoint, plan, options)
+
+
+def prepare(checkpoint: Checkpoint, options: LoadOptions) -> tuple[Decoder, Mapping[str, StoredTensor]]:
+    """The module without memory, and its tensors as the recipe rounds them."""
     if options.attention_scales:
         raise JaxqError(f"attention_scales are for FLUX, and {checkpoint.path} is a language model")
     module = Decoder(checkpoint.config, options.compute_dtype)
-    tensors = weights.quantized(module, checkpoint.tensors, options)
-    weight_bytes = sum(weights.device_bytes(tensor.spec, options) for tensor in tensors.values())
-    plan = plan_cache(checkpoint.config, options, weight_bytes, checkpoint.path)
-    config = checkpoint.config
-    vet_kernels(tensors, options, (config.num_attention_heads, config.num_key_value_heads, config.head_dim))
-    weights.fill(module, tensors, options, checkpoint.path)
-    return LanguageModel(module, checkpoint, plan)
+    return module, weights.quantized(module, checkpoint.tensors, options)
+
+
+def default_mesh(devices: int) -> dict[str, int]:
+    """A token's time is that of reading the weights, which only the tensor axis divides."""
+    return {"tensor": devices}
 
 
 def quantized_checkpoint(checkpoint: Checkpoint, options: LoadOptions) -> Checkpoint:

@@ -10,8 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxq import formats
+from jaxq.loading.options import LoadOptions
 from jaxq.loading.weights import stored_tensors
 from jaxq.models.decoder import Decoder
+from jaxq.pod.hosts import agreed_seed, write_on_first_host
 from jaxq.text.cache import CachePlan
 from jaxq.text.engine import Engine
 from jaxq.text.prompts import Prompt, token_ids
@@ -29,8 +31,10 @@ _KEY_SAMPLE = (
 class LanguageModel:
     """`module` is the Flax NNX decoder: call it on ids `[batch, tokens]`, under `jax.jit` or `jax.grad`."""
 
-    def __init__(self, module: Decoder, checkpoint: formats.Checkpoint, plan: CachePlan) -> None:
-        self.module, self._checkpoint = module, checkpoint
+    def __init__(
+        self, module: Decoder, checkpoint: formats.Checkpoint, plan: CachePlan, options: LoadOptions
+    ) -> None:
+        self.module, self._checkpoint, self._options = module, checkpoint, options
         self.tokenizer = Tokenizer(checkpoint.vocabulary or byte_vocabulary())
         self._engine = Engine(Runner(module, plan, self.tokenizer.encode(_KEY_SAMPLE)), self.tokenizer)
 
@@ -74,12 +78,21 @@ class LanguageModel:
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Writes an Orbax checkpoint of the module's present weights, to a local path or `gs://`."""
-        formats.write_checkpoint(checkpoint_of(self), path, "orbax", overwrite)
+        checkpoint = checkpoint_of(self)
+
+        def write(tensors: Mapping[str, formats.StoredTensor]) -> None:
+            formats.write_checkpoint(
+                dataclasses.replace(checkpoint, tensors=tensors), path, "orbax", overwrite
+            )
+
+        write_on_first_host(write, checkpoint.tensors)
 
     def _request(
         self, prompt: Prompt, max_tokens: int | None, enable_thinking: bool | None = None, **options: Any
     ) -> Request:
         variables = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
+        if options.get("seed") is None:
+            options["seed"] = agreed_seed()
         request = Request(
             self._engine.prompts.encode(prompt, **variables), Sampling(max_tokens=max_tokens, **options)
         )
@@ -90,6 +103,10 @@ class LanguageModel:
 def engine_of(model: LanguageModel) -> Engine:
     """For jaxq's own server and commands. The engine is no part of the public interface."""
     return model._engine
+
+
+def options_of(model: LanguageModel) -> LoadOptions:
+    return model._options
 
 
 def checkpoint_of(model: LanguageModel) -> formats.Checkpoint:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from flax import nnx
 
 from jaxq.kernels import dispatch
 from jaxq.kernels.attention.paged import PAGE_SIZE, PagedCache, Sequences
+from jaxq.kernels.mesh import constrain
 from jaxq.models.decoder import Block, Decoder, Past, Rotation
 from jaxq.text.cache import MAX_BATCH, CachePlan, empty_caches
 from jaxq.text.sampler import Draw, Scores, choose_tokens, score_tokens
@@ -25,25 +27,39 @@ _SAME_IN_ANY_BATCH = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TY
 
 
 class Step(NamedTuple):
-    """`tokens` is `[sequences, 1]` when decoding and `[1, tokens]` in a prompt."""
+    """`tokens` is `[sequences, 1]` when decoding and `[replicas, tokens]` in a prompt."""
 
     tokens: Any
     sequences: Sequences
+    wants_last: bool = False
+    wants_all: bool = False
+
+
+class Logits(NamedTuple):
+    """Those that a step wanted, on one device."""
+
+    last: Any  # [sequences, vocabulary], after each sequence's last token
+    all: Any  # for each sequence, [tokens, vocabulary]
 
 
 class Runner:
-    def __init__(self, module: Decoder, plan: CachePlan, sample_ids: list[int]) -> None:
+    def __init__(
+        self,
+        module: Decoder,
+        plan: CachePlan,
+        sample_ids: list[int],
+        launch: Callable[..., Any] = operator.call,
+    ) -> None:
+        """`launch` is called with each jitted program and its arguments. The planner's only compiles."""
         self.plan, self.vocab_size = plan, module.config.vocab_size
-        self._module, self._sample_ids = module, sample_ids
+        self._module, self._sample_ids, self._launch = module, sample_ids, launch
         self._on_cpu, layers = dispatch.target_device_kind() == "cpu", module.config.num_hidden_layers
         self._prefill_tokens = (32, 128) if self._on_cpu else (64, 512)
-        # Stages of blocks that are alike share a compilation. On a CPU small stages start several times
-        # sooner than one whole program, and the extra calls cost little.
-        self._stage_size = (
-            next(size for size in (4, 3, 2, 1) if layers % size == 0) if self._on_cpu else layers
-        )
+        # Stages of blocks that are alike share a compilation, so they start several times sooner than one
+        # whole program. Each is queued while the one before it runs.
+        self._stage_size = next((size for size in (4, 3, 5) if layers % size == 0), 4)
         self._weights: list[jax.Array] = []
-        self._caches: list[tuple[PagedCache, ...]] = []
+        self._caches: list[PagedCache] = []
         self._no_bias: dict[int, jax.Array] = {}
         self.read_weights()
 
@@ -55,9 +71,9 @@ class Runner:
         self._weights, ends = weights, jax.tree.unflatten(structure, weights)
         blocks, ends.model.layers = list(ends.model.layers), nnx.List([])
         stages = itertools.batched(blocks, self._stage_size)
-        self._stages = [_bind(_run_blocks, stage, donate=(1,)) for stage in stages]
+        self._stages = [self._bind(_run_blocks, stage, donate=(1,)) for stage in stages]
         self._begin, self._last_logits, self._all_logits = (
-            _bind(function, ends) for function in (_begin, _last_logits, _all_logits)
+            self._bind(function, ends) for function in (_begin, _last_logits, _all_logits)
         )
         return True
 
@@ -66,6 +82,7 @@ class Runner:
 
     @property
     def step_shapes(self) -> list[tuple[int, int]]:
+        """Of each replica's tokens."""
         return [(1, tokens) for tokens in self._prefill_tokens] + [(rows, 1) for rows in _DECODE_ROWS]
 
     def chunk(self, left: int) -> int:
@@ -73,44 +90,43 @@ class Runner:
         small, large = self._prefill_tokens
         return small if self._on_cpu and left <= large - small else large
 
-    def step_for(self, spans: Sequence[Span]) -> Step:
-        longest = max(span.stop - span.start for span in spans)
-        shape = (
-            (_bucket(len(spans), _DECODE_ROWS), 1)
-            if longest == 1
-            else (1, _bucket(longest, self._prefill_tokens))
-        )
-        step = self.blank_step(*shape)
-        tokens, page_table, starts, counts = jax.tree.leaves(step)
-        for row, (slot, start, stop) in enumerate(spans):
-            tokens[row, : stop - start] = slot.tokens[start:stop]
+    def step_for(self, replicas: Sequence[Sequence[Span]]) -> tuple[Step, dict[int, Span]]:
+        """The step that computes each replica's spans, and the span in each of its rows."""
+        longest = max(span.stop - span.start for spans in replicas for span in spans)
+        rows = _bucket(max(map(len, replicas)), _DECODE_ROWS)
+        step = self.blank_step(rows, _bucket(longest, (1, *self._prefill_tokens)))
+        by_row = {i * rows + j: span for i, spans in enumerate(replicas) for j, span in enumerate(spans)}
+        page_table, starts, counts = jax.tree.leaves(step.sequences)
+        for row, (slot, start, stop) in by_row.items():
+            step.tokens[row, : stop - start] = slot.tokens[start:stop]
             page_table[row, : len(slot.pages)] = slot.pages
             starts[row], counts[row] = start, stop - start
-        return step
+        return step, by_row
 
     def blank_step(self, rows: int, tokens: int) -> Step:
         """A step of padding alone, which leaves the cache as it is."""
         zeros: Any = functools.partial(np.zeros, dtype=np.int32)
+        rows *= self.plan.replicas
         table = zeros((rows, -(-self.plan.context // PAGE_SIZE)))
         return Step(zeros((rows, tokens)), Sequences(table, zeros(rows), zeros(rows)))
 
-    def extend(self, step: Step) -> jax.Array:
-        """Adds the step's tokens to the cache, and gives their hidden states."""
-        if not self._caches:
-            caches = empty_caches(self._module.model, self.plan, self._sample_ids)
-            self._caches = list(itertools.batched(caches, self._stage_size))
-        x, rotation, sequences = self._begin(step)
-        for i, stage in enumerate(self._stages):
-            x, self._caches[i] = stage(self._caches[i], x, rotation, sequences)
-        return x
+    def run(self, step: Step) -> Logits:
+        """Adds the step's tokens to the cache. All the work that hosts do together is in here."""
+        caches = self._caches or empty_caches(self._module.model, self.plan, self._sample_ids)
+        logits, self._caches = self.compute(step, caches)
+        if not step.wants_last:
+            # Or a long prompt would be queued whole, past cancelling.
+            self._caches[-1].keys.block_until_ready()
+        return jax.tree.map(lambda array: array.addressable_data(0), logits) if self.plan.mesh else logits
 
-    def last_logits(self, hidden: jax.Array, step: Step) -> jax.Array:
-        """`[sequences, vocabulary]`, after each sequence's last token."""
-        return self._last_logits(hidden, step.sequences.counts)
-
-    def all_logits(self, hidden: jax.Array) -> jax.Array:
-        """`[tokens, vocabulary]`, for a chunk of a prompt."""
-        return self._all_logits(hidden)
+    def compute(self, step: Step, caches: Sequence[PagedCache]) -> tuple[Logits, list[PagedCache]]:
+        x, rotation, sequences = self._begin(step.tokens, step.sequences)
+        written: list[PagedCache] = []
+        for stage, own in zip(self._stages, itertools.batched(caches, self._stage_size), strict=True):
+            x, own = stage(own, x, rotation, sequences)
+            written += own
+        last = self._last_logits(x, sequences.counts) if step.wants_last else None
+        return Logits(last, self._all_logits(x) if step.wants_all else None), written
 
     def choose(self, logits: jax.Array, draw: Draw, bias: np.ndarray | None) -> np.ndarray:
         if len(logits) not in self._no_bias:
@@ -121,15 +137,14 @@ class Runner:
     def score(self, logits: jax.Array, tokens: np.ndarray) -> Scores:
         return jax.device_get(_score(logits, tokens))
 
+    def _bind(self, function: Callable[..., Any], module: Any, donate: tuple[int, ...] = ()) -> Any:
+        """`function`, jitted, with `module` flattened once: walking it takes longer than a small step."""
+        weights, structure = jax.tree.flatten(module)
+        return functools.partial(self._launch, _program(function, structure, donate), weights)
+
 
 def _bucket(size: int, buckets: Sequence[int]) -> int:
     return next(bucket for bucket in buckets if bucket >= size)
-
-
-def _bind(function: Callable[..., Any], module: Any, donate: tuple[int, ...] = ()) -> Callable[..., Any]:
-    """`function`, jitted, with `module` flattened once: walking it takes longer than a small model's step."""
-    weights, structure = jax.tree.flatten(module)
-    return functools.partial(_program(function, structure, donate), weights)
 
 
 @functools.cache
@@ -141,9 +156,11 @@ def _program(function: Callable[..., Any], structure: Any, donate: tuple[int, ..
     return jax.jit(program, donate_argnums=donate, compiler_options=_SAME_IN_ANY_BATCH)
 
 
-def _begin(decoder: Decoder, step: Step) -> tuple[jax.Array, Rotation, Sequences]:
-    positions = step.sequences.starts[:, None] + jnp.arange(step.tokens.shape[1])
-    return decoder.model.embed(step.tokens), decoder.model.rotation(positions), step.sequences
+def _begin(
+    decoder: Decoder, tokens: jax.Array, sequences: Sequences
+) -> tuple[jax.Array, Rotation, Sequences]:
+    positions = sequences.starts[:, None] + jnp.arange(tokens.shape[1])
+    return constrain(decoder.model.embed(tokens), "bt"), decoder.model.rotation(positions), sequences
 
 
 def _run_blocks(
@@ -157,15 +174,16 @@ def _run_blocks(
     for block, cache in zip(blocks, caches, strict=True):
         x, cache = block(x, rotation, Past(cache, sequences))
         written.append(cache)
-    return x, tuple(written)
+    return constrain(x, "bt"), tuple(written)
 
 
 def _last_logits(decoder: Decoder, hidden: jax.Array, counts: jax.Array) -> jax.Array:
-    return decoder.logits(decoder.model.norm(hidden[jnp.arange(len(hidden)), counts - 1]))
+    last = jax.vmap(lambda row, count: row[count - 1])(hidden, counts)
+    return constrain(decoder.logits(decoder.model.norm(last)), "")
 
 
-def _all_logits(decoder: Decoder, hidden: jax.Array) -> jax.Array:
-    return decoder.logits(decoder.model.norm(hidden[0]))
+def _all_logits(decoder: Decoder, hidden: jax.Array) -> list[jax.Array]:
+    return list(constrain(decoder.logits(decoder.model.norm(hidden)), ""))
 
 
 @functools.partial(jax.jit, compiler_options=_SAME_IN_ANY_BATCH)

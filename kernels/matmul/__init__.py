@@ -19,15 +19,15 @@ from jax.typing import ArrayLike
 
 from jaxq.kernels import dispatch
 from jaxq.kernels.dispatch import Implementation
+from jaxq.kernels.mesh import on_each_device
 from jaxq.kernels.packed import PackedWeight
-from jaxq.kernels.split import SplitWeight
 
 Activations = Literal["float", "int8", "fp8"]
 
 
 def quantized_matmul(
     x: ArrayLike,
-    weight: PackedWeight | SplitWeight,
+    weight: PackedWeight,
     activations: Activations | None = None,
     implementation: Implementation | None = None,
 ) -> jax.Array:
@@ -44,14 +44,15 @@ def quantized_matmul(
         raise ValueError(f"x is {list(x.shape)}, but the weight takes {weight.shape[1]} inputs")
     if activations not in (None, *get_args(Activations)):
         raise ValueError(f"unknown activations {activations!r}: choose from {get_args(Activations)}")
-    tokens = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    if isinstance(weight, SplitWeight):
-        multiply = partial(quantized_matmul, activations=activations, implementation=implementation)
-        product = weight.multiply(tokens, multiply)
-    else:
-        chosen = matmul_implementation(weight, activations, implementation)
+    chosen = matmul_implementation(weight, activations, implementation)
+
+    def on_device(x: jax.Array, weight: PackedWeight) -> jax.Array:
+        tokens = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
         product = _multiply(tokens, weight, activations, chosen if len(tokens) else "xla")
-    return product.reshape(*x.shape[:-1], weight.shape[0])
+        return product.reshape(*x.shape[:-1], weight.shape[0])
+
+    by_token = "bt"[: x.ndim - 1]
+    return on_each_device(on_device, (x, weight), (by_token, ""), by_token)
 
 
 def matmul_implementation(

@@ -24,6 +24,8 @@ def wait_for(condition, seconds=120):
 
 
 class Server:
+    """It starts at once. `with` waits until it serves, and ends it afterwards."""
+
     def __init__(self, *arguments, key=None, environment=None, python=sys.executable):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "log"

@@ -53,7 +53,7 @@ def test_a_seed_gives_the_same_tokens_alone_in_a_crowd_cached_and_preempted(mode
     for other in (model, cramped):
         crowd = scored_tokens(other, PROMPTS * 2)
         assert crowd == alone * 2
-    scheduler = engine_of(cramped).scheduler
+    [scheduler] = engine_of(cramped).schedulers
     assert scheduler.preemptions and scheduler.pool.free == scheduler.pool.size
 
 
@@ -92,9 +92,10 @@ def test_prompt_scores_are_complete_even_when_the_prompt_is_cached(model):
 def test_an_abandoned_stream_gives_its_pages_back(model):
     stream, engine = model.stream("The", ignore_eos=True), engine_of(model)
     next(stream)
-    assert engine.scheduler.pool.free < engine.scheduler.pool.size
+    pool = engine.schedulers[0].pool
+    assert pool.free < pool.size
     del stream
-    assert not engine.step() and engine.scheduler.pool.free == engine.scheduler.pool.size
+    assert not engine.step() and pool.free == pool.size
 
 
 def test_one_failing_request_harms_no_other(model):
@@ -109,7 +110,7 @@ def test_one_failing_request_harms_no_other(model):
 
 
 def test_the_engine_recovers_from_an_interrupted_step(model, monkeypatch):
-    expected, runner = model.generate(PROMPTS[4], **SAMPLED), engine_of(model)._runner
+    expected, runner = model.generate(PROMPTS[4], **SAMPLED), engine_of(model).runner
 
     def interrupt(*arguments):
         raise KeyboardInterrupt

@@ -1,6 +1,5 @@
 """Whole language models against the logits that transformers gave for them."""
 
-import dataclasses
 from pathlib import Path
 
 import jax
@@ -91,17 +90,12 @@ def test_smollm2_has_transformers_perplexity(smollm2, shared):
 
 
 def test_the_default_cache_fits_the_memory_there_is(monkeypatch):
-    config, options, weights = (
-        open_source("random:bonsai-8b", LoadOptions()).config,
-        LoadOptions(),
-        1_200_000_000,
-    )
-    for module in (cache, memory):
-        monkeypatch.setattr(module, "free_bytes", lambda: 2_000_000_000)
-    plan = cache.plan_cache(config, options, weights, "bonsai")
+    config = open_source("random:bonsai-8b", LoadOptions()).config
+    plan = cache.plan_cache(config, LoadOptions(), 800_000_000, "bonsai")
     assert 1024 < plan.context <= plan.pages * 32 < 800_000_000 / (144 * 1024)
-    with pytest.raises(jaxq.JaxqError, match=r"bonsai with a context of 65536.*10\.86 GB.*2\.00 GB free"):
-        cache.plan_cache(config, dataclasses.replace(options, context=65536), weights, "bonsai")
+    monkeypatch.setattr(memory, "free_bytes", lambda mesh: 2_000_000_000)
+    with pytest.raises(jaxq.JaxqError, match=r"bonsai-8b with a context of 65536.*10\.8\d GB.*2\.00 GB free"):
+        jaxq.load("random:bonsai-8b", context=65536)
     with pytest.raises(jaxq.JaxqError, match=r"random:bonsai-8b.*GB of memory needed.*--quantize"):
         jaxq.load("random:bonsai-8b", quantize="int8")
 

@@ -14,11 +14,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxq.kernels import dispatch
-from jaxq.kernels.attention.devices import on_each_device
 from jaxq.kernels.attention.levels import Precision, check_precision
 from jaxq.kernels.attention.paged.cache import HEAD_MULTIPLES, PAGE_SIZE, PagedCache, Sequences
 from jaxq.kernels.attention.paged.queries import prepare
 from jaxq.kernels.dispatch import Implementation
+from jaxq.kernels.mesh import on_each_device
 
 __all__ = ["PAGE_SIZE", "PagedCache", "Sequences", "paged_attention", "paged_implementation"]
 
@@ -46,7 +46,7 @@ def paged_implementation(
     implementation: Implementation | None = None,
 ) -> Implementation:
     """The implementation that `paged_attention` takes for these arrays, or their shapes."""
-    _, kv_heads, _, width = cache.keys.shape
+    kv_heads, width = cache.heads.kv_heads, cache.keys.shape[-1]
 
     def objection(name: Implementation) -> str | None:
         if width % HEAD_MULTIPLES[name]:
@@ -80,4 +80,6 @@ def _attend(
         real = jnp.arange(tokens) < sequences.counts[:, None]
         return jnp.where(real[..., None, None], mixed, 0).astype(q.dtype)
 
-    return on_each_device(on_device, (q, cache, sequences), ("b.h", cache.dimensions(), "b"), "b.h")
+    operands = (cache.heads.queries(q), cache, sequences)
+    mixed = on_each_device(on_device, operands, ("b.h", cache.axes(), "b"), "b.h")
+    return cache.heads.outputs(mixed, q.shape[2])

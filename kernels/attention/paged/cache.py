@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxq.kernels import dispatch
-from jaxq.kernels.attention.devices import on_each_device
 from jaxq.kernels.attention.levels import to_levels
+from jaxq.kernels.attention.paged.heads import HeadSpread
+from jaxq.kernels.mesh import on_each_device
 from jaxq.kernels.tiles import padded_to_tiles
 
 # One TPU tile of int8 rows, and one int8 wgmma step on Hopper.
@@ -26,7 +27,11 @@ _TYPES = ("float32", "bfloat16", "float16", "int8")
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Sequences:
-    """Where one step's tokens lie in the cache. All are int32."""
+    """Where one step's tokens lie in the cache. All are int32.
+
+    On a mesh's data axis each device has an equal share of the sequences and of the pages, and its
+    sequences count pages within that share.
+    """
 
     page_table: jax.Array  # [sequences, pages]; entries past a sequence's end may hold anything
     starts: jax.Array  # [sequences]: the position of the step's first token
@@ -38,13 +43,14 @@ class Sequences:
 class PagedCache:
     """A key is stored as `(key - key_offset) / key_spread`, and in int8 with one scale a token and head."""
 
-    keys: jax.Array  # [pages, kv_heads, page_size, width], where width is head_dim padded with zeros
+    keys: jax.Array  # [pages, heads.slots, page_size, width], where width is head_dim padded with zeros
     values: jax.Array  # like keys
-    key_scales: jax.Array | None  # float32 [pages, kv_heads * page_size]; only for int8
+    key_scales: jax.Array | None  # float32 [pages, slots * page_size]; only for int8
     value_scales: jax.Array | None  # likewise
-    key_offset: jax.Array | None  # float32 [kv_heads, head_dim]
+    key_offset: jax.Array | None  # float32 [slots, head_dim]
     key_spread: jax.Array | None  # likewise; powers of two
     head_dim: int = field(metadata={"static": True})
+    heads: HeadSpread = field(metadata={"static": True})
 
     @classmethod
     def empty(
@@ -55,8 +61,9 @@ class PagedCache:
         head_dim: int,
         dtype: DTypeLike,
         key_sample: ArrayLike | None = None,
+        devices: int = 1,
     ) -> Self:
-        """A cache for the target device.
+        """A cache for the target device, whose heads divide among so many `devices`.
 
         `key_sample` `[tokens, kv_heads, head_dim]` holds typical keys, rotated to positions all over the
         context. Keys that are to be rounded to 8 bits need it if some channels are far larger than others.
@@ -65,15 +72,16 @@ class PagedCache:
         if dtype.name not in _TYPES:
             raise ValueError(f"a cache cannot hold {dtype}: choose from {', '.join(_TYPES)}")
         width = head_dim + -head_dim % HEAD_MULTIPLES[dispatch.target_implementation()]
-        shape = (pages, kv_heads, page_size, width)
+        heads = HeadSpread(kv_heads, devices)
+        shape = (pages, heads.slots, page_size, width)
         # Flat within a page: XLA would copy an array with so short a last axis at every call on the TPU.
-        scales_shape = (pages, kv_heads * page_size)
+        scales_shape = (pages, heads.slots * page_size)
         offset = spread = None
         if key_sample is not None:
             sample = jnp.asarray(key_sample)
             if sample.shape[1:] != (kv_heads, head_dim) or sample.size == 0:
                 raise ValueError(f"key_sample is {list(sample.shape)}, not [tokens, {kv_heads}, {head_dim}]")
-            offset, spread = _offset_and_spread(sample)
+            offset, spread = _offset_and_spread(heads.keys(sample))
         return cls(
             keys=jnp.zeros(shape, dtype),
             values=jnp.zeros(shape, dtype),
@@ -82,23 +90,24 @@ class PagedCache:
             key_offset=offset,
             key_spread=spread,
             head_dim=head_dim,
+            heads=heads,
         )
 
     def write(self, k: jax.Array, v: jax.Array, sequences: Sequences) -> Self:
         """The cache with `k` and `v` `[sequences, tokens, kv_heads, head_dim]`. Padding writes nothing."""
-        kv_heads = self.keys.shape[1]
+        kv_heads = self.heads.kv_heads
         if k.shape != v.shape or k.shape[2:] != (kv_heads, self.head_dim):
             raise ValueError(
                 f"k is {list(k.shape)} and v is {list(v.shape)}, "
                 f"but the cache takes [sequences, tokens, {kv_heads}, {self.head_dim}]"
             )
-        own = self.dimensions()
-        return on_each_device(type(self)._write, (self, k, v, sequences), (own, "..h", "..h", ""), own)
+        own, operands = self.axes(), (self, self.heads.keys(k), self.heads.keys(v), sequences)
+        return on_each_device(type(self)._write, operands, (own, "b.h", "b.h", "b"), own)
 
-    def dimensions(self) -> Self:
-        """Where each array has its heads, for `on_each_device`."""
+    def axes(self) -> Self:
+        """The logical axes of each array."""
         by_channel: Any = None if self.key_offset is None else "h"
-        by_page = jax.tree.map(lambda _: ".h", self)
+        by_page = jax.tree.map(lambda _: "bh", self)
         return dataclasses.replace(by_page, key_offset=by_channel, key_spread=by_channel)
 
     def _write(self, k: jax.Array, v: jax.Array, sequences: Sequences) -> Self:

@@ -1,0 +1,78 @@
+"""`jaxq calibrate`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from jaxq.cli.convert import Out, Overwrite
+from jaxq.cli.flags import Json, Model, load_flags
+from jaxq.loading.options import LoadOptions
+from jaxq.loading.sources import load_model
+from jaxq.quantize.calibration.report import Report
+from jaxq.quantize.calibration.run import Output, run
+from jaxq.quantize.calibration.settings import ATTENTION_SCALES, Settings
+from jaxq.quantize.schemes import SCHEMES
+
+_RECIPES = f"{', '.join(SCHEMES)}, a recipe file, or {ATTENTION_SCALES} for FLUX.1's attention scales."
+_DATA = (
+    "Text or JSON Lines; for an image model, a prompt a line. Without it a language model samples its own."
+)
+
+
+def _option(description: str) -> Any:
+    return typer.Option(help=description, show_default=False)
+
+
+@load_flags("dtype", "mesh")
+def calibrate(
+    model: Model,
+    out: Out,
+    quantize: Annotated[str, _option(_RECIPES)],
+    options: LoadOptions,
+    data: Annotated[Path | None, _option(_DATA)] = None,
+    format: Annotated[str | None, _option("orbax, gguf, mlx or holo. By default, from OUT's ending.")] = None,
+    steps: Annotated[
+        int | None, _option("Steps of learning: end to end, or for each block of a denoiser.")
+    ] = None,
+    block_steps: Annotated[
+        int | None, _option("Steps of learning for each block of a language model.")
+    ] = None,
+    minutes: Annotated[float | None, _option("Take as many steps as fit this time.")] = None,
+    samples: Annotated[int | None, _option("Chunks of text, or prompts, for the block stage.")] = None,
+    batch: Annotated[int | None, _option("Chunks of text, or prompts, in a step.")] = None,
+    context: Annotated[int | None, _option("Tokens in a chunk of text.")] = None,
+    height: Annotated[int | None, _option("Of the pictures that an image model samples.")] = None,
+    width: Annotated[int | None, _option("Of the pictures that an image model samples.")] = None,
+    sampling_steps: Annotated[int | None, _option("Steps for each of those pictures.")] = None,
+    seed: Annotated[int, typer.Option(help="The same seed and steps give the same result.")] = 0,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+) -> None:
+    """Learn how to quantize a model from its own outputs. Repeat the command to resume a killed run."""
+    settings = Settings(
+        steps=steps,
+        block_steps=block_steps,
+        minutes=minutes,
+        samples=samples,
+        batch=batch,
+        context=context,
+        height=height,
+        width=width,
+        sampling_steps=sampling_steps,
+        seed=seed,
+    )
+    output = Output.parse(out, format, overwrite)
+    _, report = run(load_model(model, options), quantize, data, settings, output)
+    print(json.dumps(report.as_json()) if as_json else f"{_table(report)}\nwrote {out} and {output.report}")
+
+
+def _table(report: Report) -> str:
+    names = list(report.scores[report.kept].figures)
+    rows = [f"{'':12}" + "".join(f"{name:>21}" for name in names)]
+    for stage, score in report.scores.items():
+        figures = "".join(f"{score.figures[name]:21.5g}" for name in names)
+        rows.append(f"{stage:12}{figures}{'  (kept)' if stage == report.kept else ''}")
+    sizes = f"{report.original_bytes / 1e6:,.1f} MB to {report.bytes / 1e6:,.1f} MB"
+    return "\n".join([*rows, f"on {report.held_out} held out; {sizes}"])

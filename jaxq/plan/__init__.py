@@ -1,0 +1,1 @@
+"""Compiling a model for hardware that is not here."""

@@ -1,0 +1,54 @@
+"""Compiling a step's programs in place of running them, and reading what the compiler made."""
+
+import math
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+_KERNEL_CALL = re.compile(r'custom_call_target="(?:tpu_custom_call|mosaic_gpu)')
+_COLLECTIVE = re.compile(
+    r" = (.*?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\("
+)
+_ARRAY = re.compile(r"\b[a-z]+(\d+)\w*\[([\d,]*)\]")
+
+
+@dataclass
+class StepCompiler:
+    """Called with a jitted function and descriptions of its arguments, it gives those of the results.
+
+    The counts are of instructions, so those in a loop over stacked blocks count once.
+    """
+
+    temporary_bytes: int = 0
+    kernel_calls: int = 0
+    collectives: Counter[str] = field(default_factory=Counter)
+    exchanged: dict[str, int] = field(default_factory=dict)  # The bytes of each kind of array in them.
+    _compiled: dict[Any, jax.stages.Compiled] = field(default_factory=dict)
+
+    def __call__(self, program: Any, *arguments: Any, **options: Any) -> Any:
+        lowered = program.lower(*arguments, **options)
+        if (source := lowered.as_text()) not in self._compiled:
+            self._compiled[source] = lowered.compile()
+        self._read(compiled := self._compiled[source])
+        return jax.tree.map(
+            lambda out, sharding: jax.ShapeDtypeStruct(out.shape, out.dtype, sharding=sharding),
+            compiled.out_info,
+            compiled.output_shardings,
+        )
+
+    def _read(self, compiled: Any) -> None:
+        memory, text = compiled.memory_analysis(), compiled.as_text()
+        new_bytes = memory.output_size_in_bytes - memory.alias_size_in_bytes
+        self.temporary_bytes = max(self.temporary_bytes, memory.temp_size_in_bytes + new_bytes)
+        self.kernel_calls += len(_KERNEL_CALL.findall(text))
+        for line in text.splitlines():
+            if found := _COLLECTIVE.search(line, 0, 2000):
+                self.collectives[found[2]] += 1
+                self.exchanged |= {array[0]: _bytes(*array.groups()) for array in _ARRAY.finditer(found[1])}
+
+
+def _bytes(bits: str, shape: str) -> int:
+    return int(bits) * math.prod(int(size) for size in shape.split(",") if size) // 8

@@ -1,0 +1,93 @@
+"""A 1024 x 1024 picture from the longest prompt, through the pipeline's own methods."""
+
+import copy
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+from PIL import Image
+
+from jaxq.image import loading, meshes, notices, weights
+from jaxq.image.checkpoint import PipelineCheckpoint
+from jaxq.image.pipeline import Pipeline
+from jaxq.image.request import Request
+from jaxq.loading.options import LoadOptions
+from jaxq.loading.placement import bytes_per_device, with_sharding
+from jaxq.models.parameters import named_parameters
+from jaxq.plan.compiler import StepCompiler
+from jaxq.plan.targets import Target
+from jaxq.plan.workload import Workload
+
+_SIDE = 1024
+_LONG_PROMPT = "a " * 512
+_ARITHMETIC_NOTE = "arithmetic limits an image step, so its real rate is far below the bound"
+_CUDNN_NOTE = "cuDNN does not compile without a GPU, so jaxq's own kernel stands in for it in float attention"
+
+
+def workload(checkpoint: PipelineCheckpoint, options: LoadOptions, target: Target) -> Workload:
+    pipeline, checkpoint = loading.prepare(checkpoint, options)
+    options = meshes.on_devices(pipeline.module, checkpoint.tensors, options, target.devices, target.memory)
+    weights.describe(pipeline, checkpoint.tensors, options)
+    assert options.mesh
+    module, request, whole = pipeline.module, _request(pipeline), NamedSharding(options.mesh, P())
+    latent = jax.ShapeDtypeStruct((1, *pipeline.latent_shape(_SIDE, _SIDE)), jnp.float32, sharding=whole)
+    encode = _program(pipeline, lambda own: own.encode(request))
+    prepare = _program(pipeline, lambda own, *given: own.denoiser_arguments(request, *given, 0))
+    denoise = _program(pipeline, lambda own, given: getattr(own.module, own.denoiser)(*given))
+    decode = _program(pipeline, lambda own, latent: own.decode(request, latent))
+
+    def step(compiler: StepCompiler) -> None:
+        # The step's own compiler never sees what runs only once a picture.
+        encoded = with_sharding(encode.eval_shape(module), whole)
+        compiler(denoise, module, StepCompiler()(prepare, module, encoded, latent))
+
+    parameters = named_parameters(getattr(module, pipeline.denoiser))
+    read = [
+        value
+        for name, value in parameters.items()
+        if any(map(partial(fnmatchcase, name), pipeline.in_every_step))
+    ]
+    return Workload(
+        mesh=options.mesh,
+        weights=module,
+        steps={
+            "encode": lambda compiler: compiler(encode, module),
+            "step": step,
+            "decode": lambda compiler: compiler(decode, module, latent),
+        },
+        bytes_read=bytes_per_device(read),
+        unit="steps",
+        settings={"size": f"{_SIDE}x{_SIDE}"},
+        notes=[_ARITHMETIC_NOTE, *[_CUDNN_NOTE] * (target.platform == "cuda")],
+    )
+
+
+def _request(pipeline: Pipeline) -> Request:
+    """As the model is meant to be used: with a negative prompt if it wants one, and a picture if it edits."""
+    is_guided = pipeline.defaults(()).guidance_with_negative_prompt is not None
+    return pipeline.request(
+        _LONG_PROMPT,
+        height=_SIDE,
+        width=_SIDE,
+        seed=0,
+        negative_prompt=" " if is_guided else None,
+        images=Image.new("RGB", (_SIDE, _SIDE)) if pipeline.max_pictures else None,
+    )
+
+
+def _program(pipeline: Pipeline, work: Callable[..., Any]) -> Any:
+    """`work(pipeline, *arguments)`, as a jitted function of the module and the arguments."""
+
+    @jax.jit
+    def program(module: Any, *arguments: Any) -> Any:
+        own = copy.copy(pipeline)
+        own.module = module
+        with notices.collecting([]):
+            return work(own, *arguments)
+
+    return program

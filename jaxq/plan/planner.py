@@ -1,0 +1,134 @@
+"""Whether a model fits a target, what it would run there, and what to do if it does not fit."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from jaxq import progress
+from jaxq.formats import Checkpoint
+from jaxq.kernels import dispatch
+from jaxq.loading import sources
+from jaxq.loading.meshes import describe_sizes
+from jaxq.loading.options import LoadOptions
+from jaxq.loading.placement import bytes_per_device
+from jaxq.plan import language
+from jaxq.plan.compiler import StepCompiler
+from jaxq.plan.targets import Target
+from jaxq.plan.workload import Workload
+from jaxq.quantize.recipes import read_recipe
+
+# An alternative whose weights and cache take more of the memory is not worth compiling.
+_PROMISING = 0.85
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """Bytes are those of one device. What does not fit before its temporaries is not compiled."""
+
+    target: str
+    mesh: str
+    settings: dict[str, Any]
+    fits: bool
+    memory_per_device: int
+    bytes_per_device: int
+    weight_bytes: int
+    cache_bytes: int
+    temporary_bytes: int | None
+    kernels: dict[str, str]
+    steps: dict[str, dict[str, Any]]
+    speed_bound: dict[str, float]
+    notes: list[str]
+    suggestion: str | None = None
+
+
+def plan(source: sources.Source, options: LoadOptions, target: Target) -> Plan:
+    result = _compiled(_workload(source, options, target), target)
+    if result.fits:
+        return result
+    for flags, other_options, other_target in _alternatives(options, target):
+        workload = _workload(source, other_options, other_target)
+        promising = bytes_per_device((workload.weights, workload.cache)) < _PROMISING * target.memory
+        if promising and _compiled(workload, other_target).fits:
+            return dataclasses.replace(result, suggestion=flags)
+    return result
+
+
+def _alternatives(options: LoadOptions, target: Target) -> Iterator[tuple[str, LoadOptions, Target]]:
+    """The least change first: 8 bits cost little quality, and 4 are the last resort."""
+
+    def rounded(scheme: str) -> LoadOptions:
+        return dataclasses.replace(options, recipe=read_recipe(scheme))
+
+    yield "--quantize int8", rounded("int8"), target
+    for larger in target.larger():
+        flags = f"--target {larger.name}" + (" with no --mesh" if options.mesh_request else "")
+        yield flags, dataclasses.replace(options, mesh_request=None), larger
+    yield "--quantize int4", rounded("int4"), target
+
+
+def _workload(source: sources.Source, options: LoadOptions, target: Target) -> Workload:
+    # Types and layouts follow the device that is traced for.
+    with jax.sharding.use_abstract_mesh(Mesh(target.devices[:1], ("device",)).abstract_mesh):
+        checkpoint = sources.open_source(source, options)
+        if isinstance(checkpoint, Checkpoint):
+            return language.workload(checkpoint, options, target)
+        from jaxq.plan import image
+
+        return image.workload(checkpoint, options, target)
+
+
+def _compiled(workload: Workload, target: Target) -> Plan:
+    weight_bytes, cache_bytes = bytes_per_device(workload.weights), bytes_per_device(workload.cache)
+    steps, notes = dict[str, StepCompiler](), list(workload.notes)
+    with dispatch.recording() as chosen:
+        try:
+            if weight_bytes + cache_bytes <= target.memory:
+                steps = _compile_steps(workload, target)
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            notes.append(f"the compiler refused it: {str(error).splitlines()[0][:300]}")
+    temporary_bytes = max((step.temporary_bytes for step in steps.values()), default=None)
+    total = weight_bytes + cache_bytes + (temporary_bytes or 0)
+    kernels = {operation: "+".join(sorted(names)) for operation, names in chosen.items()}
+    return Plan(
+        target=target.name,
+        mesh=describe_sizes(workload.mesh.axis_sizes),
+        settings=dict(workload.settings),
+        fits=bool(steps) and total <= target.memory,
+        memory_per_device=target.memory,
+        bytes_per_device=total,
+        weight_bytes=weight_bytes,
+        cache_bytes=cache_bytes,
+        temporary_bytes=temporary_bytes,
+        kernels={"matmul": "xla"} | kernels if steps else {},
+        steps={name: _summary(step) for name, step in steps.items()},
+        speed_bound={f"{workload.unit}_per_s": target.bandwidth / workload.bytes_read},
+        notes=notes,
+    )
+
+
+def _compile_steps(workload: Workload, target: Target) -> dict[str, StepCompiler]:
+    # A trace that is reused would record no choice of kernel.
+    jax.clear_caches()
+    compilers = {name: StepCompiler() for name in workload.steps}
+    with (
+        jax.sharding.use_abstract_mesh(workload.mesh.abstract_mesh),
+        progress.task(f"Compiling for {target.name}", len(compilers)) as advance,
+    ):
+        for name, step in workload.steps.items():
+            step(compilers[name])
+            advance(1)
+    return compilers
+
+
+def _summary(step: StepCompiler) -> dict[str, Any]:
+    return {
+        "pallas_calls": step.kernel_calls,
+        "collectives": dict(step.collectives),
+        "exchanged": step.exchanged,
+    }

@@ -1,0 +1,1 @@
+"""Several hosts as one: finding each other, agreeing, and keeping in step."""
