@@ -5,12 +5,10 @@ import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jax.typing import DTypeLike
 
+from jaxq.kernels.attention import tpu
 from jaxq.kernels.attention.inputs import Inputs
 from jaxq.kernels.attention.levels import Precision
 from jaxq.kernels.attention.operands import Operands, Tiles
-
-_LANES = 128
-_LARGEST_BLOCK = 512
 
 
 def objection(inputs: Inputs, precision: Precision) -> str | None:
@@ -18,16 +16,16 @@ def objection(inputs: Inputs, precision: Precision) -> str | None:
 
 
 def tiles(inputs: Inputs, precision: Precision) -> Tiles:
-    queries, keys = (_block(x.shape[1]) for x in (inputs.q, inputs.k))
-    return Tiles(queries, keys, _LANES)
+    return tpu.tiles(inputs, precision)
 
 
 def attend(operands: Operands, dtype: DTypeLike) -> jax.Array:
     batch, heads, queries, _ = operands.q.shape
     keys, keep = operands.k.shape[2], operands.keep
     mask = (splash.CausalMask if operands.is_causal else splash.FullMask)((queries, keys))
+    block = tpu.tiles_for(queries, keys)
     kernel = splash.make_splash_mha_single_device(
-        splash.MultiHeadMask([mask] * heads), block_sizes=splash.BlockSizes(_block(queries), _block(keys))
+        splash.MultiHeadMask([mask] * heads), block_sizes=splash.BlockSizes(block.queries, block.keys)
     )
     segments = None
     if keep is not None:
@@ -41,7 +39,3 @@ def attend(operands: Operands, dtype: DTypeLike) -> jax.Array:
     # A row with no key gets the mean of its block's values, and those of later keys are not zero.
     first_kept = jnp.where(keep, jnp.arange(keys), queries).min(1)
     return jnp.where((jnp.arange(queries) >= first_kept[:, None])[:, None, :, None], output, 0)
-
-
-def _block(length: int) -> int:
-    return min(length + -length % _LANES, _LARGEST_BLOCK)

@@ -15,7 +15,7 @@ from jaxq.kernels.attention.inputs import Inputs
 from jaxq.kernels.attention.levels import LARGEST, Precision
 from jaxq.kernels.attention.operands import Operands, Tiles
 from jaxq.kernels.attention.tpu_softmax import Softmax, product
-from jaxq.kernels.tpu_chip import LANES, VMEM_BYTES, block_size
+from jaxq.kernels.tpu_chip import LANES, VMEM_BYTES, block_size, matrix_depth
 
 LARGEST_TILES = Tiles(queries=512, keys=1024, head_dim=LANES)
 
@@ -25,13 +25,13 @@ def objection(inputs: Inputs, precision: Precision) -> str | None:
 
 
 def tiles(inputs: Inputs, precision: Precision) -> Tiles:
-    return _tiles(inputs.q.shape[1], inputs.k.shape[1])
+    return tiles_for(inputs.q.shape[1], inputs.k.shape[1])
 
 
 def attend(operands: Operands, dtype: DTypeLike) -> jax.Array:
     batch, heads, queries, width = operands.q.shape
     _, kv_heads, keys, _ = operands.k.shape
-    block = _tiles(queries, keys)
+    block = tiles_for(queries, keys)
 
     def key_block(i: jax.Array, j: jax.Array) -> jax.Array:
         """A block that is skipped names the last that was not, and so is not fetched."""
@@ -81,7 +81,7 @@ def attend(operands: Operands, dtype: DTypeLike) -> jax.Array:
     )(operands).astype(dtype)
 
 
-def _tiles(queries: int, keys: int) -> Tiles:
+def tiles_for(queries: int, keys: int) -> Tiles:
     return LARGEST_TILES._replace(
         queries=block_size(queries, LARGEST_TILES.queries, LANES),
         keys=block_size(keys, LARGEST_TILES.keys, LANES),
@@ -95,9 +95,14 @@ def _kernel(refs: Any, out_ref: Any, softmax: Softmax) -> None:
     pl.when(step == 0)(lambda: softmax.start(refs.q_scales[...]))
 
     def mix(weights: jax.Array) -> jax.Array:
+        values = refs.v[...]
         if refs.precision == "fp8":
-            weights *= LARGEST["fp8"]
-        return product("qk,kd->qd", weights.astype(refs.v.dtype), refs.v[...])
+            # e4m3fn has no infinity: a cast that overflows gives NaN.
+            weights = jnp.minimum(weights, 1) * LARGEST["fp8"]
+        elif matrix_depth() >= values.shape[1] + LANES:
+            # The matrix unit's idle columns sum the weights, which spares the busier vector unit.
+            values = jnp.concatenate([values, jnp.full((keys, LANES), 1 / LANES, values.dtype)], axis=1)
+        return product("qk,kd->qd", weights.astype(values.dtype), values)
 
     def add_block(on_diagonal: bool) -> None:
         scores = product("qd,kd->qk", refs.q[...], refs.k[...]) * refs.k_scales[...]

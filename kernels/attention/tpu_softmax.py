@@ -37,15 +37,20 @@ class Softmax(NamedTuple):
         self.mixed[...] = jnp.zeros_like(self.mixed)
 
     def add(self, scores: jax.Array, mix: Callable[[jax.Array], jax.Array]) -> None:
-        """Takes in a block of scores, -inf where masked. `mix` multiplies their weights by the values."""
+        """Takes in a block of scores, -inf where masked.
+
+        `mix` multiplies their weights by the values. It may add `LANES` columns that sum to the weights' sum.
+        """
         keys, rate, before = scores.shape[-1], self.rate[...], self.peak[...]
         # Read back, since a multiply-add fused with the subtraction would not cancel the peak exactly.
         self.scores[...] = scores
         self.peak[...] = peak = jnp.maximum(before, scores.max(-1, keepdims=True))
         weights = jnp.exp2((self.scores[...] - _widened(peak, keys)) * _widened(rate, keys))
         decay = jnp.exp2((before - peak) * rate)
-        self.total[...] = sum(jnp.split(weights, keys // LANES, axis=-1), self.total[...] * decay)
-        self.mixed[...] = self.mixed[...] * _widened(decay, self.mixed.shape[-1]) + mix(weights)
+        mixed, width = mix(weights), self.mixed.shape[-1]
+        sums = [mixed[..., width:]] if mixed.shape[-1] > width else jnp.split(weights, keys // LANES, axis=-1)
+        self.total[...] = sum(sums, self.total[...] * decay)
+        self.mixed[...] = self.mixed[...] * _widened(decay, width) + mixed[..., :width]
 
     def result(self) -> jax.Array:
         total = self.total[...].sum(-1, keepdims=True)

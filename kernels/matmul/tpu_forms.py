@@ -27,22 +27,31 @@ def groups_in_a_pass(weight: PackedWeight) -> int:
 
 
 def prefill(x_ref: Any, weight: PackedWeight, out_ref: Any, affine_refs: list[Any], *, chunk: int) -> None:
-    """Scales the weights, and multiplies in the type of `x`."""
-    dtype = x_ref.dtype
-    # A sign times a rounded scale is the rounded weight, so nothing is lost in the narrow type.
-    scale_in = dtype if weight.code.kind == "sign" and len(affine_refs) == 1 else jnp.float32
-    scale_in = scale_in if has_bfloat16_arithmetic() else jnp.float32
+    """Multiplies in the type of `x`. Scales the weights first, unless a row has only one scale."""
+    dtype, lanes = x_ref.dtype, out_ref.shape[1]
+    precision = "highest" if dtype == jnp.float32 else "default"
+    dot = partial(jnp.dot, precision=precision, preferred_element_type=jnp.float32)
+    scale_in = dtype if has_bfloat16_arithmetic() else jnp.float32
 
-    def product(x: jax.Array, codes: jax.Array, scales: jax.Array, *biases: jax.Array) -> jax.Array:
+    def with_scaled_weights(x: jax.Array, codes: jax.Array, groups: pl.Slice) -> jax.Array:
         size = weight.group_size if _is_grouped(weight) else len(codes)
-        inputs = len(scales) * size
-        values = codes.astype(scale_in)[:inputs].reshape(len(scales), size, -1)
-        values = sum((bias[:, None] for bias in biases), values * scales[:, None].astype(scale_in))
-        dense = values.reshape(inputs, -1).astype(dtype)
-        precision = "highest" if dtype == jnp.float32 else "default"
-        return jnp.dot(x[:, :inputs], dense, precision=precision, preferred_element_type=jnp.float32)
 
-    out_ref[...] = _sum_chunks(product, x_ref, weight, affine_refs, chunk).astype(dtype)
+        def per_weight(ref: Any) -> jax.Array:
+            # A load broadcasts one row for nothing.
+            rows = [ref[pl.ds(groups.start + i, 1), :] for i in range(groups.size)]
+            return jnp.concatenate([jnp.broadcast_to(row, (size, lanes)) for row in rows]).astype(scale_in)
+
+        scales, *biases = map(per_weight, affine_refs)
+        dense = sum(biases, codes.astype(scale_in)[: len(scales)] * scales).astype(dtype)
+        return dot(x[:, : len(dense)], dense)
+
+    _store_affine(weight, *affine_refs)
+    if _is_grouped(weight) or len(affine_refs) > 1:
+        total = _sum_chunks(with_scaled_weights, x_ref, weight, chunk)
+    else:
+        total = _sum_chunks(lambda x, codes, _: dot(x, codes.astype(dtype)), x_ref, weight, chunk)
+        total *= affine_refs[0][...]
+    out_ref[...] = total.astype(dtype)
 
 
 def int8(
@@ -55,7 +64,8 @@ def int8(
     chunk: int,
 ) -> None:
     """Multiplies int8 tokens by the codes, and scales the sums. For groups that fill the matrix unit."""
-    total = _sum_chunks(partial(_integer_product, weight), levels_ref, weight, affine_refs, chunk)
+    _store_affine(weight, *affine_refs)
+    total = _sum_chunks(partial(_integer_product, weight, affine_refs), levels_ref, weight, chunk)
     out_ref[...] = (total * scales_ref[...]).astype(out_ref.dtype)
 
 
@@ -74,12 +84,13 @@ def decode(
     The matrix unit has rows to spare, and a weight costs the vector unit only a shift and a mask.
     """
     tokens = x_ref.shape[0]
-    pl.when(pl.program_id(1) == 0)(partial(_store_digits, x_ref, weight, digits_ref, units_ref))
+    pl.when(pl.program_id(1) == 0)(partial(_store_digits, x_ref, weight, digits_ref, units_ref, chunk))
 
-    def product(words: jax.Array, *operands: jax.Array) -> jax.Array:
-        return _integer_product(weight, pltpu.bitcast(words, jnp.int8), *operands)
+    def product(words: jax.Array, codes: jax.Array, groups: pl.Slice) -> jax.Array:
+        return _integer_product(weight, affine_refs, pltpu.bitcast(words, jnp.int8), codes, groups)
 
-    by_digit = _sum_chunks(product, digits_ref, weight, affine_refs, chunk)
+    _store_affine(weight, *affine_refs)
+    by_digit = _sum_chunks(product, digits_ref, weight, chunk)
     place = jax.lax.broadcasted_iota(jnp.int32, by_digit.shape, 0) & (DIGITS - 1)
     by_digit *= (1 << 8 * place).astype(jnp.float32)
     total = by_digit.reshape(-1, DIGITS, by_digit.shape[1]).sum(1)
@@ -90,26 +101,36 @@ def _is_grouped(weight: PackedWeight) -> bool:
     return weight.group_size < weight.shape[1]
 
 
-def _store_digits(x_ref: Any, weight: PackedWeight, digits_ref: Any, units_ref: Any) -> None:
+def _store_digits(x_ref: Any, weight: PackedWeight, digits_ref: Any, units_ref: Any, chunk: int) -> None:
     """Stores a copy of the tokens for each group of a pass, zero outside it, which keeps their sums apart."""
-    x = x_ref[...].astype(jnp.float32)
-    units_ref[...] = unit = jnp.abs(x).max(1, keepdims=True) * 2.0**-30
-    whole = jnp.round(x * (1 / jnp.where(unit == 0, 1, unit))).astype(jnp.int32)
-    # The matrix unit reads bytes as signed: one of 128 or more borrows from the next.
-    digits = (whole + 0x808080) ^ 0x808080
-    sharing = groups_in_a_pass(weight)
-    place = jax.lax.broadcasted_iota(jnp.int32, x.shape, 1) & ((sharing - 1) * weight.group_size)
+    units_ref[...] = unit = jnp.abs(x_ref[...].astype(jnp.float32)).max(1, keepdims=True) * 2.0**-30
+    per_unit = 1 / jnp.where(unit == 0, 1, unit)
     digits_ref[...] = jnp.zeros_like(digits_ref)
-    for group in range(sharing):
-        rows = pl.ds(group * digits_ref.shape[0] // sharing, len(x))
-        digits_ref[rows, :] = jnp.where(place == group * weight.group_size, digits, 0)
+    sharing = groups_in_a_pass(weight)
+
+    def store(inputs: pl.Slice) -> None:
+        whole = jnp.round(x_ref[:, inputs].astype(jnp.float32) * per_unit).astype(jnp.int32)
+        # The matrix unit reads bytes as signed: one of 128 or more borrows from the next.
+        digits = (whole + 0x808080) ^ 0x808080
+        place = jax.lax.broadcasted_iota(jnp.int32, digits.shape, 1) & ((sharing - 1) * weight.group_size)
+        for group in range(sharing):
+            rows = pl.ds(group * digits_ref.shape[0] // sharing, len(digits))
+            digits_ref[rows, inputs] = jnp.where(place == group * weight.group_size, digits, 0)
+
+    # In one piece, all of `x` would stay in registers from the maximum on.
+    chunks, rest = divmod(x_ref.shape[1], chunk)
+    if chunks:
+        pl.loop(0, chunks)(lambda index: store(pl.ds(pl.multiple_of(index * chunk, chunk), chunk)))
+    if rest:
+        store(pl.ds(chunks * chunk, rest))
 
 
 def _integer_product(
-    weight: PackedWeight, x: jax.Array, codes: jax.Array, scales: jax.Array, *biases: jax.Array
+    weight: PackedWeight, affine_refs: list[Any], x: jax.Array, codes: jax.Array, groups: pl.Slice
 ) -> jax.Array:
     """`x` is int8, with one copy of its rows for each group of a pass."""
     sharing = groups_in_a_pass(weight)
+    scales, *biases = (ref[groups, :] for ref in affine_refs)
     rows = len(x) // sharing
     span = sharing * weight.group_size if _is_grouped(weight) else len(codes)
 
@@ -128,11 +149,8 @@ def _integer_product(
     return reduce(operator.add, map(of_pass, range(pl.cdiv(len(scales), sharing))))
 
 
-def _sum_chunks(
-    product: Callable[..., jax.Array], x_ref: Any, weight: PackedWeight, affine_refs: list[Any], chunk: int
-) -> jax.Array:
-    """The sum of `product(x, bytes, scales[, biases])` over the chunks of a row."""
-    _store_affine(weight, *affine_refs)
+def _sum_chunks(product: Callable[..., jax.Array], x_ref: Any, weight: PackedWeight, chunk: int) -> jax.Array:
+    """The sum of `product(x, bytes, groups)` over the chunks of a row."""
     bits, group_size = weight.code.bits, weight.group_size
 
     def of_chunk(index: Any, inputs: int, groups: int) -> jax.Array:
@@ -141,9 +159,8 @@ def _sum_chunks(
             return pl.ds(start if isinstance(start, int) else pl.multiple_of(start, stride), size)
 
         words = weight.codes[part(word_rows(chunk, bits), word_rows(inputs, bits)), :]
-        in_chunk = part(chunk // group_size, groups) if _is_grouped(weight) else slice(None)
-        affine = [ref[in_chunk, :] for ref in affine_refs]
-        return product(x_ref[:, part(chunk, inputs)], unpack_bytes(words, weight.code, inputs), *affine)
+        in_chunk = part(chunk // group_size, groups) if _is_grouped(weight) else pl.Slice(0, 1)
+        return product(x_ref[:, part(chunk, inputs)], unpack_bytes(words, weight.code, inputs), in_chunk)
 
     whole = (x_ref.shape[1] - 1) // chunk
     last = of_chunk(whole, x_ref.shape[1] - whole * chunk, (weight.shape[1] - whole * chunk) // group_size)
