@@ -9,14 +9,16 @@ if TYPE_CHECKING:
     from jaxq import kernels
     from jaxq.image.model import ImageModel
     from jaxq.loading.sources import load
+    from jaxq.quantize.calibration.run import calibrate
     from jaxq.text.model import LanguageModel
 
-__all__ = ["ImageModel", "JaxqError", "JaxqWarning", "LanguageModel", "kernels", "load"]
+__all__ = ["ImageModel", "JaxqError", "JaxqWarning", "LanguageModel", "calibrate", "kernels", "load"]
 
 # Imported on first use, so that the kernels need none of the formats' packages, and `--help` is quick.
 _HOMES = {
     "ImageModel": "jaxq.image.model:ImageModel",
     "LanguageModel": "jaxq.text.model:LanguageModel",
+    "calibrate": "jaxq.quantize.calibration.run:calibrate",
     "kernels": "jaxq.kernels",
     "load": "jaxq.loading.sources:load",
 }

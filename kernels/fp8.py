@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import ml_dtypes
 from jax.typing import ArrayLike
 
+from jaxq.kernels.attention.devices import divided
 from jaxq.kernels.attention.inputs import Inputs, checked_inputs
 from jaxq.kernels.attention.operands import prepare
 from jaxq.kernels.attention.reference import attend
@@ -57,7 +58,9 @@ def calibrated_attention(
 @jax.jit
 def _attend(inputs: Inputs, probability_scale: jax.Array) -> jax.Array:
     quantizer = partial(round_to_fnuz, scale=probability_scale)
-    return attend(prepare(inputs, "float"), inputs.q.dtype, quantizer).swapaxes(1, 2)
+    return divided(
+        lambda part: attend(prepare(part, "float"), part.q.dtype, quantizer).swapaxes(1, 2), inputs
+    )
 
 
 def _codes(units: jax.Array) -> jax.Array:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxq.kernels.mesh import constrain
 from jaxq.models.image_layers import Conv
 
 Layer = Callable[[jax.Array], jax.Array]
@@ -48,8 +49,9 @@ class UpBlock(nnx.Module):
 
 
 def in_turn(layers: Iterable[Layer], x: jax.Array) -> jax.Array:
+    """A mesh divides the picture by rows."""
     for layer in layers:
-        x = layer(x)
+        x = layer(constrain(x, "bt"))
     return x
 
 

@@ -83,4 +83,5 @@ def _kind(block: nnx.Module) -> tuple[Any, list[Any]]:
 
 
 def _repeated(count: int, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct((count, *leaf.shape), leaf.dtype)
+    sharding = leaf.sharding and leaf.sharding.update(spec=(None, *leaf.sharding.spec))
+    return jax.ShapeDtypeStruct((count, *leaf.shape), leaf.dtype, sharding=sharding)

@@ -5,7 +5,6 @@ What depends only on the prompt, the time or the size is computed apart, by `rea
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -15,44 +14,23 @@ import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxq.models import rope
+from jaxq.kernels.mesh import constrain
+from jaxq.models import rope, token_shares
 from jaxq.models.blocks import Blocks
+from jaxq.models.canter_blocks import DenoiserConfig, KeysValues, Layer, shared_out
 from jaxq.models.canter_layers import (
-    EPSILON,
-    MLP,
     TIME_FREQUENCIES,
-    Delta,
     Projection,
-    Rotate,
-    SelfAttention,
     TimeEmbedding,
-    by_head,
     grid_angles,
     scaled,
 )
 from jaxq.models.canter_text import Refiner, RefinerConfig
-from jaxq.models.image_layers import Rotation, rotate_neighbours, time_angles
-from jaxq.models.layers import Attention, Linear, RMSNorm
+from jaxq.models.image_layers import Rotation, time_angles
+from jaxq.models.layers import Linear
 from jaxq.models.parameters import described
 
 Path = Literal["full", "skip_middle", "three_quarter"]
-KeysValues = tuple[jax.Array, jax.Array]
-
-
-@dataclass(frozen=True, kw_only=True)
-class DenoiserConfig:
-    latent_channels: int
-    width: int
-    mlp_width: int
-    head_dim: int
-    cross_width: int
-    cross_head_dim: int
-    modulation_rank: int
-    prefix_layers: int
-    middle_layers: int
-    suffix_layers: int
-    rope_theta: float
-    position_base: float
 
 
 class PerLayer(NamedTuple):
@@ -79,77 +57,6 @@ class Time(NamedTuple):
 class Grid(NamedTuple):
     positions: jax.Array
     rotation: Rotation
-
-
-class CrossAttention(nnx.Module):
-    def __init__(self, config: DenoiserConfig, text_width: int) -> None:
-        self.image_norm = RMSNorm(config.width, EPSILON)
-        self.text_norm = RMSNorm(text_width, EPSILON)
-        self.q_proj = Linear(config.width, config.cross_width)
-        self.kv_proj = Linear(text_width, 2 * config.cross_width)
-        self.q_norm_heads = RMSNorm(config.cross_head_dim, EPSILON)
-        self.k_norm_heads = RMSNorm(config.cross_head_dim, EPSILON)
-        self.out_proj = Linear(config.cross_width, config.width)
-        self.attention, self.head_dim = Attention(), config.cross_head_dim
-
-    def read(self, context: jax.Array, dtype: DTypeLike) -> KeysValues:
-        k, v = jnp.split(by_head(self.kv_proj(self.text_norm(context).astype(dtype)), self.head_dim), 2, -2)
-        return self.k_norm_heads(k), v
-
-    def __call__(
-        self, x: jax.Array, modulation: jax.Array, text: KeysValues, lengths: jax.Array
-    ) -> jax.Array:
-        scale, gate = jnp.split(modulation, 2, axis=-1)
-        q = self.q_norm_heads(by_head(self.q_proj(scaled(self.image_norm(x), 1 + scale)), self.head_dim))
-        mixed = self.attention(q, *text, key_value_seq_lengths=lengths)
-        return x + scaled(self.out_proj(mixed.reshape(*x.shape[:-1], -1)), jnp.tanh(gate))
-
-
-class ImageBlock(nnx.Module):
-    def __init__(self, config: DenoiserConfig, has_multiplier: bool) -> None:
-        self.adaln_modulation_scale = described() if has_multiplier else None
-        self.attn_norm1, self.attn_norm2 = RMSNorm(config.width, EPSILON), RMSNorm(config.width, EPSILON)
-        self.attention = SelfAttention(config.width, config.head_dim, roundable=True)
-        self.mlp_norm1, self.mlp_norm2 = RMSNorm(config.width, EPSILON), RMSNorm(config.width, EPSILON)
-        self.mlp = MLP(config.width, config.mlp_width)
-
-    def __call__(self, x: jax.Array, modulation: jax.Array, rotate: Rotate, gain: ArrayLike) -> jax.Array:
-        attention_scale, attention_gate, mlp_scale, mlp_gate = jnp.split(modulation, 4, axis=-1)
-        mixed = self.attention(scaled(self.attn_norm1(x), 1 + attention_scale), rotate, gain=gain)
-        x += scaled(self.attn_norm2(mixed), jnp.tanh(attention_gate))
-        changed = self.mlp(scaled(self.mlp_norm1(x), 1 + mlp_scale))
-        return x + scaled(self.mlp_norm2(changed), jnp.tanh(mlp_gate))
-
-
-class Layer(nnx.Module):
-    """The middle's layers read the text, and so does its neighbour on each side, which has multipliers."""
-
-    def __init__(self, config: DenoiserConfig, text_width: int, *, distance_to_middle: int) -> None:
-        width, rank, reads_text = config.width, config.modulation_rank, distance_to_middle <= 1
-        self.cross_modulation_scale = described() if distance_to_middle == 1 else None
-        self.cross_delta = Delta(width, rank, 2 * width) if reads_text else None
-        self.cross_attention = CrossAttention(config, text_width) if reads_text else None
-        self.dit_delta = Delta(width, rank, 4 * width)
-        self.dit_block = ImageBlock(config, has_multiplier=distance_to_middle == 1)
-
-    def modulations(self, embedding: jax.Array, cross: jax.Array, image: jax.Array) -> tuple[Any, jax.Array]:
-        cross, image = (
-            self.cross_delta and self.cross_delta(embedding, cross),
-            self.dit_delta(embedding, image),
-        )
-        if self.cross_modulation_scale is None:
-            return cross, image
-        return self.cross_modulation_scale[...] * cross, self.dit_block.adaln_modulation_scale[...] * image
-
-    @jax.jit
-    def __call__(
-        self, x: jax.Array, own: tuple[Any, Any], lengths: jax.Array, rotation: Rotation, gain: ArrayLike
-    ) -> jax.Array:
-        """`own` is this layer's part of `Text.keys_values` and of `Time.modulations`."""
-        keys_values, (cross, image) = own
-        if self.cross_attention is not None:
-            x = self.cross_attention(x, cross, keys_values, lengths)
-        return self.dit_block(x, image, lambda heads: rotate_neighbours(heads, *rotation), gain)
 
 
 class Denoiser(Refiner):
@@ -232,16 +139,18 @@ class Denoiser(Refiner):
     @jax.jit
     def _prefix(self, latent: jax.Array, text: Text, time: Time, grid: Grid, gain: ArrayLike) -> jax.Array:
         tokens = latent.reshape(*latent.shape[:2], -1).swapaxes(1, 2).astype(self.dtype)
-        x = (self.input_projection(tokens) + grid.positions).astype(self.dtype)
+        x, places = shared_out(
+            (self.input_projection(tokens) + grid.positions).astype(self.dtype), grid.rotation
+        )
         for layer, *own in zip(
             self.prefix_layers, text.keys_values.prefix, time.modulations.prefix, strict=True
         ):
-            x = layer(x, own, text.lengths, grid.rotation, gain)
+            x = layer(x, own, text.lengths, places, gain)
         return x
 
     @jax.jit
     def _masked(self, prefix: jax.Array) -> jax.Array:
-        return jnp.broadcast_to(self.mask_token[...].astype(prefix.dtype), prefix.shape)
+        return constrain(jnp.broadcast_to(self.mask_token[...].astype(prefix.dtype), prefix.shape), "bt")
 
     @jax.jit
     def _middle(
@@ -250,12 +159,15 @@ class Denoiser(Refiner):
         x, rotation, samples = prefix, grid.rotation, jnp.arange(len(prefix))[:, None]
         if kept is not None:
             x, rotation = prefix[samples, kept], (rotation[0][kept], rotation[1][kept])
+        x, places = shared_out(x, rotation)
         x, _ = self.middle_layers.scan(
-            lambda layer, x, own: (layer(x, own, text.lengths, rotation, gain), None),
+            lambda layer, x, own: (layer(x, own, text.lengths, places, gain), None),
             x,
             [text.keys_values.middle, time.modulations.middle],
         )
-        return x if kept is None else self._masked(prefix).at[samples, kept].set(x)
+        if kept is not None:
+            x = self._masked(prefix).at[samples, kept].set(x[:, : kept.shape[1]])
+        return constrain(x, "bt")
 
     @jax.jit
     def _suffix(
@@ -269,9 +181,14 @@ class Denoiser(Refiner):
         gain: ArrayLike,
     ) -> jax.Array:
         x = self.fusion(scaled(jnp.concatenate([prefix, middle], axis=-1), time.fusion_scale))
+        x, places = shared_out(x, grid.rotation)
         for layer, *own in zip(
             self.suffix_layers, text.keys_values.suffix, time.modulations.suffix, strict=True
         ):
-            x = layer(x, own, text.lengths, grid.rotation, gain)
-        velocity = self.output_projection(x.astype(jnp.float32)).swapaxes(1, 2).reshape(latent.shape)
-        return velocity + time.latent_factor * latent
+            x = layer(x, own, text.lengths, places, gain)
+        tokens = token_shares.gathered(self.output_projection(x.astype(jnp.float32)))[
+            :, : len(grid.positions)
+        ]
+        return token_shares.gathered(
+            tokens.swapaxes(1, 2).reshape(latent.shape) + time.latent_factor * latent
+        )

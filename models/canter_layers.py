@@ -9,7 +9,8 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxq.kernels.attention import attention
-from jaxq.models.layers import Attention, Linear, RMSNorm
+from jaxq.kernels.mesh import constrain
+from jaxq.models.layers import Attention, Linear, RMSNorm, in_sections
 
 EPSILON = 1e-6
 TIME_FREQUENCIES = 128
@@ -19,8 +20,8 @@ Rotate = Callable[[jax.Array], jax.Array]
 
 class MLP(nnx.Module):
     def __init__(self, width: int, inner: int) -> None:
-        self.up = Linear(width, inner)
-        self.down = Linear(inner, width)
+        self.up = Linear(width, inner, out_axis="mlp")
+        self.down = Linear(inner, width, in_axis="mlp")
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.down(jax.nn.gelu(self.up(x), approximate=False))
@@ -29,10 +30,10 @@ class MLP(nnx.Module):
 class SelfAttention(nnx.Module):
     def __init__(self, width: int, head_dim: int, *, roundable: bool) -> None:
         """Only `roundable` attention takes the precision that loading chose."""
-        self.qkv = Linear(width, 3 * width)
+        self.qkv = Linear(width, 3 * width, out_axis="heads", sections=(width,) * 3)
         self.q_norm = RMSNorm(head_dim, EPSILON)
         self.k_norm = RMSNorm(head_dim, EPSILON)
-        self.proj_out = Linear(width, width)
+        self.proj_out = Linear(width, width, in_axis="heads")
         self.attention = Attention() if roundable else None
         self.head_dim = head_dim
 
@@ -40,12 +41,12 @@ class SelfAttention(nnx.Module):
         self, x: jax.Array, rotate: Rotate, *, gain: ArrayLike = 0.0, lengths: jax.Array | None = None
     ) -> jax.Array:
         """`gain` is the logarithm of a factor on the scores. Keys past `lengths` are hidden."""
-        q, k, v = jnp.split(by_head(self.qkv(x), self.head_dim), 3, axis=-2)
+        q, k, v = (by_head(part, self.head_dim) for part in in_sections(self.qkv, x, outputs=3))
         # In bfloat16 the factor itself would be off by a tenth of the default gain.
         q = rotate(self.q_norm(q.astype(jnp.float32)) * jnp.exp(gain)).astype(x.dtype)
         attend = self.attention or partial(attention, precision="float")
         mixed = attend(q, rotate(self.k_norm(k)), v, key_value_seq_lengths=lengths)
-        return self.proj_out(mixed.reshape(x.shape))
+        return self.proj_out(constrain(mixed, "bth").reshape(x.shape))
 
 
 class TimeEmbedding(nnx.Module):
@@ -80,7 +81,7 @@ class Delta(nnx.Module):
 
 
 def by_head(x: jax.Array, head_dim: int) -> jax.Array:
-    return x.reshape(*x.shape[:-1], -1, head_dim)
+    return constrain(x.reshape(*x.shape[:-1], -1, head_dim), "bth")
 
 
 def scaled(x: jax.Array, factor: jax.Array) -> jax.Array:

@@ -25,9 +25,10 @@ class ClipConfig:
 
 class SelfAttention(nnx.Module):
     def __init__(self, width: int, heads: int) -> None:
-        self.q_proj, self.k_proj, self.v_proj, self.out_proj = (
-            Linear(width, width, bias=True) for _ in range(4)
+        self.q_proj, self.k_proj, self.v_proj = (
+            Linear(width, width, bias=True, out_axis="heads") for _ in range(3)
         )
+        self.out_proj = Linear(width, width, bias=True, in_axis="heads")
         self.attention, self.heads = Attention(), heads
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -41,7 +42,10 @@ class Block(nnx.Module):
         width, inner = config.hidden_size, config.intermediate_size
         self.layer_norm1, self.layer_norm2 = (LayerNorm(width, config.layer_norm_eps) for _ in range(2))
         self.self_attn = SelfAttention(width, config.num_attention_heads)
-        self.mlp = nnx.Dict(fc1=Linear(width, inner, bias=True), fc2=Linear(inner, width, bias=True))
+        self.mlp = nnx.Dict(
+            fc1=Linear(width, inner, bias=True, out_axis="mlp"),
+            fc2=Linear(inner, width, bias=True, in_axis="mlp"),
+        )
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x += self.self_attn(self.layer_norm1(x))

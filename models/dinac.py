@@ -28,6 +28,7 @@ from jaxq.models.canter_layers import (
 from jaxq.models.image_layers import Conv, rotate_neighbours
 from jaxq.models.layers import Linear, RMSNorm
 from jaxq.models.parameters import described
+from jaxq.models.token_shares import gathered
 
 PATCH = 16
 _VARIANCE_FLOOR = 1e-4
@@ -164,7 +165,7 @@ class Autoencoder(nnx.Module):
         raw = jnp.sqrt(jax.nn.sigmoid(log_snr)) * mean
         if noise is not None:
             raw += jnp.sqrt(jax.nn.sigmoid(-log_snr)) * jnp.moveaxis(noise, 1, -1)
-        return jnp.moveaxis((raw - self.latent_norm_running_mean[...]) / self._deviation(), -1, 1)
+        return gathered(jnp.moveaxis((raw - self.latent_norm_running_mean[...]) / self._deviation(), -1, 1))
 
     @jax.jit(static_argnames="skip_middle")
     def predict(
@@ -172,7 +173,7 @@ class Autoencoder(nnx.Module):
     ) -> jax.Array:
         """The clean float32 pixels, from `noisy` ones at the scalar `time`."""
         raw = jnp.moveaxis(latent, 1, -1) * self._deviation() + self.latent_norm_running_mean[...]
-        return self.decoder(noisy.astype(self.dtype), time, raw.astype(self.dtype), skip_middle)
+        return gathered(self.decoder(noisy.astype(self.dtype), time, raw.astype(self.dtype), skip_middle))
 
     def _deviation(self) -> jax.Array:
         return jnp.sqrt(self.latent_norm_running_var[...].astype(jnp.float32) + _VARIANCE_FLOOR)

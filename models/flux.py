@@ -10,11 +10,13 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxq.kernels.fp8 import AttentionScales
+from jaxq.kernels.mesh import constrain
 from jaxq.models import joint_attention as joint
+from jaxq.models import token_shares
 from jaxq.models.blocks import Blocks
 from jaxq.models.image_layers import Rotation
 from jaxq.models.joint_attention import Context, Modulations, Stream, Streams
-from jaxq.models.layers import Linear
+from jaxq.models.layers import Linear, in_sections
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,15 +68,17 @@ class SingleBlock(nnx.Module):
     def __init__(self, config: FluxConfig) -> None:
         self.norm = joint.modulation_layer(config.width, 3)
         self.attn = joint.SelfAttention(config.num_attention_heads, config.attention_head_dim)
-        self.proj_mlp = Linear(config.width, 4 * config.width, bias=True)
-        self.proj_out = Linear(5 * config.width, config.width, bias=True)
+        width, inner = config.width, 4 * config.width
+        self.proj_mlp = Linear(width, inner, bias=True, out_axis="mlp")
+        self.proj_out = Linear(width + inner, width, bias=True, in_axis="mlp", sections=(width, inner))
 
     def __call__(self, x: jax.Array, inputs: Any, context: Context) -> jax.Array:
         modulation, scales = inputs
         shift, scale, gate = joint.parts(modulation, 3)
         normed = joint.modulate(x, shift, scale)
         branches = [self.attn(normed, context, scales), jax.nn.gelu(self.proj_mlp(normed))]
-        return x + gate * self.proj_out(jnp.concatenate(branches, axis=-1))
+        (change,) = in_sections(self.proj_out, *branches)
+        return constrain(x + gate * change, "bt")
 
 
 class FluxTransformer(nnx.Module):
@@ -101,19 +105,21 @@ class FluxTransformer(nnx.Module):
             double_scales, single_scales = (AttentionScales(*half) for half in halves)
         streams, _ = self.transformer_blocks.scan(
             lambda block, streams, inputs: (block(streams, inputs, context), None),
-            (self.x_embedder(tokens.astype(self.dtype)), context.text),
+            (joint.image_stream(self.x_embedder, tokens.astype(self.dtype), context), context.text),
             (modulations.image, modulations.text, double_scales),
         )
+        shares = token_shares.count_for(context)
         x, _ = self.single_transformer_blocks.scan(
             lambda block, x, inputs: (block(x, inputs, context), None),
-            jnp.concatenate(streams, axis=1),
+            token_shares.joined(streams, shares),
             (modulations.single, single_scales),
         )
-        return self.proj_out(joint.final_modulate(x[:, : tokens.shape[1]], modulations.final))
+        image, _ = token_shares.parted(x, streams[0].shape[1], shares)
+        return joint.velocity_of(self.proj_out, image, modulations.final, tokens.shape[1])
 
     @jax.jit
     def context(self, text: jax.Array, rotation: Rotation) -> Context:
-        return Context(self.context_embedder(text), rotation)
+        return joint.context_for(self.context_embedder(text), rotation)
 
     @jax.jit
     def modulations(self, times: jax.Array, pooled: jax.Array, guidance: jax.Array) -> Modulations:
@@ -127,7 +133,7 @@ class FluxTransformer(nnx.Module):
         x = jax.nn.silu(x)
         image, text = self.transformer_blocks.map(lambda b: (b.norm1.linear(x), b.norm1_context.linear(x)))
         single = self.single_transformer_blocks.map(lambda block: block.norm.linear(x))
-        return Modulations(image, text, self.norm_out.linear(x), single)
+        return token_shares.gathered(Modulations(image, text, self.norm_out.linear(x), single))
 
     def rotation(self, rows: int, columns: int, text_tokens: int) -> Rotation:
         image = joint.grid_positions(0, np.arange(rows), np.arange(columns))

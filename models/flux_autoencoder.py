@@ -12,6 +12,7 @@ from jaxq.models.autoencoder_blocks import MidBlock, UpBlock, doubled, in_turn
 from jaxq.models.image_layers import Conv
 from jaxq.models.layers import Attention, Linear
 from jaxq.models.parameters import described
+from jaxq.models.token_shares import gathered
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,4 +101,4 @@ class FluxAutoencoder(nnx.Module):
     def decode(self, latent: jax.Array) -> jax.Array:
         """A normalised latent `[batch, channels, h, w]` to pixels `[batch, 8 h, 8 w, 3]`."""
         raw = jnp.moveaxis(latent, 1, -1) / self.config.scaling_factor + self.config.shift_factor
-        return self.decoder(raw.astype(self.dtype))
+        return gathered(self.decoder(raw.astype(self.dtype)))

@@ -1,6 +1,6 @@
 """What the FLUX.1 and Qwen-Image transformers share: blocks in which an image and a text attend jointly.
 
-The image comes first in the joint sequence, so that a prompt's padding is at its end.
+Attention does not mind the order of tokens, so the joint sequence has the one that suits a mesh.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,8 @@ import numpy as np
 from flax import nnx
 
 from jaxq.kernels.fp8 import AttentionScales, calibrated_attention, round_to_fnuz
-from jaxq.models import rope
+from jaxq.kernels.mesh import constrain
+from jaxq.models import rope, token_shares
 from jaxq.models.image_layers import Rotation, rotate_neighbours, standardize, time_angles
 from jaxq.models.layers import Attention, Linear, RMSNorm
 
@@ -31,11 +32,16 @@ class Context(NamedTuple):
     """`[batch, tokens, width]`, already projected."""
 
     rotation: Rotation
+    """Of the joint sequence, `[1, tokens, head_dim / 2]`."""
 
-    text_lengths: jax.Array | None = None
+    keep: jax.Array | None
+    """`[batch, tokens]`: False for the padding in the joint sequence, if it has any."""
 
     references: jax.Array | None = None
-    """`[1, tokens, width]`, already projected: the pictures that are being edited."""
+    """`[1, tokens, channels]`: the pictures that are being edited."""
+
+    is_reference: jax.Array | None = None
+    """`[1, tokens, 1]`, for the image stream."""
 
 
 class Modulations(NamedTuple):
@@ -50,6 +56,30 @@ class Modulations(NamedTuple):
 
     def at(self, index: jax.Array | int) -> "Modulations":
         return jax.tree.map(lambda values: values[..., index, :, :], self)
+
+
+def context_for(text: jax.Array, rotation: Rotation, text_lengths: jax.Array | None = None) -> Context:
+    """`rotation` has the image's tokens and then the text's."""
+    shares, (batch, text_tokens, _) = token_shares.count_for(text), text.shape
+    image_tokens = len(rotation[0]) - text_tokens
+
+    def joint(values: jax.Array) -> jax.Array:
+        halves = jnp.split(values, [image_tokens], axis=1)
+        return token_shares.joined([token_shares.evened(half, shares) for half in halves], shares)
+
+    keep = None
+    if text_lengths is not None or image_tokens % shares or text_tokens % shares:
+        lengths = image_tokens + (jnp.full(batch, text_tokens) if text_lengths is None else text_lengths)
+        keep = joint(jnp.arange(len(rotation[0]))[:, None] < lengths[:, None, None])[..., 0]
+    cos, sin = (joint(part[None]) for part in rotation)
+    return Context(constrain(token_shares.evened(text, shares), "bt"), (cos, sin), keep)
+
+
+def image_stream(embed: Linear, tokens: jax.Array, context: Context) -> jax.Array:
+    if context.references is not None:
+        references = jnp.repeat(context.references.astype(tokens.dtype), len(tokens), axis=0)
+        tokens = jnp.concatenate([tokens, references], axis=1)
+    return constrain(embed(token_shares.evened(tokens, token_shares.count_for(context))), "bt")
 
 
 def check_axes(axes_dims: Sequence[int], head_dim: int) -> None:
@@ -96,8 +126,8 @@ class Embedder(nnx.Module):
 
 class FeedForward(nnx.Module):
     def __init__(self, width: int) -> None:
-        expand = nnx.Dict(proj=Linear(width, 4 * width, bias=True))
-        self.net = nnx.List([expand, None, Linear(4 * width, width, bias=True)])
+        expand = nnx.Dict(proj=Linear(width, 4 * width, bias=True, out_axis="mlp"))
+        self.net = nnx.List([expand, None, Linear(4 * width, width, bias=True, in_axis="mlp")])
 
     def __call__(self, x: jax.Array) -> jax.Array:
         expand, _, contract = self.net
@@ -109,7 +139,9 @@ class SelfAttention(nnx.Module):
 
     def __init__(self, heads: int, head_dim: int) -> None:
         width, self.heads = heads * head_dim, heads
-        self.to_q, self.to_k, self.to_v = (Linear(width, width, bias=True) for _ in range(3))
+        self.to_q, self.to_k, self.to_v = (
+            Linear(width, width, bias=True, out_axis="heads") for _ in range(3)
+        )
         self.norm_q, self.norm_k = (RMSNorm(head_dim, EPSILON) for _ in range(2))
         self.attention = Attention()
 
@@ -123,22 +155,18 @@ class SelfAttention(nnx.Module):
         return self.norm_q(q), self.norm_k(k), v
 
     def by_head(self, x: jax.Array) -> jax.Array:
-        return x.reshape(*x.shape[:-1], self.heads, -1)
+        return constrain(x.reshape(*x.shape[:-1], self.heads, -1), "bth")
 
     def attend(
         self, q: jax.Array, k: jax.Array, v: jax.Array, context: Context, scales: Scales | None
     ) -> jax.Array:
-        q, k = rotate_neighbours(q, *context.rotation), rotate_neighbours(k, *context.rotation)
-        keys = k.shape[1]
-        lengths = (
-            None if context.text_lengths is None else keys - context.text.shape[1] + context.text_lengths
-        )
+        q, k = (constrain(rotate_neighbours(x, *context.rotation), "bth") for x in (q, k))
+        mask = None if context.keep is None else context.keep[:, None, None]
         if scales is None:
-            mixed = self.attention(q, k, v, key_value_seq_lengths=lengths)
+            mixed = self.attention(q, k, v, mask=mask)
         else:
-            mask = None if lengths is None else jnp.arange(keys) < lengths[:, None, None, None]
             mixed = calibrated_attention(q, k, v, scales.probabilities, mask=mask)
-        return mixed.reshape(*mixed.shape[:2], -1)
+        return constrain(mixed, "bth").reshape(*mixed.shape[:2], -1)
 
 
 class JointAttention(SelfAttention):
@@ -148,11 +176,11 @@ class JointAttention(SelfAttention):
         super().__init__(heads, head_dim)
         width = heads * head_dim
         self.add_q_proj, self.add_k_proj, self.add_v_proj = (
-            Linear(width, width, bias=True) for _ in range(3)
+            Linear(width, width, bias=True, out_axis="heads") for _ in range(3)
         )
         self.norm_added_q, self.norm_added_k = (RMSNorm(head_dim, EPSILON) for _ in range(2))
-        self.to_out = nnx.List([Linear(width, width, bias=True)])
-        self.to_add_out = Linear(width, width, bias=True)
+        self.to_out = nnx.List([Linear(width, width, bias=True, in_axis="heads")])
+        self.to_add_out = Linear(width, width, bias=True, in_axis="heads")
 
     def joint(
         self, image: jax.Array, text: jax.Array, context: Context, scales: Scales | None
@@ -161,8 +189,9 @@ class JointAttention(SelfAttention):
             self.by_head(linear(text)) for linear in (self.add_q_proj, self.add_k_proj, self.add_v_proj)
         )
         pairs = zip(self.project(image, scales), (self.norm_added_q(q), self.norm_added_k(k), v), strict=True)
-        q, k, v = (jnp.concatenate(pair, axis=1) for pair in pairs)
-        image, text = jnp.split(self.attend(q, k, v, context, scales), [image.shape[1]], axis=1)
+        shares = token_shares.count_for(image)
+        q, k, v = (constrain(token_shares.joined(pair, shares), "bth") for pair in pairs)
+        image, text = token_shares.parted(self.attend(q, k, v, context, scales), image.shape[1], shares)
         return self.to_out[0](image), self.to_add_out(text)
 
 
@@ -179,7 +208,7 @@ class Stream(NamedTuple):
     def after_attention(self, attended: jax.Array) -> jax.Array:
         attention_gate, shift, scale, mlp_gate = self.modulation[2:]
         x = self.x + attention_gate * attended
-        return x + mlp_gate * self.mlp(modulate(x, shift, scale))
+        return constrain(x + mlp_gate * self.mlp(modulate(x, shift, scale)), "bt")
 
 
 def double_block(
@@ -190,9 +219,10 @@ def double_block(
 
 
 def modulation_layer(width: int, count: int) -> nnx.Dict:
-    return nnx.Dict(linear=Linear(width, count * width, bias=True))
+    return nnx.Dict(linear=Linear(width, count * width, bias=True, out_axis="mlp"))
 
 
-def final_modulate(x: jax.Array, modulation: jax.Array) -> jax.Array:
+def velocity_of(project: Linear, image: jax.Array, modulation: jax.Array, count: int) -> jax.Array:
+    """That of the image stream's first `count` tokens."""
     scale, shift = parts(modulation, 2)
-    return modulate(x, shift, scale)
+    return token_shares.gathered(project(modulate(image, shift, scale)))[:, :count]

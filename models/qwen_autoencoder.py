@@ -17,6 +17,7 @@ from jaxq.models.autoencoder_blocks import MidBlock, Residual, UpBlock, doubled,
 from jaxq.models.image_layers import Conv
 from jaxq.models.layers import Attention
 from jaxq.models.parameters import described
+from jaxq.models.token_shares import gathered
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,13 +126,13 @@ class QwenAutoencoder(nnx.Module):
             raise ValueError("this autoencoder was built without its encoder")
         raw = self.quant_conv(self.encoder(pixels.astype(self.dtype)))[..., : self.latent_channels]
         mean, deviation = self._statistics()
-        return jnp.moveaxis((raw - mean) / deviation, -1, 1)
+        return gathered(jnp.moveaxis((raw - mean) / deviation, -1, 1))
 
     @jax.jit
     def decode(self, latent: jax.Array) -> jax.Array:
         mean, deviation = self._statistics()
         raw = jnp.moveaxis(latent, 1, -1) * deviation + mean
-        return self.decoder(self.post_quant_conv(raw.astype(self.dtype)))
+        return gathered(self.decoder(self.post_quant_conv(raw.astype(self.dtype))))
 
     def _statistics(self) -> np.ndarray:
         return np.array([self.config.latents_mean, self.config.latents_std], np.float32)

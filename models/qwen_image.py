@@ -11,6 +11,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxq.models import joint_attention as joint
+from jaxq.models import token_shares
 from jaxq.models.blocks import Blocks
 from jaxq.models.image_layers import Rotation
 from jaxq.models.joint_attention import Context, Modulations, Stream, Streams
@@ -34,17 +35,18 @@ class QwenImageConfig:
 class Block(nnx.Module):
     def __init__(self, heads: int, head_dim: int) -> None:
         width = heads * head_dim
-        self.img_mod, self.txt_mod = (nnx.List([None, Linear(width, 6 * width, bias=True)]) for _ in range(2))
+        self.img_mod, self.txt_mod = (
+            nnx.List([None, joint.modulation_layer(width, 6).linear]) for _ in range(2)
+        )
         self.attn = joint.JointAttention(heads, head_dim)
         self.img_mlp, self.txt_mlp = (joint.FeedForward(width) for _ in range(2))
 
     def __call__(self, streams: Streams, inputs: Any, context: Context) -> Streams:
         (image, text), (for_image, for_text) = streams, inputs
         now = joint.parts(for_image[:1], 6)
-        if len(for_image) == 2 and context.references is not None:
-            count, at_zero = image.shape[1], joint.parts(for_image[1:], 6)
-            is_reference = jnp.arange(count)[:, None] >= count - context.references.shape[1]
-            now = [jnp.where(is_reference, *pair) for pair in zip(at_zero, now, strict=True)]
+        if len(for_image) == 2 and context.is_reference is not None:
+            at_zero = joint.parts(for_image[1:], 6)
+            now = [jnp.where(context.is_reference, *pair) for pair in zip(at_zero, now, strict=True)]
         return joint.double_block(
             self.attn,
             Stream(image, now, self.img_mlp),
@@ -68,24 +70,24 @@ class QwenImageTransformer(nnx.Module):
 
     def __call__(self, tokens: jax.Array, context: Context, modulations: Modulations) -> jax.Array:
         """The velocity of `tokens` `[batch, tokens, channels]`, given the modulations of one time."""
-        batch, count, _ = tokens.shape
-        image = self.img_in(tokens.astype(self.dtype))
-        if context.references is not None:
-            image = jnp.concatenate([image, jnp.repeat(context.references, batch, axis=0)], axis=1)
         (image, _), _ = self.transformer_blocks.scan(
             lambda block, streams, inputs: (block(streams, inputs, context), None),
-            (image, context.text),
+            (joint.image_stream(self.img_in, tokens.astype(self.dtype), context), context.text),
             (modulations.image, modulations.text),
         )
-        return self.proj_out(joint.final_modulate(image[:, :count], modulations.final))
+        return joint.velocity_of(self.proj_out, image, modulations.final, tokens.shape[1])
 
     @jax.jit
     def context(
         self, text: jax.Array, text_lengths: jax.Array, references: jax.Array | None, rotation: Rotation
     ) -> Context:
         """`references` are the tokens of all the input pictures, `[1, tokens, channels]`."""
-        embedded = None if references is None else self.img_in(references.astype(self.dtype))
-        return Context(self.txt_in(self.txt_norm(text)), rotation, text_lengths, embedded)
+        context = joint.context_for(self.txt_in(self.txt_norm(text)), rotation, text_lengths)
+        if references is None:
+            return context
+        first = len(rotation[0]) - text.shape[1] - references.shape[1]
+        indices = jnp.arange(context.rotation[0].shape[1] - context.text.shape[1])
+        return context._replace(references=references, is_reference=indices[None, :, None] >= first)
 
     @jax.jit
     def modulations(self, times: jax.Array) -> Modulations:
@@ -93,7 +95,7 @@ class QwenImageTransformer(nnx.Module):
         rows = jnp.stack([times, jnp.zeros_like(times)] if self.config.zero_cond_t else [times], axis=1)
         x = jax.nn.silu(self.time_text_embed.timestep_embedder(joint.time_features(rows, self.dtype)))
         image, text = self.transformer_blocks.map(lambda b: (b.img_mod[1](x), b.txt_mod[1](x[:, :1])))
-        return Modulations(image, text, self.norm_out.linear(x[:, :1]))
+        return token_shares.gathered(Modulations(image, text, self.norm_out.linear(x[:, :1])))
 
     def rotation(self, grids: Sequence[tuple[int, int]], text_tokens: int) -> Rotation:
         """For the target's grid of tokens, each reference's, and the text. Pictures are centred on 0."""

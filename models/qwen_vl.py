@@ -14,7 +14,7 @@ from jaxq.models.blocks import Blocks
 from jaxq.models.decoder import GatedMLP, Trunk
 from jaxq.models.decoder_config import DecoderConfig
 from jaxq.models.image_layers import Rotation
-from jaxq.models.layers import Attention, Linear, RMSNorm
+from jaxq.models.layers import Attention, Linear, RMSNorm, in_sections
 
 _EPSILON = 1e-6
 
@@ -47,12 +47,12 @@ class Windows(NamedTuple):
 
 class VisionAttention(nnx.Module):
     def __init__(self, width: int, heads: int) -> None:
-        self.qkv = Linear(width, 3 * width, bias=True)
-        self.proj = Linear(width, width, bias=True)
+        self.qkv = Linear(width, 3 * width, bias=True, out_axis="heads", sections=(width,) * 3)
+        self.proj = Linear(width, width, bias=True, in_axis="heads")
         self.attention, self.heads = Attention(), heads
 
     def __call__(self, x: jax.Array, windows: Windows, sees_all: jax.Array) -> jax.Array:
-        q, k, v = jnp.unstack(self.qkv(x).reshape(*x.shape[:2], 3, self.heads, -1), axis=2)
+        q, k, v = (part.reshape(*x.shape[:2], self.heads, -1) for part in in_sections(self.qkv, x, outputs=3))
         q, k = rope.rotate_halves(q, *windows.rotation), rope.rotate_halves(k, *windows.rotation)
 
         def attend(groups: int) -> jax.Array:

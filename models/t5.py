@@ -29,8 +29,8 @@ class T5Config:
 class SelfAttention(nnx.Module):
     def __init__(self, config: T5Config) -> None:
         inner, self.heads = config.num_heads * config.d_kv, config.num_heads
-        self.q, self.k, self.v = (Linear(config.d_model, inner) for _ in range(3))
-        self.o = Linear(inner, config.d_model)
+        self.q, self.k, self.v = (Linear(config.d_model, inner, out_axis="heads") for _ in range(3))
+        self.o = Linear(inner, config.d_model, in_axis="heads")
         self.attention = Attention()
 
     def __call__(self, x: jax.Array, bias: jax.Array) -> jax.Array:
@@ -40,8 +40,8 @@ class SelfAttention(nnx.Module):
 
 class GatedMLP(nnx.Module):
     def __init__(self, config: T5Config) -> None:
-        self.wi_0, self.wi_1 = (Linear(config.d_model, config.d_ff) for _ in range(2))
-        self.wo = Linear(config.d_ff, config.d_model)
+        self.wi_0, self.wi_1 = (Linear(config.d_model, config.d_ff, out_axis="mlp") for _ in range(2))
+        self.wo = Linear(config.d_ff, config.d_model, in_axis="mlp")
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.wo(jax.nn.gelu(self.wi_0(x)) * self.wi_1(x))

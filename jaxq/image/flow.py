@@ -18,6 +18,7 @@ from jaxq.image.request import MAX_SIDE, Request, checked_integer, checked_side
 from jaxq.image.solvers import State, euler
 from jaxq.image.tiles import decode_in_tiles
 from jaxq.models.joint_attention import Context, Modulations
+from jaxq.models.token_shares import gathered
 
 PIXELS_PER_LATENT = 8
 PIXELS_PER_TOKEN = 16
@@ -184,7 +185,7 @@ def guided_velocity(
             wanted, length = (jnp.linalg.norm(v, axis=-1, keepdims=True) for v in (positive, velocity))
             velocity *= wanted / length
     cells = velocity.reshape(batch, height // 2, width // 2, channels, 2, 2)
-    return cells.transpose(0, 3, 1, 4, 2, 5).reshape(latent.shape)
+    return gathered(cells.transpose(0, 3, 1, 4, 2, 5).reshape(latent.shape))
 
 
 @jax.jit

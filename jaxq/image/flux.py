@@ -48,6 +48,7 @@ class FluxPipeline(FlowPipeline):
     family = "flux"
     Options = FluxOptions
     text_encoders = ("text_encoder", "text_encoder_2")
+    in_every_step = ("*.attn.*", "*.ff.*", "*.ff_context.*", "*.proj_mlp.*", "*.proj_out.*")
 
     @staticmethod
     def recognises(folder: Path) -> bool:

@@ -12,7 +12,7 @@ from jaxq.errors import JaxqError
 from jaxq.formats.checkpoint import check_tensors
 from jaxq.formats.files import Fields, brief
 from jaxq.formats.orbax_store import is_store
-from jaxq.image import weights
+from jaxq.image import meshes, weights
 from jaxq.image.checkpoint import PipelineCheckpoint, open_stored_pipeline, write_pipeline
 from jaxq.image.model import ImageModel
 from jaxq.image.pipeline import Pipeline
@@ -82,7 +82,7 @@ def load(
     pipeline, checkpoint = prepare(checkpoint, options)
     if check:
         check(pipeline)
-    weights.describe(pipeline, checkpoint.tensors, options)
+    options = meshes.on_devices(pipeline.module, checkpoint.tensors, options)
     weights.fill(pipeline, checkpoint.tensors, options, checkpoint.path)
     return ImageModel(pipeline, checkpoint, options)
 

@@ -12,18 +12,19 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.typing import ArrayLike
 from PIL import Image
 
 from jaxq.errors import JaxqError
-from jaxq.image import pictures
+from jaxq.image import pictures, weights
 from jaxq.image import request as requests
 from jaxq.image.checkpoint import PipelineCheckpoint, write_pipeline
 from jaxq.image.pipeline import Pipeline
 from jaxq.image.request import Request
-from jaxq.image.weights import offload_to_host, stored_tensors
+from jaxq.kernels.mesh import devices_along
 from jaxq.loading.options import LoadOptions
+from jaxq.loading.placement import to_device
+from jaxq.pod.hosts import agreed_seed, write_on_first_host
 
 # More pictures than this at once fill the memory and are no faster.
 _BATCH_PIXELS = 2 * 1024**2
@@ -103,7 +104,11 @@ class ImageModel:
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Writes an Orbax checkpoint of the whole pipeline, to a local path or `gs://`."""
-        write_pipeline(checkpoint_of(self), path, overwrite=overwrite)
+        checkpoint = checkpoint_of(self)
+        write_on_first_host(
+            lambda tensors: write_pipeline(replace(checkpoint, tensors=tensors), path, overwrite=overwrite),
+            checkpoint.tensors,
+        )
 
 
 def stepwise(
@@ -127,9 +132,9 @@ def stepwise(
         implied = _implied_by(noise, pipeline)
         arguments |= {name: value for name, value in implied.items() if arguments.get(name) is None}
     if arguments.get("seed") is None:
-        arguments["seed"] = int(multihost_utils.broadcast_one_to_all(np.uint32(requests.new_seed())))
+        arguments["seed"] = agreed_seed()
     request = pipeline.request(prompts, **arguments)
-    latent = yield from _sample(pipeline, request, noise, offload)
+    latent = yield from _sample(model, request, noise, offload)
     if output == "latent":
         return latent
     settings, made = _loaded_with(model) | ({} if noise is None else {"noise": "given"}), []
@@ -161,7 +166,8 @@ def options_of(model: ImageModel) -> LoadOptions:
 
 def checkpoint_of(model: ImageModel) -> PipelineCheckpoint:
     """The model with its present weights."""
-    return replace(model._checkpoint, tensors=stored_tensors(model.module, model._checkpoint.tensors))
+    weights.recall_text_encoders(model._pipeline, model._options)
+    return replace(model._checkpoint, tensors=weights.stored_tensors(model.module, model._checkpoint.tensors))
 
 
 def own_options(options: dict[str, Any]) -> dict[str, Any]:
@@ -201,21 +207,23 @@ def _implied_by(noise: np.ndarray, pipeline: Pipeline) -> dict[str, int]:
     return {"height": noise.shape[2] * factor, "width": noise.shape[3] * factor, "seed": 0}
 
 
-def _sample(pipeline: Pipeline, request: Request, noise: np.ndarray | None, offload: bool) -> Work[jax.Array]:
+def _sample(model: ImageModel, request: Request, noise: np.ndarray | None, offload: bool) -> Work[jax.Array]:
+    pipeline, options = pipeline_of(model), options_of(model)
     count, shape = len(request.prompts), pipeline.latent_shape(request.height, request.width)
     if noise is not None and noise.shape != (count, *shape):
         raise JaxqError(f"noise is {list(noise.shape)}: for these prompts and size give {[count, *shape]}")
-    size = max(_BATCH_PIXELS // (request.height * request.width), 1)
+    size = max(_BATCH_PIXELS // (request.height * request.width), 1) * devices_along(options.mesh, "batch")
     parts = [slice(start, start + size) for start in range(0, count, size)]
     encoded, latents = [], []
     for part in parts:
+        weights.recall_text_encoders(pipeline, options)
         encoded.append(jax.block_until_ready(pipeline.encode(request[part])))
         yield None
     if offload:
-        for name in pipeline.text_encoders:
-            offload_to_host(pipeline.module, name)
+        weights.offload_text_encoders(pipeline, options)
     for number, part in enumerate(parts):
-        start = requests.normal(request[part].keys(0), shape) if noise is None else jnp.asarray(noise[part])
+        start = requests.normal(request[part].keys(0), shape) if noise is None else noise[part]
+        start = to_device(start, replace(options, dtype="float32"))
         for step, state in enumerate(pipeline.denoise(request[part], encoded.pop(0), start), 1):
             _check_finite(state.latent, f"the latent is not finite after step {step} of {request.steps}")
             done, total = number * request.steps + step, len(parts) * request.steps

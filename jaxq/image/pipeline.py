@@ -36,7 +36,12 @@ class Pipeline(ABC):
     kept_in_float32: ClassVar[tuple[str, ...]] = ()
     """Patterns for the names of dense tensors that never take the type of the arithmetic."""
 
+    in_every_step: ClassVar[tuple[str, ...]]
+    """Patterns for the names, within the denoiser, of the large weights that each step reads."""
+
     size_multiple: ClassVar[int] = 16
+
+    max_pictures: int = 0
 
     module: Any
 
@@ -96,8 +101,10 @@ class Pipeline(ABC):
 
     def check(self, request: Request) -> None:
         """Raises JaxqError for whatever in the request this model would have to ignore."""
-        if request.images:
+        if request.images and not self.max_pictures:
             raise JaxqError(f"{self.family} takes no input pictures: use a Qwen-Image-Edit model")
+        if (count := len(request.images)) > self.max_pictures:
+            raise JaxqError(f"there are {count} input pictures: give this model at most {self.max_pictures}")
 
     @abstractmethod
     def encode(self, request: Request) -> Any:

@@ -51,6 +51,7 @@ class Encoded(NamedTuple):
 class QwenImagePipeline(FlowPipeline):
     family = "qwen-image"
     text_encoders = ("text_encoder",)
+    in_every_step = ("*.attn.*", "*_mlp.*")
     keeps_velocity_norm = True
 
     @staticmethod
@@ -89,7 +90,8 @@ class QwenImagePipeline(FlowPipeline):
         if (name := fields.text("pipeline")) not in VARIANTS:
             raise fields.error(f"unknown pipeline {brief(name)}: upgrade jaxq")
         self._variant = VARIANTS[name]
-        edits = self._variant.max_pictures > 0
+        self.max_pictures = self._variant.max_pictures
+        edits = self.max_pictures > 0
         off = dict.fromkeys(["guidance_embeds", "use_additional_t_cond", "use_layer3d_rope"], False)
         transformer = parse_config(QwenImageConfig, fields.child("transformer"), patch_size=2, **off)
         vae = parse_config(QwenAutoencoderConfig, fields.child("vae"), attn_scales=[], input_channels=3)
@@ -110,12 +112,6 @@ class QwenImagePipeline(FlowPipeline):
     def defaults(self, images: Sequence[Image.Image]) -> Defaults:
         width, height = size_for_area(images[-1], _AREA) if images else (1024, 1024)
         return Defaults(width=width, height=height, steps=50, guidance=1.0, guidance_with_negative_prompt=4.0)
-
-    def check(self, request: Request) -> None:
-        if not (most := self._variant.max_pictures):
-            super().check(request)
-        if len(request.images) > most:
-            raise JaxqError(f"there are {len(request.images)} input pictures: give this model at most {most}")
 
     def cfg_scale(self, request: Request) -> float:
         return request.guidance

@@ -137,12 +137,8 @@ def checked_side(name: str, value: Any, multiple: int) -> int:
     return side
 
 
-def new_seed() -> int:
-    return secrets.randbelow(SEEDS)
-
-
 def checked_seeds(seed: int | None, count: int) -> tuple[int, ...]:
-    first = new_seed() if seed is None else checked_integer("seed", seed, 0, SEEDS - 1)
+    first = secrets.randbelow(SEEDS) if seed is None else checked_integer("seed", seed, 0, SEEDS - 1)
     return tuple((first + index) % SEEDS for index in range(count))
 
 

@@ -3,55 +3,51 @@
 import dataclasses
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 
 from jaxq import progress
-from jaxq.formats.checkpoint import StoredTensor
+from jaxq.formats.checkpoint import Spec, StoredTensor
 from jaxq.image.pipeline import Pipeline
 from jaxq.kernels.packed import PackedWeight
+from jaxq.loading import placement
 from jaxq.loading.memory import require_memory
 from jaxq.loading.options import LoadOptions
 from jaxq.loading.self_check import vet_kernels
-from jaxq.loading.weights import configure, device_bytes, to_device
+from jaxq.loading.weights import configure, stored_tensor
 from jaxq.models.blocks import stack_blocks, stacked_names
 from jaxq.models.parameters import assign, named_parameters
+
+_HOST_MEMORY = "pinned_host"
 
 
 def describe(pipeline: Pipeline, tensors: Mapping[str, StoredTensor], options: LoadOptions) -> None:
     """Gives the module its final form, with descriptions for arrays: enough to compile it."""
-
-    @cache
-    def on_device(spec: Any, options: LoadOptions) -> Any:
-        return jax.eval_shape(partial(to_device, options=options), spec)
-
-    module = pipeline.module
+    module, how = pipeline.module, _placements(pipeline, tensors, options)
     # Encoders and decoders run once a picture, so rounding their attention would gain nothing.
     configure(module, dataclasses.replace(options, attention="float"))
     configure(getattr(module, pipeline.denoiser), options)
-    own = _options_by_tensor(pipeline, tensors, options)
-    assign(module, {name: on_device(tensor.spec, own[name]) for name, tensor in tensors.items()})
+    assign(module, {name: placement.description(tensor.spec, *how[name]) for name, tensor in tensors.items()})
     stack_blocks(module)
 
 
 def fill(pipeline: Pipeline, tensors: Mapping[str, StoredTensor], options: LoadOptions, source: str) -> None:
-    """Streams `tensors` into the described module. One stack at a time exists twice."""
-    own = _options_by_tensor(pipeline, tensors, options)
-    stacks = stacked_names(pipeline.module)
-    members = {name: stacks.get(name, [name]) for name in named_parameters(pipeline.module)}
-    sizes = {name: device_bytes(tensor.spec, own[name]) for name, tensor in tensors.items()}
-    require_memory(sum(sizes.values()), source, "choose fewer bits with --quantize")
+    """Streams `tensors` into the module. One stack at a time exists twice."""
+    how = _placements(pipeline, tensors, options)
+    sizes = {name: placement.device_bytes(tensor.spec, *how[name]) for name, tensor in tensors.items()}
+    require_memory(sum(sizes.values()), source, "choose fewer bits with --quantize", options.mesh)
     vet_kernels(tensors, options)
-    values = {}
+    describe(pipeline, tensors, options)
+    stacks, values = stacked_names(pipeline.module), {}
+    members = {name: stacks.get(name, [name]) for name in named_parameters(pipeline.module)}
     with progress.task("Loading", sum(sizes.values())) as advance:
 
         def read(name: str) -> Any:
-            value = jax.block_until_ready(to_device(tensors[name].read(), own[name]))
+            value = jax.block_until_ready(placement.place(tensors[name], *how[name]))
             advance(sizes[name])
             return value
 
@@ -63,44 +59,59 @@ def fill(pipeline: Pipeline, tensors: Mapping[str, StoredTensor], options: LoadO
 
 
 def stored_tensors(module: nnx.Module, like: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """The module's present weights, unstacked and in the neutral layout: in the types of `like` if exact."""
+    """The module's present weights, unstacked, as a checkpoint holds them."""
     tensors, stacks = {}, stacked_names(module)
     for name, value in named_parameters(module).items():
-        indices = {member: i for i, member in enumerate(stacks[name])} if name in stacks else {name: None}
-        spec = _neutral_item.eval_shape(value, 0 if name in stacks else None)
-        for member, index in indices.items():
-            read = partial(_to_host, value, index)
-            tensors[member] = _narrowed(StoredTensor(spec, read, "the model"), like[member].spec)
+        if name not in stacks:
+            tensors[name] = stored_tensor(value, like[name].spec)
+        for index, member in enumerate(stacks.get(name, ())):
+            tensors[member] = _stored_member(value, index, like[member].spec)
     return tensors
 
 
-def offload_to_host(module: nnx.Module, network: str) -> None:
-    """The network's arrays become NumPy's, which jit lends to the device for the length of a call."""
-    setattr(module, network, jax.device_get(getattr(module, network)))
+def offload_text_encoders(pipeline: Pipeline, options: LoadOptions) -> None:
+    """Moves them to host memory. On a mesh each host keeps its own shards."""
+    for name in pipeline.text_encoders:
+        encoder = getattr(pipeline.module, name)
+        moved = (
+            jax.tree.map(partial(_in_memory, _HOST_MEMORY), encoder)
+            if options.mesh
+            else jax.device_get(encoder)
+        )
+        setattr(pipeline.module, name, moved)
 
 
-def _narrowed(tensor: StoredTensor, original: Any) -> StoredTensor:
-    """Loading widens dense weights to the type of the arithmetic. That is undone if no bit is lost."""
-    if isinstance(tensor.spec, PackedWeight) or isinstance(original, PackedWeight):
-        return tensor
-
-    def read() -> np.ndarray:
-        return np.asarray(tensor.read(), original.dtype)
-
-    is_exact = tensor.spec.dtype == original.dtype or np.array_equal(read(), np.asarray(tensor.read()))
-    return StoredTensor(original, read, tensor.file) if is_exact else tensor
+def recall_text_encoders(pipeline: Pipeline, options: LoadOptions) -> None:
+    """Without a mesh they are NumPy's arrays, which jit itself lends to the device."""
+    for name in pipeline.text_encoders if options.mesh else ():
+        encoder = getattr(pipeline.module, name)
+        setattr(pipeline.module, name, jax.tree.map(partial(_in_memory, "device"), encoder))
 
 
-def _options_by_tensor(
+def _placements(
     pipeline: Pipeline, tensors: Mapping[str, StoredTensor], options: LoadOptions
-) -> dict[str, LoadOptions]:
-    wide = dataclasses.replace(options, dtype="float32")
+) -> dict[str, tuple[LoadOptions, Any]]:
+    """Each tensor's options and split. The module must not be stacked yet."""
+    wide, splits = dataclasses.replace(options, dtype="float32"), placement.splits(pipeline.module, options)
 
     def is_kept(name: str) -> bool:
         is_dense = not isinstance(tensors[name].spec, PackedWeight)
         return is_dense and any(fnmatchcase(name, pattern) for pattern in pipeline.kept_in_float32)
 
-    return {name: wide if is_kept(name) else options for name in tensors}
+    return {name: (wide if is_kept(name) else options, splits.get(name)) for name in tensors}
+
+
+def _stored_member(stack: Any, index: int, original: Spec) -> StoredTensor:
+    """It is cut from the stack again when it is read, or the whole model would exist twice."""
+
+    def stored() -> StoredTensor:
+        return stored_tensor(_member(stack, index), original)
+
+    return dataclasses.replace(stored(), read=lambda: stored().read())
+
+
+def _in_memory(kind: str, array: jax.Array) -> jax.Array:
+    return jax.device_put(array, array.sharding.with_memory_kind(kind))
 
 
 @jax.jit
@@ -109,10 +120,5 @@ def _stack(*values: Any) -> Any:
 
 
 @jax.jit
-def _neutral_item(value: Any, index: int | None) -> Any:
-    item = value if index is None else jax.tree.map(lambda leaf: leaf[index], value)
-    return item.neutral() if isinstance(item, PackedWeight) else item
-
-
-def _to_host(value: Any, index: int | None) -> Any:
-    return jax.device_get(_neutral_item(value, index))
+def _member(stack: Any, index: int) -> Any:
+    return jax.tree.map(lambda leaf: leaf[index], stack)

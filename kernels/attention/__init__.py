@@ -16,11 +16,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jaxq.kernels import dispatch
 from jaxq.kernels.attention import cudnn, reference
-from jaxq.kernels.attention.devices import on_each_device
+from jaxq.kernels.attention.devices import divided
 from jaxq.kernels.attention.inputs import Inputs, checked_inputs, within_lengths
 from jaxq.kernels.attention.levels import Precision, check_precision
 from jaxq.kernels.attention.operands import padded, prepare
@@ -53,10 +54,10 @@ def attention(
     inputs = checked_inputs(query, key, value, bias, mask, scale, is_causal, key_value_seq_lengths)
     chosen = _choose(inputs, precision, implementation)
     if query_seq_lengths is None:
-        return _attend(inputs, precision, chosen)
+        return _attend(inputs, precision, chosen).reshape(np.shape(query))
     live = within_lengths("query_seq_lengths", query_seq_lengths, *inputs.q.shape[:2])[..., None, None]
     inputs = dataclasses.replace(inputs, q=jnp.where(live, inputs.q, 0))
-    return jnp.where(live, _attend(inputs, precision, chosen), 0)
+    return jnp.where(live, _attend(inputs, precision, chosen), 0).reshape(np.shape(query))
 
 
 def attention_implementation(
@@ -96,9 +97,11 @@ def _kernel(inputs: Inputs, precision: Precision, name: Implementation) -> Any:
 
 @partial(jax.jit, static_argnums=(1, 2))
 def _attend(inputs: Inputs, precision: Precision, implementation: Implementation) -> jax.Array:
-    if (precision == "float" and implementation == "xla") or inputs.q.size == 0 or inputs.k.size == 0:
+    if inputs.q.size == 0 or inputs.k.size == 0:
         return _by_reference(inputs, "float")
-    return _with_float_gradient(inputs, precision, implementation)
+    if precision == "float" and implementation == "xla":
+        return divided(partial(_by_reference, precision=precision), inputs)
+    return divided(lambda part: _with_float_gradient(part, precision, implementation), inputs)
 
 
 def _by_reference(inputs: Inputs, precision: Precision) -> jax.Array:
@@ -116,9 +119,7 @@ def _by_kernel(inputs: Inputs, precision: Precision, implementation: Implementat
 def _with_float_gradient(inputs: Inputs, precision: Precision, implementation: Implementation) -> jax.Array:
     if implementation == "xla":
         return _by_reference(inputs, precision)
-    run = partial(_by_kernel, precision=precision, implementation=implementation)
-    dimensions = jax.tree.map(lambda array: "b.h" if array.ndim == 4 else "b", inputs)
-    return on_each_device(run, (inputs,), (dimensions,), "b.h")
+    return _by_kernel(inputs, precision, implementation)
 
 
 def _forward(

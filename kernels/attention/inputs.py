@@ -30,7 +30,7 @@ def checked_inputs(
     is_causal: bool = False,
     key_value_seq_lengths: ArrayLike | None = None,
 ) -> Inputs:
-    q, k, v = map(jnp.asarray, (query, key, value))
+    q, k, v = (x[None] if x.ndim == 3 else x for x in map(jnp.asarray, (query, key, value)))
     _check_operands(q, k, v)
     (batch, queries, heads, head_dim), keys = q.shape, k.shape[1]
     logits_shape = (batch, heads, queries, keys)
@@ -59,7 +59,7 @@ def within_lengths(name: str, lengths: ArrayLike, batch: int, tokens: int) -> ja
 def _check_operands(q: jax.Array, k: jax.Array, v: jax.Array) -> None:
     shapes = f"q is {list(q.shape)}, k is {list(k.shape)} and v is {list(v.shape)}"
     if not q.ndim == k.ndim == v.ndim == 4:
-        raise ValueError(f"{shapes}: each must be [batch, tokens, heads, head_dim]")
+        raise ValueError(f"{shapes}: each must be [batch, tokens, heads, head_dim], or lack only the batch")
     if k.shape != v.shape or (q.shape[0], q.shape[3]) != (k.shape[0], k.shape[3]):
         raise ValueError(f"{shapes}: k and v must be alike, with the batch and head size of q")
     if 0 in k.shape[2:] or q.shape[2] % k.shape[2]:

@@ -16,9 +16,12 @@ from jax.experimental.pallas import tpu as pltpu
 
 from jaxq.kernels.matmul.tpu_layout import byte_to_level, load_floats, unpack_bytes, word_rows
 from jaxq.kernels.packed import PackedWeight
-from jaxq.kernels.tpu_chip import has_bfloat16_arithmetic, matrix_depth
+from jaxq.kernels.tpu_chip import LANES, SUBLANES, has_bfloat16_arithmetic, matrix_depth
 
 DIGITS = 4
+
+# How many registers of scales are converted at once.
+_AFFINE_REGISTERS = 16
 
 
 def groups_in_a_pass(weight: PackedWeight) -> int:
@@ -103,12 +106,14 @@ def _is_grouped(weight: PackedWeight) -> bool:
 
 def _store_digits(x_ref: Any, weight: PackedWeight, digits_ref: Any, units_ref: Any, chunk: int) -> None:
     """Stores a copy of the tokens for each group of a pass, zero outside it, which keeps their sums apart."""
-    units_ref[...] = unit = jnp.abs(x_ref[...].astype(jnp.float32)).max(1, keepdims=True) * 2.0**-30
-    per_unit = 1 / jnp.where(unit == 0, 1, unit)
-    digits_ref[...] = jnp.zeros_like(digits_ref)
     sharing = groups_in_a_pass(weight)
 
+    def widen_unit(inputs: pl.Slice) -> None:
+        largest = jnp.abs(x_ref[:, inputs].astype(jnp.float32)).max(1, keepdims=True)
+        units_ref[...] = jnp.maximum(units_ref[...], largest * 2.0**-30)
+
     def store(inputs: pl.Slice) -> None:
+        per_unit = 1 / jnp.where(units_ref[...] == 0, 1, units_ref[...])
         whole = jnp.round(x_ref[:, inputs].astype(jnp.float32) * per_unit).astype(jnp.int32)
         # The matrix unit reads bytes as signed: one of 128 or more borrows from the next.
         digits = (whole + 0x808080) ^ 0x808080
@@ -117,12 +122,18 @@ def _store_digits(x_ref: Any, weight: PackedWeight, digits_ref: Any, units_ref: 
             rows = pl.ds(group * digits_ref.shape[0] // sharing, len(digits))
             digits_ref[rows, inputs] = jnp.where(place == group * weight.group_size, digits, 0)
 
-    # In one piece, all of `x` would stay in registers from the maximum on.
-    chunks, rest = divmod(x_ref.shape[1], chunk)
-    if chunks:
-        pl.loop(0, chunks)(lambda index: store(pl.ds(pl.multiple_of(index * chunk, chunk), chunk)))
+    units_ref[...], digits_ref[...] = jnp.zeros_like(units_ref), jnp.zeros_like(digits_ref)
+    _in_pieces(widen_unit, x_ref.shape[1], chunk)
+    _in_pieces(store, x_ref.shape[1], chunk)
+
+
+def _in_pieces(work: Callable[[pl.Slice], None], size: int, piece: int) -> None:
+    """A loop keeps the compiler from starting more than the registers hold."""
+    pieces, rest = divmod(size, piece) if size > piece else (0, size)
+    if pieces:
+        pl.loop(0, pieces)(lambda index: work(pl.ds(pl.multiple_of(index * piece, piece), piece)))
     if rest:
-        store(pl.ds(chunks * chunk, rest))
+        work(pl.ds(pieces * piece, rest))
 
 
 def _integer_product(
@@ -171,17 +182,21 @@ def _sum_chunks(product: Callable[..., jax.Array], x_ref: Any, weight: PackedWei
 
 def _store_affine(weight: PackedWeight, scales_ref: Any, biases_ref: Any = None) -> None:
     """Stores what turns each group's unpacked bytes into weights."""
+    factor, addend = byte_to_level(weight.code)
 
-    def per_group(ref: Any, super_ref: Any) -> jax.Array:
-        values = load_floats(ref[...])
+    def per_group(ref: Any, super_ref: Any, lanes: pl.Slice) -> jax.Array:
+        values = load_floats(ref[:, lanes])
         if super_ref is None:
             return values
-        multipliers = load_floats(super_ref[...])[:, None]
+        multipliers = load_floats(super_ref[:, lanes])[:, None]
         return (values.reshape(len(multipliers), -1, values.shape[1]) * multipliers).reshape(values.shape)
 
-    factor, addend = byte_to_level(weight.code)
-    scales = per_group(weight.scales, weight.super_scales)
-    scales_ref[...] = scales * factor
-    if biases_ref is not None:
-        biases = 0 if weight.biases is None else per_group(weight.biases, weight.super_biases)
-        biases_ref[...] = biases + scales * addend
+    def store(lanes: pl.Slice) -> None:
+        scales = per_group(weight.scales, weight.super_scales, lanes)
+        scales_ref[:, lanes] = scales * factor
+        if biases_ref is not None:
+            biases = 0 if weight.biases is None else per_group(weight.biases, weight.super_biases, lanes)
+            biases_ref[:, lanes] = biases + scales * addend
+
+    groups, outputs = scales_ref.shape
+    _in_pieces(store, outputs, LANES * max(_AFFINE_REGISTERS * SUBLANES // groups, 1))

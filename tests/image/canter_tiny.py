@@ -1,7 +1,10 @@
 """The tiny Canter of `tests/data`, laid out as the published folder."""
 
+import atexit
 import functools
 import json
+import shutil
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -54,6 +57,14 @@ def light_folder(root):
     preview = {name: generator.normal(0, 0.1, shape).astype(np.float32) for name, shape in shapes.items()}
     save_file(preview, folder / "latent_rgb_preview.safetensors")
     return folder
+
+
+@functools.cache
+def shared_light_folder():
+    """For tests that leave it as it is."""
+    root = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, root)
+    return light_folder(Path(root))
 
 
 def load(folder, **options):

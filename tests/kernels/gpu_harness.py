@@ -17,6 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxq.kernels import dispatch
+from tests.kernels.quick import compiled_quickly
 
 # NVIDIA's figures for the H100 SXM, in the form of XLA's GpuTargetConfigProto.
 H100 = """
@@ -48,13 +49,16 @@ gpu_device_info {
 
 @contextmanager
 def interpreted():
-    """Automatic dispatch takes the Hopper kernels, which run on the CPU. A data race fails the test."""
+    """Automatic dispatch takes the Hopper kernels, which run on the CPU. A data race fails the test.
+
+    Under `on_gpu.py` there is a card, and they run on that.
+    """
+    if jax.default_backend() == "gpu":
+        yield
+        return
     # jax 0.11 takes one block's buffers for the next block's, and reports races between them.
     params = plgpu.InterpretGPUParams(detect_races=jax.__version_info__ >= (0, 12))
-    with (
-        plgpu.force_gpu_interpret_mode(params),
-        dispatch.assume_device("gpu"),
-    ):
+    with plgpu.force_gpu_interpret_mode(params), dispatch.assume_device("gpu"), compiled_quickly():
         try:
             yield
             jax.effects_barrier()

@@ -45,8 +45,8 @@ def bound(precision):
 
 
 @every_kernel
-def test_causal_with_grouped_heads_and_an_odd_length(implementation, precision):
-    q, k, v = operands(0, 601, 601, head_dim=128)
+def test_causal_over_several_blocks_of_an_odd_length(implementation, precision):
+    q, k, v = operands(0, 601, 601, heads=(1, 1), head_dim=128)
     got = attend(implementation, precision, q, k, v, is_causal=True)
     assert got.dtype == q.dtype
     want = exact_attention(q, k, v, np.tri(601, dtype=bool))
@@ -55,14 +55,18 @@ def test_causal_with_grouped_heads_and_an_odd_length(implementation, precision):
 
 
 @every_kernel
-def test_cross_attention_with_offsets_and_magnitudes(implementation, precision):
-    q, k, v = operands(1, 70, 256, heads=(4, 2), head_dim=40)
-    run = partial(attend, implementation, precision, scale=0.125)
-    offset = (k + 50 * (np.arange(40) % 9 == 0)).astype(k.dtype)
-    for keys in (k, offset):
-        assert relative_error(run(q, keys, v), exact_attention(q, keys, v, scale=0.125)) < bound(precision)
-    assert np.isfinite(np.float32(run(*((x * 1e4).astype(x.dtype) for x in (q, k, v))))).all()
-    np.testing.assert_array_equal(run(0 * q, 0 * k, 0 * v), 0)
+def test_grouped_cross_attention_with_offsets_and_magnitudes(implementation, precision):
+    q, k, v = operands(1, 60, 256, heads=(8, 4), head_dim=40)
+    # Each key head is a case: plain, with offsets, huge, and zero.
+    k[:, :, 1] += 50 * (np.arange(40) % 9 == 0).astype(k.dtype)
+    for head, factor in [(2, 1e4), (3, 0)]:
+        for x in (q[:, :, 2 * head : 2 * head + 2], k[:, :, head], v[:, :, head]):
+            x *= x.dtype.type(factor)
+    got, want = attend(implementation, precision, q, k, v, scale=0.125), exact_attention(q, k, v, scale=0.125)
+    for head in range(4):
+        assert relative_error(got[:, :, head], want[:, :, head]) < bound(precision)
+    assert np.isfinite(np.float32(got)).all()
+    assert not got[:, :, 6:].any()
 
 
 @every_kernel
@@ -98,6 +102,12 @@ def test_every_argument_means_what_it_does_in_jax_nn():
     for precision, most in BOUNDS.items():
         got = jax.jit(partial(attention, precision=precision, **options))(q, k, v, bias, mask)
         assert relative_error(got, want) < most
+
+
+def test_the_batch_may_be_left_out_as_in_jax_nn():
+    q, k, v = (x[0] for x in operands(4, 9, 12, dtype=np.float32))
+    want = jax.jit(jax.nn.dot_product_attention)(q, k, v)
+    assert relative_error(attention(q, k, v, precision="float"), want) < BOUNDS["float"]
 
 
 def test_blocks_of_queries_meet_exactly():

@@ -59,8 +59,8 @@ def test_decoding_joins_splits_of_any_length():
         ("flux", "int8", {INT8, BFLOAT16}),
         ("flux", "fp8", {FP8}),
         ("bonsai-8b", "int8", {INT8, BFLOAT16}),
-        ("bonsai-8b", "float", {BFLOAT16}),
-        ("narrow", "fp8", {FP8}),
+        ("bonsai-8b", "fp8", {FP8}),
+        ("narrow", "float", {BFLOAT16}),
     ],
 )
 def test_flash_attention_compiles(model, precision, types):

@@ -12,10 +12,10 @@ import pytest
 from jax.sharding import Mesh
 
 from jaxq.kernels import dispatch, matmul_implementation, pack, quantized_matmul
-from jaxq.kernels.bits import pack_bits
+from jaxq.kernels.bits import word_count
 from jaxq.kernels.matmul import arrange, reference
 from jaxq.kernels.packed import Code, PackedWeight
-from jaxq.kernels.split import split_weight
+from jaxq.kernels.split import Split, divide
 from tests.kernels import gpu_harness, tpu_harness
 
 # The code, the group size (None: a row), the shape, the type of the scales, and whether they have two levels.
@@ -35,6 +35,8 @@ WEIGHTS = {
     "q6_k": (Code("centered", 6), 16, (19, 256), np.float16, True),
 }
 INTERPRETERS = {"tpu": tpu_harness.interpreted, "gpu": gpu_harness.interpreted}
+# The interpreters are slow, and a kernel's forms share their unpacking: these take only one.
+ONE_FORM = {"affine1": [67], "affine2": [3], "affine3": [3], "affine5": [67], "affine6": [3], "affine7": [67]}
 
 
 @pytest.fixture(params=["xla", "cpu", "tpu", "gpu"])
@@ -43,9 +45,10 @@ def implementation(request):
         yield request.param
 
 
-def random_weight(name):
+def random_weight(name, shape=None):
     """A weight with scales as small as real ones, and its values worked out without jaxq."""
-    code, group_size, (rows, columns), dtype, two_levels = WEIGHTS[name]
+    code, group_size, usual_shape, dtype, two_levels = WEIGHTS[name]
+    rows, columns = shape or usual_shape
     rng, group_size = np.random.default_rng(0), group_size or columns
     codes = rng.integers(0, 2**code.bits, (rows, columns), np.uint8)
     half = 2.0 ** (code.bits - 1)
@@ -56,16 +59,16 @@ def random_weight(name):
             spread[field] = 0
         elif two_levels:
             arrays[field] = rng.integers(1, 64, (rows, columns // group_size), np.int8)
-            arrays[f"super_{field}"] = supers = (rng.normal(size=(rows, columns // 256)) * size / 32).astype(
-                dtype
-            )
+            supers = (rng.normal(size=(rows, columns // 256)) * size / 32).astype(dtype)
+            arrays[f"super_{field}"] = supers
             spread[field] = arrays[field].repeat(group_size, 1) * supers.astype(float).repeat(256, 1)
         else:
             arrays[field] = (rng.normal(size=(rows, columns // group_size)) * size).astype(dtype)
             spread[field] = arrays[field].astype(float).repeat(group_size, 1)
-    weight = PackedWeight(
-        codes=pack_bits(codes, code.bits), shape=(rows, columns), code=code, group_size=group_size, **arrays
-    )
+    stream = np.unpackbits(codes[..., None], axis=-1, count=code.bits, bitorder="little").reshape(rows, -1)
+    stream = np.pad(stream, [(0, 0), (0, 32 * word_count(columns, code.bits) - stream.shape[1])])
+    words = np.packbits(stream, axis=-1, bitorder="little").view(np.uint32)
+    weight = PackedWeight(codes=words, shape=(rows, columns), code=code, group_size=group_size, **arrays)
     return weight, levels * spread["scales"] + spread["biases"]
 
 
@@ -86,7 +89,7 @@ def error(got, expected):
 def test_decoding_and_prefill_agree_with_numpy(name, implementation):
     weight, dense = random_weight(name)
     arranged = arrange(weight, implementation=implementation)
-    for tokens in (3, 67):
+    for tokens in ONE_FORM.get(name, (3, 67)) if implementation in INTERPRETERS else (3, 67):
         x = normal((tokens, dense.shape[1]), ml_dtypes.bfloat16)
         y = quantized_matmul(x, arranged, implementation=implementation)
         assert (y.shape, y.dtype) == ((tokens, len(dense)), x.dtype)
@@ -103,7 +106,7 @@ def test_a_layout_loses_nothing(name, implementation):
 
 
 @pytest.mark.parametrize("name", ["signs", "affine4"])
-def test_float32_is_exact_or_refused(name, implementation):
+def test_float32_is_exact(name, implementation):
     weight, dense = random_weight(name)
     x = normal((2, 3, dense.shape[1]))
     assert worst_row_error(quantized_matmul(x, weight, "float", implementation), x @ dense.T) < 1e-5
@@ -147,10 +150,17 @@ def test_gradients_reach_the_input_the_scales_and_the_biases(implementation):
 def test_a_weight_split_over_two_devices(name, dimension, implementation):
     weight, dense = random_weight(name)
     mesh = Mesh(np.array(jax.devices()[:2]), ("tensor",))
-    split = split_weight(weight, mesh, "tensor", dimension, partial(arrange, implementation=implementation))
+    split = divide(
+        jax.eval_shape(lambda: weight),
+        lambda start, stop: weight.take(np.arange(start, stop)),
+        Split(dimension, mesh, "tensor"),
+    )
     x = normal((3, dense.shape[1]), ml_dtypes.bfloat16)
-    multiply = jax.jit(partial(quantized_matmul, implementation=implementation))
-    assert error(multiply(x, split), x.astype(float) @ dense.T) < 1e-2
+    multiply = partial(quantized_matmul, implementation=implementation)
+    assert (
+        error(jax.jit(lambda x, split: split.multiply(x, multiply))(x, split), x.astype(float) @ dense.T)
+        < 1e-2
+    )
     assert {shard.data.shape[0] for shard in split.parts.codes.addressable_shards} == {1}
 
 

@@ -1,5 +1,6 @@
 """The conformance suite of QAttention and its int8 projection."""
 
+import contextlib
 import inspect
 import json
 from functools import partial
@@ -14,6 +15,7 @@ from safetensors.numpy import load_file
 from jaxq.kernels import qattention
 from jaxq.kernels.int8_matmul import int8_matmul
 from tests.kernels.attention_cases import ACCELERATORS, running
+from tests.kernels.quick import compiled_quickly
 
 IMPLEMENTATIONS = ("xla", *ACCELERATORS)
 INPUTS = (
@@ -21,6 +23,12 @@ INPUTS = (
     *("mask_index", "input_zero_point", "weight_zero_point", "past"),
 )
 BATCH, TOKENS, WIDTH, HEADS, HEAD_SIZE = 3, 5, 37, 2, 7
+
+
+@pytest.fixture(autouse=True)
+def each_case_is_a_small_program():
+    with compiled_quickly() if jax.default_backend() == "cpu" else contextlib.nullcontext():
+        yield
 
 
 def levels(generator, dtype, shape):

@@ -8,21 +8,25 @@ import numpy as np
 import pytest
 from jax.experimental import topologies
 from jax.experimental.pallas import tpu as pltpu
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractDevice, AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxq.kernels import dispatch
+from tests.kernels.quick import compiled_quickly
 
-CHIPS = ("v5e", "v6e")
+# Each chip's `device_kind`.
+CHIPS = {"v5e": "TPU v5 lite", "v6e": "TPU v6 lite"}
 
 
 @contextlib.contextmanager
-def interpreted():
+def interpreted(chip=None):
     """Automatic dispatch takes the TPU kernels, and they run on the CPU.
 
     A read out of bounds raises, memory that was never written holds NaN, and so does a race raise (before
-    jax 0.12 it is only printed).
+    jax 0.12 it is only printed). Unless `chip` says otherwise, the kernels take their forms for a v5e.
     """
     with (
+        _as_on(chip) if chip else contextlib.nullcontext(),
+        compiled_quickly(),
         pltpu.force_tpu_interpret_mode(pltpu.InterpretParams(detect_races=True)),
         dispatch.assume_device("tpu"),
     ):
@@ -41,6 +45,11 @@ def compile_for(chip, f, *shape_trees):
 def kernel_calls(compiled):
     """The lines of a compiled program that call a Pallas kernel. Each starts with the kernel's name."""
     return [line.strip() for line in compiled.as_text().splitlines() if '"tpu_custom_call"' in line]
+
+
+def _as_on(chip):
+    device = AbstractDevice(CHIPS[chip], num_cores=1, platform="tpu")
+    return jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device))
 
 
 @functools.cache

@@ -24,7 +24,8 @@ from jaxq.image.canter.options import CanterOptions
 from jaxq.image.checkpoint import PipelineCheckpoint
 from jaxq.image.pipeline import Components, Pipeline
 from jaxq.image.request import Defaults, Request, normal
-from jaxq.models.canter import Denoiser, DenoiserConfig, Text
+from jaxq.models.canter import Denoiser, Text
+from jaxq.models.canter_blocks import DenoiserConfig
 from jaxq.models.canter_text import RefinerConfig, TextEncoder
 from jaxq.models.dinac import PATCH, Autoencoder, AutoencoderConfig, Preview
 
@@ -48,6 +49,7 @@ class CanterPipeline(Pipeline):
         "vae.decoder.out_proj.*",
         "preview.*",
     )
+    in_every_step = ("*.dit_block.*", "*.q_proj.*", "*.out_proj.*")
     size_multiple = PATCH
 
     @staticmethod

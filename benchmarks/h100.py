@@ -1,0 +1,312 @@
+"""The H100's rows: the kernels against XLA, cuDNN and PyTorch, and whole models against published figures.
+
+Nothing is timed before its result has been checked on the card. `tiny` runs the same code on a CPU, at small
+sizes and through the interpreter, where the rates mean nothing.
+"""
+
+import dataclasses
+import functools
+import math
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks.rows import Row, alternate
+from jaxq.kernels import PackedWeight, attention, dispatch, quantized_matmul
+from jaxq.kernels.attention import Precision
+from jaxq.kernels.matmul import Activations, arrange
+from jaxq.loading.options import LoadOptions
+from jaxq.loading.random_weights import random_packed
+from jaxq.loading.sources import load_model
+from jaxq.models.parameters import named_parameters
+from jaxq.quantize.recipes import KEEP, Recipe
+from jaxq.quantize.schemes import SCHEMES
+from jaxq.text.model import engine_of
+from jaxq.text.speed import measure_speed
+
+Shapes = Sequence[tuple[int, int]]
+
+# Bonsai-8B's q, k, v, o, gate, up and down, and its output layer.
+_BLOCK = [(4096, 4096), (1024, 4096), (1024, 4096), (4096, 4096), (12288, 4096), (12288, 4096), (4096, 12288)]
+_OUTPUT = [(151_669, 4096)]
+_TEST_DATA = Path(__file__).parents[1] / "tests" / "data"
+
+# Relative L2 errors. Whole models add up the rounding of every layer; a wrong kernel is off by about 1.
+_BOUNDS = {None: 0.01, "int8": 0.02, "fp8": 0.07, "decoder": 0.1, "denoiser": 0.25}
+
+
+@dataclass(frozen=True)
+class Effort:
+    tiny: bool
+    repeats: int  # Turns that each side takes. The median counts.
+    calls: int  # Calls in flight in one turn.
+    rounds: int  # Passes over the weights in one call, where a pass is shorter than Python's dispatch.
+    cold_bytes: int  # Weights in one pass: four times the L2 cache.
+    matrix_side: int  # Of the product and the copy that measure the card's limits.
+
+
+_FULL = Effort(tiny=False, repeats=7, calls=8, rounds=15, cold_bytes=200 * 2**20, matrix_side=8192)
+_TINY = Effort(tiny=True, repeats=1, calls=1, rounds=1, cold_bytes=1, matrix_side=64)
+
+# Gives the fields of a row that it has measured.
+Measure = Callable[[Effort], dict[str, Any]]
+
+
+def _matmul(
+    scheme: str, shapes: Shapes, tokens: int, activations: Activations | None, effort: Effort
+) -> dict[str, Any]:
+    if effort.tiny:
+        shapes, tokens = [(64, 128)], min(tokens, 8)
+    specs: list[Any] = [SCHEMES[scheme].describe(jax.ShapeDtypeStruct(s, jnp.bfloat16)) for s in shapes]
+    rounds = effort.rounds if tokens == 1 else 1
+    if tokens == 1:
+        specs *= math.ceil(effort.cold_bytes / sum(spec.nbytes for spec in specs))
+    weights = [random_packed(seed, spec) for seed, spec in enumerate(specs)]
+    xs = {columns: _normal(columns, (tokens, columns)) for _, columns in shapes}
+    expected = [_exact_product(xs[weight.shape[1]], weight) for weight in weights]
+
+    product = partial(quantized_matmul, activations=activations, implementation="gpu")
+    sides = [partial(passes(product, rounds), xs, [arrange(w, activations, "gpu") for w in weights])]
+    if scheme != "int4":
+        dense = [_unpack(weight, jnp.bfloat16) for weight in weights]
+        sides.append(partial(passes(partial(jnp.einsum, "ti,oi->to"), rounds), xs, dense))
+    for name, side in zip(("jaxq", "XLA"), sides, strict=False):
+        _check(name, side(), expected, _BOUNDS[activations])
+    if scheme == "int4" and not effort.tiny:
+        from benchmarks.torch_int4_peer import Peer
+
+        peer = Peer(xs, weights, rounds)
+        _check("PyTorch", peer.products(), expected, _BOUNDS[activations])
+        sides.append(peer.replay)
+
+    own, *others = (seconds / rounds for seconds in _seconds(sides, effort))
+    operations = 2 * tokens * sum(math.prod(spec.shape) for spec in specs)
+    read = sum(spec.nbytes for spec in specs)
+    share = _of_bandwidth(read / own, effort) if tokens == 1 else _of_matrix_rate(operations / own, effort)
+    return {
+        "jaxq": operations / own / 1e12,
+        "peer": operations / others[0] / 1e12 if others else None,
+    } | share
+
+
+def passes(product: Callable[[jax.Array, Any], jax.Array], rounds: int) -> Callable[..., list[jax.Array]]:
+    """A program that multiplies by every weight, an odd number of `rounds`. `xs` has an input a width."""
+
+    def products(xs: dict[int, jax.Array], weights: list[Any]) -> list[jax.Array]:
+        # The barrier keeps XLA from merging the products that share an input.
+        return [product(*jax.lax.optimization_barrier((xs[w.shape[1]], w))) for w in weights]
+
+    def run(xs: dict[int, jax.Array], weights: list[Any]) -> list[jax.Array]:
+        # The inputs change sign, so that no product can be moved out of the loop.
+        def one_round(_: Any, state: Any) -> Any:
+            return jax.tree.map(jnp.negative, state[0]), products(state[0], weights)
+
+        blank = [jnp.zeros((len(xs[w.shape[1]]), w.shape[0]), jnp.bfloat16) for w in weights]
+        return jax.lax.fori_loop(0, rounds, one_round, (xs, blank))[1]
+
+    return jax.jit(products if rounds == 1 else run)
+
+
+def _attention(tokens: int, precision: Precision, effort: Effort) -> dict[str, Any]:
+    shape = (1, 64, 1, 64) if effort.tiny else (1, tokens, 24, 128)
+    operands = [_normal(seed, shape) for seed in range(3)]
+    ours = jax.jit(partial(attention, precision=precision, implementation="gpu"))
+    theirs = jax.jit(partial(jax.nn.dot_product_attention, implementation="xla" if effort.tiny else "cudnn"))
+    sides = [partial(function, *operands) for function in (ours, theirs)]
+    expected = attention(*(x.astype(jnp.float32) for x in operands), precision="float", implementation="xla")
+    _check("jaxq", [sides[0]()], [expected], _BOUNDS[precision])
+    _check("cuDNN", [sides[1]()], [expected], _BOUNDS[None])
+    own, peer = (4 * shape[1] * math.prod(shape) / seconds for seconds in _seconds(sides, effort))
+    return {"jaxq": own / 1e12, "peer": peer / 1e12} | _of_matrix_rate(own, effort)
+
+
+def _decode(effort: Effort) -> dict[str, Any]:
+    """From an empty context, through the engine and with sampling."""
+    source = _TEST_DATA / "one-bit-tiny" / "mlx" if effort.tiny else "random:bonsai-8b"
+    model = _load(source, LoadOptions(dtype="bfloat16", context=64 if effort.tiny else 1024))
+    # A chunk of a prompt, and then one token, which takes the decoding step's program.
+    ids = np.random.default_rng(0).integers(model.module.config.vocab_size, size=1 if effort.tiny else 513)
+    with _on_the_reference():
+        expected = model.module(ids[None])[0]
+    logits = model.logits(ids)
+    _check("jaxq", [logits, logits[-1]], [expected, expected[-1]], _BOUNDS["decoder"])
+
+    def rate() -> list[float]:
+        return [measure_speed(engine_of(model), 1, 2 if effort.tiny else 129).decode_tokens_per_s]
+
+    # The first turn compiles the sampler. The median leaves it out.
+    [[own]] = alternate([rate], effort.repeats)
+    weights = named_parameters(model.module)
+    read = sum(weight.nbytes for name, weight in weights.items() if "embed_tokens" not in name)
+    return {"jaxq": own} | _of_bandwidth(own * read, effort)
+
+
+def _flux_step(precision: Precision, effort: Effort) -> dict[str, Any]:
+    """Weights, activations and attention all take `precision`."""
+    recipe = Recipe(precision, default=precision, layers=(("text_encoder*", KEEP),), activations=precision)
+    source, side = (_TEST_DATA / "flux-tiny", 32) if effort.tiny else ("random:flux1-dev", 1024)
+    model = _load(source, LoadOptions(recipe=recipe, dtype="bfloat16", attention=precision))
+    text_tokens, latent_side = 4 if effort.tiny else 512, side // 8
+    noise = np.float32(_normal(0, (1, model.module.vae.latent_channels, latent_side, latent_side)))
+    sample = partial(model.generate, "A kite", noise=noise, max_sequence_length=text_tokens, output="latent")
+    with _on_the_reference():
+        expected = sample(steps=1) - noise
+    _check("jaxq", [sample(steps=1) - noise], [expected], _BOUNDS["denoiser"])
+
+    ends: list[float] = []
+    sample(steps=2 if effort.tiny else 28, on_step=lambda _: ends.append(time.perf_counter()))
+    own, config = 1 / np.diff(ends).mean(), model.module.transformer.config
+    # In each block a token meets 12 squares of the width, and every other token twice.
+    tokens, blocks = latent_side**2 // 4 + text_tokens, config.num_layers + config.num_single_layers
+    operations = 2 * blocks * tokens * config.width * (12 * config.width + 2 * tokens)
+    return {"jaxq": float(own)} | _of_matrix_rate(own * operations, effort)
+
+
+def _load(source: Path | str, options: LoadOptions) -> Any:
+    model = load_model(source, options)
+    if failed := dispatch.without_kernels.value:
+        raise RuntimeError(f"{', '.join(failed)} failed the check at load: see what `jaxq doctor` prints")
+    return model
+
+
+def _on_the_reference() -> Any:
+    return dispatch.without_kernels(frozenset({"matmul", "attention", "paged_attention"}))
+
+
+def _check(name: str, results: Sequence[Any], expected: Sequence[Any], bound: float) -> None:
+    error = np.max([_error(got, want) for got, want in zip(results, expected, strict=True)])
+    print(f"  {name}: relative error {error:.1e}", file=sys.stderr)
+    if not error <= bound:
+        raise RuntimeError(f"{name} is wrong, with a relative error of {error:.1e} where {bound} is allowed")
+
+
+@jax.jit
+def _error(got: jax.Array, want: jax.Array) -> jax.Array:
+    return jnp.linalg.norm((got.astype(jnp.float32) - want).ravel()) / jnp.linalg.norm(want.ravel())
+
+
+@jax.jit
+def _exact_product(x: jax.Array, weight: PackedWeight) -> jax.Array:
+    return jnp.einsum("ti,oi->to", x.astype(jnp.float32), weight.unpack(), precision="highest")
+
+
+_unpack = jax.jit(PackedWeight.unpack, static_argnums=1)
+
+
+def _normal(seed: int, shape: tuple[int, ...]) -> jax.Array:
+    return jnp.asarray(np.random.default_rng(seed).standard_normal(shape, np.float32).astype(jnp.bfloat16))
+
+
+def _seconds(sides: Sequence[Callable[[], Any]], effort: Effort) -> list[float]:
+    """For one call of each side, which has run before."""
+
+    def turn(side: Callable[[], Any]) -> list[float]:
+        start = time.perf_counter()
+        for _ in range(effort.calls):
+            result = side()
+        jax.block_until_ready(result)
+        return [(time.perf_counter() - start) / effort.calls]
+
+    return [seconds for [seconds] in alternate([partial(turn, side) for side in sides], effort.repeats)]
+
+
+@functools.cache
+def _limits(effort: Effort) -> tuple[float, float]:
+    """Bytes read and written in a second, and operations on bfloat16 matrices."""
+    square = _normal(0, (effort.matrix_side,) * 2)
+    large = jnp.tile(square, (16, 1))
+    sides = [partial(jnp.negative, large), partial(jnp.matmul, square, square)]
+    jax.block_until_ready([side() for side in sides])
+    copy, product = _seconds(sides, effort)
+    return 2 * large.nbytes / copy, 2 * len(square) ** 3 / product
+
+
+def _of_bandwidth(rate: float, effort: Effort) -> dict[str, Any]:
+    limit, _ = _limits(effort)
+    return {"share": rate / limit, "limit": f"{limit / 1e12:.2f} TB/s"}
+
+
+def _of_matrix_rate(rate: float, effort: Effort) -> dict[str, Any]:
+    _, limit = _limits(effort)
+    return {"share": rate / limit, "limit": f"{limit / 1e12:.0f} TFLOP/s (bfloat16)"}
+
+
+def _run(cases: Sequence[tuple[Row, Measure]], tiny: bool) -> list[Row]:
+    def measured(effort: Effort) -> list[Row]:
+        rows = []
+        for row, measure in cases:
+            print(row.name, file=sys.stderr)
+            rows.append(dataclasses.replace(row, **measure(effort)))
+            print(f"  {rows[-1].jaxq:.4g} {row.unit}", file=sys.stderr)
+        return rows
+
+    if tiny:
+        from tests.kernels.gpu_harness import interpreted
+
+        with interpreted():
+            return measured(_TINY)
+    return measured(_FULL) if "H100" in dispatch.target_device_kind() else [row for row, _ in cases]
+
+
+def _kernel_row(name: str, peer_name: str, target: float) -> Row:
+    return Row(name=f"H100 {name}", unit="TFLOP/s", peer_name=peer_name, target=target)
+
+
+def _matmul_case(
+    name: str, target: float, scheme: str, shapes: Shapes, tokens: int, activations: Activations | None = None
+) -> tuple[Row, Measure]:
+    row = _kernel_row(f"{scheme} matmul, {name}", "PyTorch int4" if scheme == "int4" else "XLA bf16", target)
+    return row, partial(_matmul, scheme, shapes, tokens, activations)
+
+
+def _attention_case(tokens: int, precision: Precision, target: float) -> tuple[Row, Measure]:
+    row = _kernel_row(f"{precision} attention, {tokens:,} tokens", "cuDNN bf16", target)
+    return row, partial(_attention, tokens, precision)
+
+
+def _published_row(name: str, unit: str, peer_name: str, peer: float, goal: float) -> Row:
+    return Row(name=f"H100 {name}", unit=unit, peer_name=peer_name, peer=peer, target=round(goal / peer, 3))
+
+
+def _flux_case(precision: Precision) -> tuple[Row, Measure]:
+    row = _published_row(
+        f"FLUX.1-dev at 1024², {precision}", "steps/s", "SGLang, published", 1 / 0.13, 1 / 0.11
+    )
+    return row, partial(_flux_step, precision)
+
+
+_CASES = {
+    "h100-matmul": [
+        _matmul_case("one token, a block", 5, "1bit", _BLOCK, 1),
+        _matmul_case("one token, output layer", 5, "1bit", _OUTPUT, 1),
+        _matmul_case("4,096 tokens", 1, "1bit", _BLOCK, 4096),
+        _matmul_case("4,096 tokens", 1, "int8", _BLOCK, 4096),
+        _matmul_case("4,096 int8 tokens", 1, "int8", _BLOCK, 4096, "int8"),
+    ],
+    "h100-int4": [_matmul_case("one token, a block", 1, "int4", _BLOCK, 1)],
+    "h100-attention": [
+        _attention_case(tokens, precision, target)
+        for precision, target in (("int8", 1), ("fp8", 1.2))
+        for tokens in (4608, 16384)
+    ],
+    "h100-decode": [
+        (
+            _published_row("Bonsai-8B decode", "tokens/s", "llama.cpp on an RTX 5090, published", 373, 600),
+            _decode,
+        )
+    ],
+    "h100-flux-int8": [_flux_case("int8")],
+    "h100-flux-fp8": [_flux_case("fp8")],
+}
+
+GROUPS: dict[str, Callable[[bool], list[Row]]] = {
+    name: partial(_run, cases) for name, cases in _CASES.items()
+}

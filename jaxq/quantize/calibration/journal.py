@@ -1,0 +1,151 @@
+"""What a run has finished so far, kept in Orbax checkpoints so that it can go on after being killed."""
+
+import hashlib
+import json
+import re
+import shutil
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxq.errors import JaxqError
+from jaxq.formats.checkpoint import StoredTensor
+from jaxq.formats.files import Fields
+
+_RECORD = "run.json"
+_PREFIX = "saved-"
+
+
+class Journal:
+    """With no `folder` nothing is written. `identity` is JSON that a resumed run must have in common."""
+
+    def __init__(self, folder: Path | None, identity: Mapping[str, Any], minutes: float | None) -> None:
+        self._folder, self._started = folder, time.monotonic()
+        self._allowed = None if minutes is None else 60 * minutes
+        self._identity = json.loads(json.dumps(identity))
+        self._earlier_seconds = 0.0
+        self.counts: dict[str, int] = {}
+        if folder is None:
+            return
+        if (folder / _RECORD).exists():
+            self._resume(Fields.of_file(folder / _RECORD))
+        elif folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise JaxqError(
+                f"{folder} is in the way of the run's checkpoints: move it, or choose another path"
+            )
+        folder.mkdir(parents=True, exist_ok=True)
+        self._write_record()
+
+    @property
+    def seconds(self) -> float:
+        """The run's length so far, over all its starts."""
+        return self._earlier_seconds + time.monotonic() - self._started
+
+    def steps(self, name: str, given: int | None, default: int, share: float, step: Callable[[], Any]) -> int:
+        """The count `given`, or as many of `step` as fit `share` of the time left, or `default`.
+
+        The first answer for a name stands, also in a resumed run. `step` must have no effects.
+        """
+        if name not in self.counts:
+            if given is None and default and self._allowed is not None:
+                each = _seconds_for(step)
+                given = int(max(self._allowed - self.seconds, 0) * share / each)
+            self.counts[name] = default if given is None else given
+            self._write_record()
+        return self.counts[name]
+
+    def once[T](self, name: str, like: Any, make: Callable[[], T]) -> T:
+        """What `make` gives, a pytree with the structure of `like`, unless an earlier start has saved it."""
+        if self._folder is not None and (path := self._folder / f"{_PREFIX}{name}").exists():
+            return _restore(path, like)
+        made = make()
+        self._save(name, made)
+        return made
+
+    def save_step(self, name: str, step: int, state: Any) -> None:
+        earlier = self._steps_saved(name)
+        self._save(f"{name}-{step}", state)
+        for path in earlier.values():
+            shutil.rmtree(path)
+
+    def last_step[T](self, name: str, start: T) -> tuple[int, T]:
+        """The last step that was saved and its state, or 0 and `start`."""
+        saved = self._steps_saved(name)
+        return (max(saved), _restore(saved[max(saved)], start)) if saved else (0, start)
+
+    def _steps_saved(self, name: str) -> dict[int, Path]:
+        paths = self._folder.iterdir() if self._folder else ()
+        return {
+            int(m[1]): path for path in paths if (m := re.fullmatch(rf"{_PREFIX}{name}-(\d+)", path.name))
+        }
+
+    def _save(self, name: str, tree: Any) -> None:
+        if self._folder is None:
+            return
+        import orbax.checkpoint as ocp
+
+        leaves = {str(i): np.asarray(leaf) for i, leaf in enumerate(jax.tree.leaves(tree))}
+        with ocp.PyTreeCheckpointer() as checkpointer:
+            checkpointer.save(self._folder.absolute() / f"{_PREFIX}{name}", leaves)
+        self._write_record()
+
+    def _resume(self, record: Fields) -> None:
+        earlier = record.child("identity").values
+        for key, value in self._identity.items():
+            if earlier.get(key) != value:
+                raise JaxqError(
+                    f"{self._folder} holds an unfinished run with another {key} ({earlier.get(key)}, now "
+                    f"{value}): repeat its arguments, or delete the folder to start again"
+                )
+        counts = record.child("counts")
+        self.counts = {name: counts.count(name) for name in counts.values}
+        self._earlier_seconds = record.number("seconds")
+
+    def _write_record(self) -> None:
+        if self._folder is not None:
+            record = {"identity": self._identity, "counts": self.counts, "seconds": self.seconds}
+            new = self._folder / f"{_RECORD}.new"
+            new.write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
+            new.replace(self._folder / _RECORD)
+
+
+def discard_journal(folder: Path) -> None:
+    """Removes what a journal wrote, and nothing else."""
+    for path in folder.glob(f"{_PREFIX}*"):
+        shutil.rmtree(path)
+    (folder / _RECORD).unlink(missing_ok=True)
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def fingerprint(*trees: Any) -> str:
+    """Of arrays, texts and stored tensors."""
+    digest = hashlib.sha256()
+    for leaf in jax.tree.leaves(trees):
+        for array in jax.tree.leaves(leaf.read() if isinstance(leaf, StoredTensor) else leaf):
+            digest.update(np.asarray(array).tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _restore(path: Path, like: Any) -> Any:
+    import orbax.checkpoint as ocp
+
+    try:
+        with ocp.PyTreeCheckpointer() as checkpointer:
+            leaves = checkpointer.restore(path.absolute())
+        return jax.tree.unflatten(jax.tree.structure(like), [leaves[str(i)] for i in range(len(leaves))])
+    except Exception as error:  # Orbax and TensorStore raise nothing narrower.
+        raise JaxqError(f"{path} is damaged: delete it, and that part of the run is done again") from error
+
+
+def _seconds_for(step: Callable[[], Any]) -> float:
+    """The first call compiles."""
+    for _ in range(2):
+        started = time.monotonic()
+        jax.block_until_ready(step())
+    return time.monotonic() - started

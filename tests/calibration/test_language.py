@@ -1,0 +1,215 @@
+"""Calibrating a tiny language model. Nearly all runs have one recipe and size, and so share compilations."""
+
+import json
+from xml.etree import ElementTree
+
+import gguf
+import jax
+import numpy as np
+import pytest
+
+import jaxq
+from jaxq import JaxqError, formats
+from jaxq.cli import main
+from jaxq.quantize.calibration import blocks, distillation, journal, offsets
+from jaxq.text.model import checkpoint_of
+from tests.calibration import tiny
+
+TEXT = [tiny.text(1500)]
+SETTINGS = {"context": 32, "samples": 32, "block_steps": 10, "steps": 20}
+UNSEEN = np.frombuffer(tiny.text(200, seed=1).encode()[:512], np.uint8).reshape(-1, 32)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tiny.write_model(tmp_path_factory.mktemp("tiny") / "model")
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    return jaxq.load(folder, dtype="float32")
+
+
+@pytest.fixture(scope="module")
+def out(model, tmp_path_factory):
+    path = tmp_path_factory.mktemp("a run") / "out"
+    jaxq.calibrate(model, "int3", TEXT, out=path, format="MLX", **SETTINGS)
+    return path
+
+
+@pytest.fixture
+def calibrate(model, tmp_path):
+    def calibrate(data=TEXT, **changes):
+        result = jaxq.calibrate(model, "int3", data, out=tmp_path / "out", format="mlx", **SETTINGS | changes)
+        return checkpoint_of(result), report_of(tmp_path / "out")
+
+    return calibrate
+
+
+def report_of(path):
+    return json.loads(path.with_name(f"{path.name}.report.json").read_bytes())
+
+
+def tensors_of(checkpoint):
+    return jax.tree.leaves({name: tensor.read() for name, tensor in checkpoint.tensors.items()})
+
+
+def are_the_same(first, second):
+    return all(map(np.array_equal, tensors_of(first), tensors_of(second)))
+
+
+@jax.jit
+def log_probabilities(module):
+    return jax.nn.log_softmax(module(UNSEEN))
+
+
+def divergence(original, model):
+    expected, actual = (np.asarray(log_probabilities(one.module)) for one in (original, model))
+    return (np.exp(expected) * (expected - actual)).sum(-1).mean()
+
+
+def test_the_file_is_far_closer_to_the_original_than_rounding_is(folder, model, out):
+    rounded, calibrated = jaxq.load(folder, "int3", "float32"), jaxq.load(out, dtype="float32")
+    measured = {"rounded": divergence(model, rounded), "end_to_end": divergence(model, calibrated)}
+    assert measured["end_to_end"] < 0.3 * measured["rounded"]
+    scores = report_of(out)["scores"]
+    assert {name: scores[name]["kl"] for name in measured} == pytest.approx(measured, rel=0.25)
+
+
+def test_the_report_has_each_stage_and_a_plot(out):
+    report = report_of(out)
+    original, rounded, by_blocks, last = report["scores"].values()
+    assert original["kl"] == 0 < last["kl"] < by_blocks["kl"] < rounded["kl"]
+    assert original["top_token_agreement"] == 1 > last["top_token_agreement"] > rounded["top_token_agreement"]
+    assert (report["kept"], report["settings"]["steps"]) == ("end_to_end", 20)
+    assert report["bytes"] == sum(leaf.nbytes for leaf in tensors_of(formats.open_checkpoint(out)))
+    lines = ElementTree.parse(out.with_name("out.report.svg")).findall("{*}polyline")
+    assert [len(line.get("points").split()) for line in lines] == [2, 2, 2]
+    assert sorted(path.name for path in out.parent.iterdir()) == ["out", "out.report.json", "out.report.svg"]
+
+
+def test_learning_each_block_improves_on_the_closed_form(calibrate, out):
+    closed = calibrate(block_steps=0, steps=0)[1]["scores"]["blocks"]["error_by_block"]
+    assert np.less(report_of(out)["scores"]["blocks"]["error_by_block"], closed).all()
+
+
+def test_mlx_reads_the_same_values(out):
+    mx = pytest.importorskip("mlx.core")
+    arrays, tensors = mx.load(str(out / "model.safetensors")), formats.open_checkpoint(out).tensors
+    packing = json.loads((out / "config.json").read_bytes())["quantization"]
+    layers = [name.removesuffix(".scales") for name in arrays if name.endswith(".scales")]
+    assert len(layers) == 15
+    for layer in layers:
+        floats = (arrays[f"{layer}.{part}"].astype(mx.float32) for part in ("scales", "biases"))
+        theirs = mx.dequantize(arrays[f"{layer}.weight"], *floats, **packing)
+        np.testing.assert_array_equal(theirs, blocks.widened(tensors[f"{layer}.weight"].read()))
+
+
+def test_a_run_that_is_stopped_twice_resumes_to_the_same_result(calibrate, out, tmp_path, monkeypatch):
+    save, saved = journal.Journal._save, []
+
+    def save_and_stop(self, name, tree):
+        save(self, name, tree)
+        saved.append(name)
+        if name in ("block-0", "end-to-end-2"):
+            monkeypatch.setattr(distillation, "_SECONDS_BETWEEN_SAVES", 0 if name == "block-0" else 1e9)
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(journal.Journal, "_save", save_and_stop)
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            calibrate()
+    with pytest.raises(JaxqError, match=r"unfinished run with another seed \(0, now 1\)"):
+        calibrate(seed=1)
+    assert are_the_same(calibrate()[0], formats.open_checkpoint(out))
+    assert saved == ["ends", "block-0", "block-1", "end-to-end-1", "end-to-end-2"]
+    assert not (tmp_path / "out.unfinished").exists()
+
+
+def test_minutes_become_step_counts_that_repeat_the_run(calibrate, monkeypatch):
+    monkeypatch.setattr(journal, "_seconds_for", lambda step: 6000)
+    timed, report = calibrate(minutes=1000, steps=None, block_steps=None, seed=3)
+    counts = {name: report["settings"][name] for name in ("steps", "block_steps")}
+    assert counts == {"steps": 8, "block_steps": 1}
+    assert are_the_same(timed, calibrate(**counts, seed=3, overwrite=True)[0])
+
+
+def test_learning_that_goes_wrong_is_not_kept(calibrate, folder, monkeypatch):
+    monkeypatch.setattr(offsets, "rate_at", lambda step, steps: 1e4)
+    assert calibrate(steps=2, block_steps=2)[1]["kept"] == "blocks"
+    stored = blocks.stored
+    monkeypatch.setattr(blocks, "stored", lambda *arguments: jax.tree.map(np.flip, stored(*arguments)))
+    result, report = calibrate(steps=0, block_steps=0, overwrite=True)
+    assert report["kept"] == "rounded"
+    assert are_the_same(result, checkpoint_of(jaxq.load(folder, "int3")))
+
+
+def test_with_no_data_the_model_samples_its_own(calibrate):
+    scores = calibrate(None, samples=16, steps=0, block_steps=0)[1]["scores"]
+    assert scores["blocks"]["kl"] < 0.7 * scores["rounded"]["kl"]
+
+
+def test_two_devices_share_each_batch_and_agree_with_one(folder, out, tmp_path, monkeypatch):
+    step, shares = distillation._step, set()
+
+    def watched(original, student, bits, state, ids, rate):
+        shares.add(original.hidden(ids).addressable_shards[0].data.shape)
+        return step(original, student, bits, state, ids, rate)
+
+    monkeypatch.setattr(distillation, "_step", watched)
+    model = jaxq.load(folder, dtype="float32", mesh="tensor=2")
+    with pytest.raises(JaxqError, match="give a multiple of 2"):
+        jaxq.calibrate(model, "int3", TEXT, batch=3)
+    jaxq.calibrate(model, "int3", TEXT, out=tmp_path / "out", **SETTINGS)
+    assert shares == {(1, 32, 64)}
+    one, two = (report_of(path)["scores"] for path in (out, tmp_path / "out"))
+    assert two["rounded"]["kl"] == pytest.approx(one["rounded"]["kl"], rel=1e-4)
+    # Sums in another order can move a tie, and feedback then rounds the rest of its row another way.
+    assert two["end_to_end"]["kl"] == pytest.approx(one["end_to_end"]["kl"], rel=0.1)
+
+
+def test_the_command_writes_a_gguf_that_holds_what_was_judged(folder, model, tmp_path, capsys):
+    (data := tmp_path / "my text.txt").write_text(TEXT[0], encoding="utf-8")
+    flags = ["--quantize=q4_0", "--dtype=float32", "--context=32", "--samples=32", "--steps=0", "--json"]
+    with pytest.raises(SystemExit, match="0"):
+        main(["calibrate", str(folder), str(out := tmp_path / "out.gguf"), *flags, f"--data={data}"])
+    printed, progress = capsys.readouterr()
+    assert json.loads(printed) == report_of(out) and "Calibrating blocks" in progress
+    assert {tensor.tensor_type.name for tensor in gguf.GGUFReader(out).tensors} == {"Q4_0", "Q8_0", "F32"}
+    scores = report_of(out)["scores"]
+    measured = divergence(model, jaxq.load(out, dtype="float32"))
+    assert measured == pytest.approx(scores["blocks"]["kl"], rel=0.25)
+    assert measured < 0.5 * scores["rounded"]["kl"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"steps": -1}, "steps is -1"),
+        ({"steps": 1, "minutes": 1}, "give one"),
+        ({"minutes": float("nan")}, "minutes is nan"),
+        ({"epochs": 2}, "no setting 'epochs'"),
+        ({"height": 64}, "a language model has no use for it"),
+        ({"context": 65}, "holds 64"),
+        ({"quantize": "int5"}, "unknown recipe"),
+        ({"quantize": "fp8-attention"}, "is for FLUX.1"),
+        ({"quantize": "fp8", "format": "gguf"}, "GGUF cannot hold"),
+        ({"format": "onnx"}, "cannot write the format"),
+        ({"format": "gguf", "out": None}, "give out too"),
+        ({"data": ["too short"]}, "has 9 tokens, and calibration needs at least 512"),
+        ({"model": "a name"}, "give what jaxq.load returns"),
+    ],
+)
+def test_mistakes_are_refused_before_any_work(model, tmp_path, arguments, message):
+    with pytest.raises(JaxqError, match=message):
+        jaxq.calibrate(
+            **{"model": model, "quantize": "int3", "data": TEXT, "out": tmp_path / "o"} | arguments
+        )
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_earlier_result_is_neither_replaced_nor_rounded_again(model, out):
+    with pytest.raises(JaxqError, match="already exists"):
+        jaxq.calibrate(model, "int3", TEXT, out=out, format="mlx")
+    with pytest.raises(JaxqError, match="changes no layer"):
+        jaxq.calibrate(jaxq.load(out), "int3", TEXT)

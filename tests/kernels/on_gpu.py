@@ -1,0 +1,23 @@
+"""Runs the Hopper kernels' tests on a real card, in place of the interpreter. Arguments go to pytest.
+
+python -m tests.kernels.on_gpu
+"""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from jaxq.kernels import dispatch
+
+SUITES = ("matmul", "matmul_gpu", "attention", "attention_gpu", "paged_attention", "qattention")
+SELECTION = "gpu and not compiles and not the_interpreter"
+
+if __name__ == "__main__":
+    # This starts JAX on the card, before conftest.py can keep it to the CPU.
+    if dispatch.target_implementation() != "gpu":
+        sys.exit(
+            f"JAX's device is {dispatch.target_device_kind()!r}: these tests need a Hopper GPU and jax[cuda13]"
+        )
+    files = [str(Path(__file__).with_name(f"test_{suite}.py")) for suite in SUITES]
+    sys.exit(pytest.main([*files, "-k", SELECTION, *sys.argv[1:]]))
