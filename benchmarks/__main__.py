@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import h100
+from benchmarks import h100, tpu_bundles
 from benchmarks.rows import Row, plot, table
 
 # Each gives rows, and text to go below the table.
@@ -18,8 +18,10 @@ def available_groups() -> dict[str, Group]:
     groups: dict[str, Group] = {name: lambda run=run: (run(False), "") for name, run in h100.GROUPS.items()}
     if jax.default_backend() != "cpu":
         return groups
+    if importlib.util.find_spec("libtpu"):
+        groups["tpu"] = lambda: ([], tpu_bundles.report())
     if importlib.util.find_spec("llama_cpp") is None:
-        print("The CPU groups need their peer: uv run --with llama-cpp-python python -m benchmarks")
+        print("The CPU groups need their peer: uv pip install llama-cpp-python")
         return groups
     from benchmarks import cpu
 

@@ -35,8 +35,9 @@ def bonsai() -> tuple[list[Row], str]:
         rows = _compare("Bonsai-8B's shapes Q1_0", model, peer, (128, 16), targets=(4, 2.5), repeats=3)
     error = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
     return rows, (
-        f"Bonsai-8B's shapes: the logits of {len(ids)} random tokens are {error:.1e} (relative L2) from llama.cpp's. "
-        f"`jaxq bench --context {CONTEXT}` peaks at {peak / 1e9:.2f} GB resident, loading included."
+        f"Bonsai-8B's shapes: the logits of {len(ids)} random tokens are {error:.1e} (relative L2) from "
+        f"llama.cpp's. `jaxq bench --context {CONTEXT}` peaks at {peak / 1e9:.2f} GB resident, "
+        "loading included."
     )
 
 

@@ -74,5 +74,5 @@ def plot(rows: Sequence[Row]) -> str:
     parts.append(
         f'<text x="{left}" y="{height - 8}">Speed over the peer\'s. Dashed: equal. Black: the target.</text>'
     )
-    attributes = f'xmlns="http://www.w3.org/2000/svg" width="760" height="{height}" font-family="sans-serif" font-size="13"'
-    return f"<svg {attributes}>\n" + "\n".join(parts) + "\n</svg>\n"
+    style = f'width="760" height="{height}" font-family="sans-serif" font-size="13"'
+    return f'<svg xmlns="http://www.w3.org/2000/svg" {style}>\n' + "\n".join(parts) + "\n</svg>\n"

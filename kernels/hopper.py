@@ -142,8 +142,8 @@ def swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     """Shared memory in the order that wgmma reads without bank conflicts."""
     itemsize = jnp.dtype(dtype).itemsize
     swizzle = math.gcd(shape[-1] * itemsize, SWIZZLE_BYTES)
-    transforms = (plgpu.TilingTransform((8, swizzle // itemsize)), plgpu.SwizzleTransform(swizzle))
-    return plgpu.SMEM(shape, dtype, transforms=transforms)
+    tiling = plgpu.TilingTransform((8, swizzle // itemsize))  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))  # type: ignore[abstract]
 
 
 def store(staging: Any, destination: Any) -> None:
@@ -168,7 +168,7 @@ def per_column(ref: Any) -> jax.Array:
     return plgpu.layout_cast(jax.lax.broadcast_in_dim(values, (WGMMA_ROWS, len(values)), (1,)), MATRIX)
 
 
-def indices(shape: tuple[int, int], axis: int) -> jax.Array:
+def indices(shape: tuple[int, ...], axis: int) -> jax.Array:
     return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=MATRIX)
 
 

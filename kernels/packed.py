@@ -164,7 +164,7 @@ class PackedWeight:
             raise ValueError("scales and biases must have the same number of levels")
         per_group = (columns // self.group_size, jnp.int8 if two_levels else jnp.floating)
         per_super_group = (columns // SUPER_GROUP_SIZE, jnp.floating)
-        expected = {
+        expected: dict[str, tuple[int, Any]] = {
             "codes": (word_count(columns, self.code.bits), jnp.uint32),
             "scales": per_group,
             "biases": per_group,

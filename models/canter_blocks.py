@@ -113,13 +113,14 @@ class Layer(nnx.Module):
         self.dit_block = ImageBlock(config, has_multiplier=distance_to_middle == 1)
 
     def modulations(self, embedding: jax.Array, cross: jax.Array, image: jax.Array) -> tuple[Any, jax.Array]:
-        cross, image = (
-            self.cross_delta and self.cross_delta(embedding, cross),
-            self.dit_delta(embedding, image),
-        )
-        if self.cross_modulation_scale is None:
+        image = self.dit_delta(embedding, image)
+        if self.cross_delta is None:
+            return None, image
+        cross = self.cross_delta(embedding, cross)
+        cross_scale, image_scale = self.cross_modulation_scale, self.dit_block.adaln_modulation_scale
+        if cross_scale is None or image_scale is None:
             return cross, image
-        return self.cross_modulation_scale[...] * cross, self.dit_block.adaln_modulation_scale[...] * image
+        return cross_scale[...] * cross, image_scale[...] * image
 
     @jax.jit
     def __call__(

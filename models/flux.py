@@ -86,7 +86,7 @@ class FluxTransformer(nnx.Module):
         self.config, self.dtype, width = config, jnp.dtype(dtype), config.width
         self.x_embedder = Linear(config.in_channels, width, bias=True)
         self.context_embedder = Linear(config.joint_attention_dim, width, bias=True)
-        self.time_text_embed = nnx.Dict(
+        self.time_text_embed: Any = nnx.Dict(
             timestep_embedder=joint.Embedder(joint.TIME_FEATURES, width),
             guidance_embedder=joint.Embedder(joint.TIME_FEATURES, width) if config.guidance_embeds else None,
             text_embedder=joint.Embedder(config.pooled_projection_dim, width),

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jaxq.models.autoencoder_blocks import MidBlock, UpBlock, doubled, in_turn
+from jaxq.models.autoencoder_blocks import Layer, MidBlock, UpBlock, doubled, in_turn
 from jaxq.models.image_layers import Conv
 from jaxq.models.layers import Attention, Linear
 from jaxq.models.parameters import described
@@ -81,7 +81,7 @@ class Decoder(nnx.Module):
         self.conv_out = Conv(widths[-1], 3, 3)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        layers = [
+        layers: list[Layer] = [
             self.conv_in,
             self.mid_block,
             *self.up_blocks,

@@ -4,7 +4,7 @@ Attention does not mind the order of tokens, so the joint sequence has the one t
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -127,7 +127,7 @@ class Embedder(nnx.Module):
 class FeedForward(nnx.Module):
     def __init__(self, width: int) -> None:
         expand = nnx.Dict(proj=Linear(width, 4 * width, bias=True, out_axis="mlp"))
-        self.net = nnx.List([expand, None, Linear(4 * width, width, bias=True, in_axis="mlp")])
+        self.net: nnx.List[Any] = nnx.List([expand, None, Linear(4 * width, width, bias=True, in_axis="mlp")])
 
     def __call__(self, x: jax.Array) -> jax.Array:
         expand, _, contract = self.net

@@ -6,6 +6,7 @@ does, so this is the 2-D network that remains.
 
 import itertools
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jaxq.models.autoencoder_blocks import MidBlock, Residual, UpBlock, doubled, in_turn
+from jaxq.models.autoencoder_blocks import Layer, MidBlock, Residual, UpBlock, doubled, in_turn
 from jaxq.models.image_layers import Conv
 from jaxq.models.layers import Attention
 from jaxq.models.parameters import described
@@ -58,7 +59,7 @@ class SelfAttention(nnx.Module):
 
 class Upsampler(nnx.Module):
     def __init__(self, channels: int) -> None:
-        self.resample = nnx.List([None, Conv(channels, channels // 2, 3)])
+        self.resample: nnx.List[Any] = nnx.List([None, Conv(channels, channels // 2, 3)])
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.resample[1](doubled(x))
@@ -66,7 +67,7 @@ class Upsampler(nnx.Module):
 
 class Downsampler(nnx.Module):
     def __init__(self, channels: int) -> None:
-        self.resample = nnx.List([None, Conv(channels, channels, 3, stride=2, padding=(0, 1))])
+        self.resample: nnx.List[Any] = nnx.List([None, Conv(channels, channels, 3, stride=2, padding=(0, 1))])
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.resample[1](x)
@@ -75,7 +76,7 @@ class Downsampler(nnx.Module):
 class Encoder(nnx.Module):
     def __init__(self, config: QwenAutoencoderConfig) -> None:
         widths = [config.base_dim * factor for factor in (1, *config.dim_mult)]
-        blocks: list[nnx.Module] = []
+        blocks: list[Layer] = []
         for before, width in itertools.pairwise(widths):
             blocks += [
                 Residual(width if i else before, width, ChannelNorm) for i in range(config.num_res_blocks)
@@ -88,7 +89,14 @@ class Encoder(nnx.Module):
         self.conv_out = Conv(widths[-1], 2 * config.z_dim, 3)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        layers = [self.conv_in, *self.down_blocks, self.mid_block, self.norm_out, jax.nn.silu, self.conv_out]
+        layers: list[Layer] = [
+            self.conv_in,
+            *self.down_blocks,
+            self.mid_block,
+            self.norm_out,
+            jax.nn.silu,
+            self.conv_out,
+        ]
         return in_turn(layers, x)
 
 
@@ -107,7 +115,14 @@ class Decoder(nnx.Module):
         self.conv_out = Conv(widths[-1], 3, 3)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        layers = [self.conv_in, self.mid_block, *self.up_blocks, self.norm_out, jax.nn.silu, self.conv_out]
+        layers: list[Layer] = [
+            self.conv_in,
+            self.mid_block,
+            *self.up_blocks,
+            self.norm_out,
+            jax.nn.silu,
+            self.conv_out,
+        ]
         return in_turn(layers, x)
 
 

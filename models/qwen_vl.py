@@ -1,7 +1,7 @@
 """Qwen2.5-VL as an encoder of prompts and pictures: the shared decoder, and a vision tower."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -82,7 +82,7 @@ class VisionTower(nnx.Module):
         self.patch_embed = nnx.Dict(proj=Linear(3 * config.temporal_patch_size * config.patch_size**2, width))
         self.blocks = Blocks(VisionBlock(config) for _ in range(config.depth))
         mlp = [Linear(cell, cell, bias=True), None, Linear(cell, config.out_hidden_size, bias=True)]
-        self.merger = nnx.Dict(ln_q=RMSNorm(width, _EPSILON), mlp=nnx.List(mlp))
+        self.merger: Any = nnx.Dict(ln_q=RMSNorm(width, _EPSILON), mlp=nnx.List(mlp))
 
     @jax.jit
     def __call__(self, pixels: jax.Array) -> jax.Array:

@@ -1,6 +1,7 @@
 """The encoder of T5 1.1 and Flan-T5, named as in transformers."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -66,7 +67,7 @@ class T5Encoder(nnx.Module):
         self.config, self.dtype = config, jnp.dtype(dtype)
         self.shared = Embedding(config.vocab_size, config.d_model)
         self.relative_attention_bias = described(config.relative_attention_num_buckets, config.num_heads)
-        self.encoder = nnx.Dict(
+        self.encoder: Any = nnx.Dict(
             block=Blocks(Block(config) for _ in range(config.num_layers)),
             final_layer_norm=RMSNorm(config.d_model, config.layer_norm_epsilon),
         )

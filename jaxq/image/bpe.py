@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
 
@@ -53,7 +54,7 @@ def qwen_tokenizer(folder: Path) -> Tokenizer:
 
 def _bpe(folder: Path, **options: str) -> Tokenizer:
     vocabulary, lines = read_json(folder / "vocab.json"), read_text(folder / "merges.txt").split("\n")
-    merges = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
+    merges: list[Any] = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
     try:
         return Tokenizer(models.BPE(vocabulary, merges, **options))
     except Exception as error:  # The library raises nothing narrower.

@@ -182,10 +182,10 @@ def _loaded_with(model: ImageModel) -> dict[str, str]:
     options = model._options
     settings = {
         "model": _name(model._checkpoint.path),
-        "quantize": options.recipe and _name(options.recipe.name),
+        "quantize": _name(options.recipe.name) if options.recipe else None,
         "dtype": options.compute_dtype.name,
         "attention": options.attention,
-        "attention_scales": options.attention_scales and options.attention_scales.name,
+        "attention_scales": options.attention_scales.name if options.attention_scales else None,
     }
     return {key: value for key, value in settings.items() if value}
 

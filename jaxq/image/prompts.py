@@ -33,11 +33,12 @@ def tokenizer_with_controls(
     tokenizer = prompt_tokenizer(tokenizer_json)
     if tokenizer_json is None:
         tokenizer.add_special_tokens(list(controls))
-    if missing := [token for token in controls if tokenizer.token_to_id(token) is None]:
+    known = tokenizer.get_vocab()
+    if missing := [token for token in controls if token not in known]:
         raise JaxqError(f"a tokenizer lacks {missing[0]}: use the one that was published with the model")
     if (size := tokenizer.get_vocab_size()) > vocabulary:
         raise JaxqError(f"a tokenizer has {size} tokens and its encoder {vocabulary}: use the model's own")
-    return tokenizer, [tokenizer.token_to_id(token) for token in controls]
+    return tokenizer, [known[token] for token in controls]
 
 
 def ids(tokenizer: Tokenizer, text: str) -> list[int]:
@@ -54,7 +55,7 @@ def cut(row: Sequence[int], limit: int, encoder: str) -> list[int]:
 def padded(rows: Sequence[Sequence[int]], multiple: int, fill: int = 0) -> tuple[np.ndarray, np.ndarray]:
     """The rows, filled on the right to a multiple so that few shapes are compiled, and their lengths."""
     lengths = np.array([len(row) for row in rows], np.int32)
-    table = np.full((len(rows), max(-(-lengths.max() // multiple), 1) * multiple), fill, np.int32)
+    table = np.full((len(rows), max(-(-int(lengths.max()) // multiple), 1) * multiple), fill, np.int32)
     for target, row in zip(table, rows, strict=True):
         target[: len(row)] = row
     return table, lengths

@@ -12,7 +12,6 @@ import numpy as np
 from jax.typing import DTypeLike
 from PIL import Image
 
-from jaxq.errors import JaxqError
 from jaxq.formats.checkpoint import StoredTensor
 from jaxq.formats.files import Fields, brief, read_json
 from jaxq.formats.hf_config import decoder_config

@@ -7,7 +7,7 @@ import numbers
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -121,7 +121,7 @@ def checked_integer(name: str, value: Any, lowest: int, highest: int) -> int:
 
 
 def checked_number(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not abs(value) < 1e38:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not abs(cast(float, value)) < 1e38:
         raise JaxqError(f"{name} is {value!r}: give a finite number")
     return float(value)
 

@@ -39,7 +39,7 @@ def place(tensor: StoredTensor, options: LoadOptions, split: Split | None = None
     return _arranged(divide(tensor.spec, read_rows, split), options)
 
 
-def to_device(value: Any, options: LoadOptions) -> jax.Array | PackedWeight:
+def to_device(value: Any, options: LoadOptions) -> Any:
     """A stored value, whole on each device."""
     if options.mesh:
         # `device_put` would first compare the hosts' values, by gathering them.
@@ -55,7 +55,7 @@ def description(spec: Spec, options: LoadOptions, split: Split | None = None) ->
     """What `place` would give, without memory. On a mesh its leaves carry their shardings."""
     if split is None:
         described = jax.eval_shape(partial(_computable, options=options), spec)
-        return with_sharding(described, options.mesh and NamedSharding(options.mesh, P()))
+        return with_sharding(described, NamedSharding(options.mesh, P()) if options.mesh else None)
     part = description(split.describe(spec), options)
     parts = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((split.count, *leaf.shape), leaf.dtype), part)
     return SplitWeight(with_sharding(parts, split.sharding), spec, split)

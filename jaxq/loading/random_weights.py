@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxq.errors import JaxqError
-from jaxq.formats.checkpoint import StoredTensor
+from jaxq.formats.checkpoint import Spec, StoredTensor
 from jaxq.kernels.packed import PackedWeight
 from jaxq.models.layers import packable_layers
 from jaxq.models.parameters import named_parameters
@@ -33,11 +33,12 @@ def named_config(name: str) -> dict[str, Any]:
 
 def random_tensors(module: nnx.Module, recipe: Recipe | None) -> dict[str, StoredTensor]:
     """A tensor for each parameter, of a size that keeps activations near one."""
-    specs = {n: jax.ShapeDtypeStruct(p.shape, jnp.bfloat16) for n, p in named_parameters(module).items()}
+    dense = {n: jax.ShapeDtypeStruct(p.shape, jnp.bfloat16) for n, p in named_parameters(module).items()}
+    specs: dict[str, Spec] = dict(dense)
     for layer in packable_layers(module):
         if recipe and (scheme := recipe.scheme_of(layer)) != KEEP:
-            dense = specs[f"{layer}.weight"]
-            specs[f"{layer}.weight"] = SCHEMES[scheme].describe(dense) or dense
+            name = f"{layer}.weight"
+            specs[name] = SCHEMES[scheme].describe(dense[name]) or dense[name]
     return {name: StoredTensor(spec, partial(_make, name, spec), PREFIX) for name, spec in specs.items()}
 
 

@@ -13,7 +13,7 @@ from jaxq.formats.checkpoint import Spec, StoredTensor
 from jaxq.kernels.packed import PackedWeight
 from jaxq.loading.memory import require_memory
 from jaxq.loading.options import LoadOptions
-from jaxq.loading.placement import description, device_bytes, neutral, place, splits, to_device, with_sharding  # noqa: F401
+from jaxq.loading.placement import description, device_bytes, neutral, place, splits, with_sharding
 from jaxq.models.layers import Attention, Embedding, Linear, packable_layers
 from jaxq.models.parameters import assign, named_parameters
 

@@ -102,8 +102,9 @@ def follow(models: Sequence[Any]) -> None:
             match order:
                 case Order("stop"):
                     return
-                case Order("step", model, wants, [tokens, *sequences]):
-                    _run(engine_of(models[model]).runner, Step(tokens, Sequences(*sequences), *wants))
+                case Order("step", model, wants, [tokens, page_table, starts, counts]):
+                    sequences = Sequences(page_table, starts, counts)  # type: ignore[arg-type]
+                    _run(engine_of(models[model]).runner, Step(tokens, sequences, *wants))
                 case Order("start", model, [prompts, arguments], pictures):
                     job = ImageJob(prompts, arguments, list(map(Image.fromarray, pictures)))
                     pieces = job.pieces(models[model])

@@ -29,7 +29,8 @@ class Tokenizer:
         self._silent = frozenset(i for name, i in self.control_ids.items() if name not in MARKERS)
         self.size = self._tokenizer.get_vocab_size()
         self._byte_level = isinstance(self._tokenizer.decoder, decoders.ByteLevel)
-        self.stop_ids = frozenset({*vocabulary.stop_token_ids, vocabulary.eos_token_id} - {None})
+        stops = (*vocabulary.stop_token_ids, vocabulary.eos_token_id)
+        self.stop_ids = frozenset(token for token in stops if token is not None)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """The ids of `text`, after BOS if the model wants one. A control token's name gives that token."""

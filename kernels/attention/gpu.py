@@ -164,7 +164,7 @@ def _as_interleaved(weights: jax.Array) -> jax.Array:
     shape, layout = weights.shape, plgpu.Layout.WGMMA_8BIT
 
     @plgpu.inline_mgpu(
-        arg_types=(hopper.MATRIX,), return_type=plgpu.ShapeDtypeStruct(shape, jnp.float32, layout)
+        arg_types=(hopper.MATRIX,), return_type=plgpu.ShapeDtypeStruct(shape, jnp.dtype("float32"), layout)
     )
     def rename(_: Any, matrix: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         numbers = [

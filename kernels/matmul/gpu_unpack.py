@@ -86,7 +86,9 @@ def as_operand(planes: jax.Array, dtype: DTypeLike) -> jax.Array:
         return jax.lax.bitcast_convert_type(streams_of(planes[None]), dtype).reshape(shape)
     layout = hopper.operand_layout(dtype)
 
-    @plgpu.inline_mgpu(arg_types=(PLANES,), return_type=plgpu.ShapeDtypeStruct(shape, dtype, layout=layout))
+    @plgpu.inline_mgpu(
+        arg_types=(PLANES,), return_type=plgpu.ShapeDtypeStruct(shape, jnp.dtype(dtype), layout)
+    )
     def rename(_: Any, words: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         registers = [
             mgpu.utils.vector_slice(two, slice(i, i + 1)) for two in words.registers.flat for i in (0, 1)

@@ -18,7 +18,7 @@ STOCHASTIC = ["euler_maruyama", "er_sde"]
 
 
 def gaussian_velocity(z, t):
-    """The exact velocity when clean values are normal: the flow then maps noise to MEAN + DEVIATION * noise."""
+    """Exact when clean values are normal: the flow then maps noise to MEAN + DEVIATION * noise."""
     variance = ((1 - t) * DEVIATION) ** 2 + t**2
     return (t - (1 - t) * DEVIATION**2) / variance * (z - (1 - t) * MEAN) - MEAN
 

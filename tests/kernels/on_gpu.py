@@ -17,7 +17,7 @@ if __name__ == "__main__":
     # This starts JAX on the card, before conftest.py can keep it to the CPU.
     if dispatch.target_implementation() != "gpu":
         sys.exit(
-            f"JAX's device is {dispatch.target_device_kind()!r}: these tests need a Hopper GPU and jax[cuda13]"
+            f"JAX's device is {dispatch.target_device_kind()!r}: the tests need a Hopper GPU and jax[cuda13]"
         )
     files = [str(Path(__file__).with_name(f"test_{suite}.py")) for suite in SUITES]
     sys.exit(pytest.main([*files, "-k", SELECTION, *sys.argv[1:]]))

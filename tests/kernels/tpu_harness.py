@@ -1,4 +1,4 @@
-"""Two checks of TPU kernels that need no TPU: the interpreter for arithmetic, the compiler for legality."""
+"""Checks of TPU kernels that need no TPU: the interpreter for arithmetic, the compiler for legality."""
 
 import contextlib
 import functools
@@ -33,6 +33,12 @@ def interpreted(chip=None):
         yield
 
 
+def lower_for(chip, f, *shape_trees):
+    """`f` as text, with its kernels in Mosaic. Pallas checks blocks and operations, and needs no libtpu."""
+    with _as_on(chip):
+        return jax.jit(f).trace(*shape_trees).lower(lowering_platforms=("tpu",)).as_text()
+
+
 def compile_for(chip, f, *shape_trees):
     """`f` compiled for one chip. Only the shapes and types of the arguments' leaves are read."""
     mesh = _one_chip(chip)
@@ -54,5 +60,5 @@ def _as_on(chip):
 
 @functools.cache
 def _one_chip(chip):
-    pytest.importorskip("libtpu")
+    pytest.importorskip("libtpu", reason="the TPU compiler is not installed: it is in the extra [plan]")
     return Mesh(np.array(topologies.get_topology_desc(f"{chip}:2x2", "tpu").devices[:1]), ("chip",))

@@ -32,7 +32,7 @@ def schedule_for(chip, f, *shape_trees):
 @functools.cache
 def _compiler():
     """A process of its own, since libtpu reads these flags once, and they slow every compilation."""
-    pytest.importorskip("libtpu")
+    pytest.importorskip("libtpu", reason="the TPU compiler is not installed: it is in the extra [plan]")
     dumps = tempfile.TemporaryDirectory(prefix="jaxq-tpu-")
     flags = (
         f"--xla_jf_dump_to={dumps.name} --xla_jf_dump_llo_text=true "

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import huggingface_hub.constants
@@ -16,11 +17,12 @@ from jaxq.loading.options import LoadOptions
 from jaxq.loading.random_weights import named_config
 from jaxq.plan import planner, targets
 
-pytest.importorskip("libtpu")
+needs_libtpu = pytest.mark.skipif(find_spec("libtpu") is None, reason="the TPU compiler is not installed")
 
 TINY = Path(__file__).parents[1] / "data" / "decoders" / "llama"
 
 
+@needs_libtpu
 def test_bonsais_layers_divide_over_sixteen_chips_and_no_weight_is_gathered(monkeypatch):
     table = named_config("bonsai-8b")
     table["config"]["num_hidden_layers"] = 1
@@ -38,11 +40,11 @@ def test_bonsais_layers_divide_over_sixteen_chips_and_no_weight_is_gathered(monk
 
 
 def test_what_does_not_fit_gets_a_suggestion_that_does():
-    options, target = LoadOptions(context=64), targets.find_target("v5e-1")
+    options, target = LoadOptions(context=64), targets.find_target("h100")
     roomy = planner.plan(TINY, options, target)
     cramped = planner.plan(TINY, options, dataclasses.replace(target, memory=roomy.weight_bytes))
     assert roomy.fits and roomy.suggestion is None and roomy.kernels["matmul"] == "xla"
-    assert (cramped.fits, cramped.temporary_bytes, cramped.suggestion) == (False, None, "--target v5e-4")
+    assert (cramped.fits, cramped.temporary_bytes, cramped.suggestion) == (False, None, "--target h100-8")
 
 
 def test_the_command_prints_json_for_an_h100():
@@ -63,5 +65,5 @@ def test_a_hub_model_is_planned_from_its_headers(smollm2, monkeypatch, tmp_path)
 def test_an_unknown_target_and_a_mesh_that_is_too_large_are_named():
     with pytest.raises(jaxq.JaxqError, match=r"'v4-8'.*v5e-16"):
         targets.find_target("v4-8")
-    with pytest.raises(jaxq.JaxqError, match="tensor=8 has 8 devices, but there are 4"):
-        planner.plan(TINY, LoadOptions.parse(mesh="tensor=8"), targets.find_target("v5e-4"))
+    with pytest.raises(jaxq.JaxqError, match="tensor=16 has 16 devices, but there are 8"):
+        planner.plan(TINY, LoadOptions.parse(mesh="tensor=16"), targets.find_target("h100-8"))

@@ -96,7 +96,8 @@ def fit_block(
         weight, hessian = corrected(weight, most, rest, has_stream=tap[1] is not None)
         source = wiring.sources.get(group[0])
         if source and _may_balance(source, group, wiring, specs):
-            factors = _divide_source(fitted, source.name, balance(weight, hessian, source.channels), specs)
+            wanted = balance(weight, hessian, jnp.asarray(source.channels))
+            factors = _divide_source(fitted, source.name, wanted, specs)
             weight, hessian = _rescaled(weight, hessian, factors[source.channels])
         ends = np.cumsum([specs[name].shape[0] for name in names])
         for name, rows in zip(names, jnp.split(weight, ends[:-1]), strict=True):
@@ -141,7 +142,10 @@ def watch(
     """The block's output, and what passes each tap."""
     watched, calls = tapped(block, {name for tap in taps for name in tap if name})
     output = run(watched, state, side)
-    return output, [Seen(*(name and calls[name].arguments[0] for name in tap)) for tap in taps]
+    return output, [
+        Seen(calls[layer].arguments[0], calls[stream].arguments[0] if stream else None)
+        for layer, stream in taps
+    ]
 
 
 @partial(jax.jit, static_argnums=(0, 1), donate_argnums=4)

@@ -45,9 +45,8 @@ def read_chunks(model: LanguageModel, data: Data, context: int, fewest: int) -> 
 def sample_chunks(model: LanguageModel, count: int, context: int, seed: int) -> np.ndarray:
     """`[count, context]` of the model's own text. Each starts from a random token, so that they differ."""
     tokenizer, engine = model.tokenizer, engine_of(model)
-    ordinary = [
-        i for i in range(engine.vocab_size) if tokenizer.token_bytes(i) and not tokenizer.is_control(i)
-    ]
+    control = set(tokenizer.control_ids.values())
+    ordinary = [i for i in range(engine.vocab_size) if tokenizer.token_bytes(i) and i not in control]
     firsts = np.random.default_rng(seed).choice(ordinary, count).tolist()
     chunks = [[*tokenizer.encode("")[:1], first] for first in firsts]
     sampling = Sampling(max_tokens=context - len(chunks[0]), temperature=1.0, seed=seed, ignore_eos=True)
@@ -101,10 +100,9 @@ def _text(item: Any, where: str) -> str:
 def _conversation(model: LanguageModel, messages: Any, where: str) -> list[int]:
     if not isinstance(messages, list):
         raise JaxqError(f"{where}: messages is {type(messages).__name__}; give a list")
+    template = engine_of(model).prompts.template
     try:
-        return engine_of(model).prompts.template.encode(
-            engine_of(model).prompts.template.render(messages, add_generation_prompt=False)
-        )
+        return template.encode(template.render(messages, add_generation_prompt=False))
     except JaxqError as error:
         raise JaxqError(f"{where}: {error}") from None
 

@@ -47,7 +47,9 @@ class Parts:
             for name, length in self.lengths.items()
             for index in range(length)
         ]
-        self.ends = self._filled(with_parts(denoiser, dict.fromkeys(self.lengths)), f"{pipeline.denoiser}.")
+        self.ends: Any = self._filled(
+            with_parts(denoiser, dict.fromkeys(self.lengths)), f"{pipeline.denoiser}."
+        )
 
     def block(self, name: str) -> nnx.Module:
         return self._filled(part_of(self._module, name), name)
@@ -72,6 +74,7 @@ class Passage:
     def __init__(self, parts: Parts, arguments: Sequence[Any]) -> None:
         self._parts, self._arguments = parts, parts.devices.copied(arguments)
         self._outputs: dict[str, Any] = {}
+        self._sides: list[Any] = []
         self._replay()
 
     @property
@@ -99,7 +102,7 @@ class Passage:
         stand_ins = {name: _StandIns([partial(stand_in, name)] * count) for name, count in lengths.items()}
         with jax.disable_jit():
             self.velocity = with_parts(self._parts.ends, stand_ins)(*self._arguments)
-        self._sides: list[Any] = [side for _, side in calls]
+        self._sides = [side for _, side in calls]
         if calls:
             self.state = self._parts.devices.divided(calls[0][0])
 

@@ -37,7 +37,7 @@ class Devices:
     def copied[T](self, tree: T) -> T:
         return self._put(tree, P())
 
-    def divided[T](self, tree: T) -> T:
+    def divided(self, tree: Any) -> Any:
         """Along the leading axis of each array."""
         return self._put(tree, P("data"))
 

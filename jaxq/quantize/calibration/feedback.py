@@ -7,7 +7,7 @@ with several clipping ranges, and each row keeps the range that gave it the leas
 
 import math
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -83,7 +83,7 @@ def _round_rows(weights: jax.Array, tiles: Tile, spec: PackedWeight) -> tuple[ja
     # A row that is one group must have its scale before any of it is rounded.
     of_whole_rows = None if size == spec.group_size else jax.tree.map(lambda x: x[:1], candidates(weights))
 
-    def round_tile(errors: jax.Array, tile: Tile) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    def round_tile(errors: jax.Array, tile: Tile) -> tuple[jax.Array, Any]:
         original = jax.lax.dynamic_slice_in_dim(weights, tile.start, size)
         owed = tile.feedback @ errors
         grids = of_whole_rows or candidates(original + tile.settling @ owed)
@@ -96,7 +96,8 @@ def _round_rows(weights: jax.Array, tiles: Tile, spec: PackedWeight) -> tuple[ja
         units = jnp.where(nearest_levels(units, spec.code) == levels, units, levels)
         return jax.lax.dynamic_update_slice_in_dim(errors, error, tile.start, 0), (units, scales, biases)
 
-    _, (units, scales, biases) = jax.lax.scan(round_tile, jnp.zeros_like(weights), tiles)
+    _, rounded = jax.lax.scan(round_tile, jnp.zeros_like(weights), tiles)
+    units, scales, biases = rounded
     return units.reshape(weights.shape), scales, biases
 
 

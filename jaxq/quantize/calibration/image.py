@@ -100,7 +100,8 @@ class ImageCalibration:
         self, parts: Parts, specs: Mapping[str, Spec], runs: Runs, journal: Journal
     ) -> dict[str, Tensor]:
         calls = denoiser_calls(pipeline_of(self._model), runs.training)
-        pairs, fitted = [(Passage(parts, call), Passage(parts, call)) for call in calls], {}
+        pairs = [(Passage(parts, call), Passage(parts, call)) for call in calls]
+        fitted: dict[str, Tensor] = {}
         stage = blocks.BlockStage(
             journal=journal,
             devices=self._devices,

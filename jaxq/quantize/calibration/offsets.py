@@ -46,7 +46,9 @@ def moved(values: Mapping[str, Any], offsets: Offsets, bits: int) -> dict[str, A
             result[name] = dataclasses.replace(value, units=units, **grid)
         elif isinstance(value, PackedWeight):
             grid = _moved_grid(value, offset, value.code)
-            stored = {field: as_stored(array, value.scales.dtype) for field, array in grid.items()}
+            stored: dict[str, Any] = {
+                field: as_stored(array, value.scales.dtype) for field, array in grid.items()
+            }
             result[name] = dataclasses.replace(value, **stored)
         else:
             wide = value.astype(jnp.float32)

@@ -127,7 +127,7 @@ def _language(
         # Whether a format can hold a tensor is known only to its writer.
         rounded = calibration.rounded
         output.rehearse(rounded.path, lambda path: formats.write_checkpoint(rounded, path, format))
-    checkpoint, report = calibration.run(output and output.journal)
+    checkpoint, report = calibration.run(output.journal if output else None)
     if output:
         formats.write_checkpoint(checkpoint, output.path, format, output.overwrite)
     return lambda: text.load(checkpoint, options), report
@@ -150,11 +150,11 @@ def _image(
         output.rehearse(calibration.checkpoint.path)
     if recipe:
         options = dataclasses.replace(calibration.options, recipe=recipe)
-        checkpoint, report = calibration.weights(options, output and output.journal)
+        checkpoint, report = calibration.weights(options, output.journal if output else None)
         if output:
             write_pipeline(checkpoint, output.path, overwrite=output.overwrite)
         return lambda: loading.load(checkpoint, options), report
-    scales, report = calibration.attention_scales(output and output.journal)
+    scales, report = calibration.attention_scales(output.journal if output else None)
     if output:
         write_quant_params(scales, output.path, overwrite=output.overwrite)
 

@@ -20,7 +20,7 @@ class Run(NamedTuple):
     """The latent that went into each of some steps of a request."""
 
     request: Request
-    latents: dict[int, np.ndarray]
+    latents: dict[int, Any]
 
 
 class Runs(NamedTuple):
@@ -52,7 +52,11 @@ def plan_requests(pipeline: Pipeline, prompts: Sequence[str], settings: Settings
     assert settings.batch
     rng = np.random.default_rng(settings.seed)
     chosen = [prompts[index] for index in rng.permutation(len(prompts))[: settings.samples]]
-    sizes = {"height": settings.height, "width": settings.width, "steps": settings.sampling_steps}
+    sizes: dict[str, Any] = {
+        "height": settings.height,
+        "width": settings.width,
+        "steps": settings.sampling_steps,
+    }
     return [
         pipeline.request(chosen[end - settings.batch : end], seed=int(rng.integers(SEEDS)), **sizes)
         for end in range(settings.batch, len(chosen) + 1, settings.batch)

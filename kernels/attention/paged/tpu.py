@@ -162,8 +162,8 @@ def _kernel(
     def add_block(block: jax.Array) -> None:
         slot, more = slot_ref[0], block + 1 < blocks
         slot_ref[0] = 1 - slot
-        ahead = zip((sequence, block + 1, end), (following, 0, following_end), strict=True)
-        pages.copy(*(jnp.where(more, *pair) for pair in ahead), 1 - slot, wait=False)
+        next_sequence, next_end = jnp.where(more, sequence, following), jnp.where(more, end, following_end)
+        pages.copy(next_sequence, jnp.where(more, block + 1, 0), next_end, 1 - slot, wait=False)
         pages.copy(sequence, block, end, slot, wait=True)
         first = block * BLOCK_KEYS
         lead = row_block * block_rows + (starts_ref[sequence] - first) * group
