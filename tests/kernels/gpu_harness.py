@@ -12,39 +12,21 @@ import jax
 import numpy as np
 import pytest
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
-from jax.experimental import topologies
+from jax._src.pallas.mosaic_gpu.interpret.shared_memory import GPUSharedMemory
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxq.kernels import dispatch
+from jaxq.plan.targets import find_target
 from tests.kernels.quick import compiled_quickly
 
-# NVIDIA's figures for the H100 SXM, in the form of XLA's GpuTargetConfigProto.
-H100 = """
-platform_name: "CUDA"
-device_description_str: "NVIDIA H100 80GB HBM3"
-dnn_version_info { major: 9 minor: 10 }
-gpu_device_info {
-  cuda_compute_capability { major: 9 minor: 0 feature_extension: ACCELERATED_FEATURES }
-  core_count: 132
-  fpus_per_core: 128
-  clock_rate_ghz: 1.98
-  threads_per_warp: 32
-  threads_per_block_limit: 1024
-  threads_per_core_limit: 2048
-  registers_per_block_limit: 65536
-  registers_per_core_limit: 65536
-  shared_memory_per_block: 49152
-  shared_memory_per_block_optin: 232448
-  shared_memory_per_core: 233472
-  block_dim_limit_x: 2147483647
-  block_dim_limit_y: 65535
-  block_dim_limit_z: 65535
-  l2_cache_size: 52428800
-  device_memory_size: 85000000000
-  memory_bandwidth: 3350000000000
-}
-"""
+_assert_no_barriers_allocated = GPUSharedMemory.assert_no_barriers_allocated
+
+
+def _once_all_devices_have_ended(memory):
+    """The interpreter looks at every device's barriers as soon as one device has ended."""
+    memory.barrier.wait()
+    _assert_no_barriers_allocated(memory)
 
 
 @contextmanager
@@ -58,7 +40,12 @@ def interpreted():
         return
     # jax 0.11 takes one block's buffers for the next block's, and reports races between them.
     params = plgpu.InterpretGPUParams(detect_races=jax.__version_info__ >= (0, 12))
-    with plgpu.force_gpu_interpret_mode(params), dispatch.assume_device("gpu"), compiled_quickly():
+    with (
+        mock.patch.object(GPUSharedMemory, "assert_no_barriers_allocated", _once_all_devices_have_ended),
+        plgpu.force_gpu_interpret_mode(params),
+        dispatch.assume_device("gpu"),
+        compiled_quickly(),
+    ):
         try:
             yield
             jax.effects_barrier()
@@ -109,8 +96,7 @@ class Compilation:
 def compile_for_h100(function, *shape_trees):
     """Compiles `function` for trees of arrays or shapes. Automatic dispatch sees an H100."""
     pytest.importorskip("jax_cuda13_plugin")
-    devices = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1").devices
-    mesh = Mesh(devices, ("device",))
+    mesh = Mesh(find_target("h100").devices, ("device",))
     whole = NamedSharding(mesh, PartitionSpec())
     arguments = jax.tree.map(
         lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=whole), shape_trees
