@@ -13,6 +13,7 @@ from jaxq.errors import JaxqError
 from jaxq.loading.meshes import MeshArgument
 from jaxq.loading.options import LoadOptions
 from jaxq.loading.random_weights import PREFIX, named_config
+from jaxq.pod.hosts import compile_alike
 from jaxq.text import loading as text
 
 if TYPE_CHECKING:
@@ -73,6 +74,7 @@ def open_language_model(source: Source, options: LoadOptions) -> formats.Checkpo
 def open_source(source: Source, options: LoadOptions) -> "formats.Checkpoint | PipelineCheckpoint":
     """Reads headers only, after fetching what is not here yet."""
     keep_compilations()
+    compile_alike()
     if str(source).startswith(PREFIX):
         name = str(source).removeprefix(PREFIX)
         if (table := named_config(name))["kind"] == "language":

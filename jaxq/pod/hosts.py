@@ -20,6 +20,15 @@ class DisagreementError(JaxqError):
     """Raised on all hosts at once."""
 
 
+def compile_alike() -> None:
+    """Keeps call stacks, which differ between a leader and its followers, out of compiled programs.
+
+    Collectives meet only if the hosts' programs are the same, metadata included. Otherwise they hang.
+    """
+    if jax.distributed.is_initialized():
+        jax.config.update("jax_traceback_in_locations_limit", 0)
+
+
 def from_each_host(message: bytes) -> list[bytes]:
     """Every host's message, in the order of their processes."""
     stream = len(message).to_bytes(_LENGTH_BYTES) + message

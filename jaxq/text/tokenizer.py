@@ -75,7 +75,7 @@ class Tokenizer:
 def byte_vocabulary() -> Vocabulary:
     """One token a byte, for models with random weights or no tokenizer of their own."""
     tokenizer = tokenizers.Tokenizer(models.BPE(vocab=_BYTE_OF_CHARACTER, merges=[]))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
     return Vocabulary(tokenizer_json=tokenizer.to_str(), chat_template=template)

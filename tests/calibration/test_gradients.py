@@ -106,7 +106,7 @@ def test_a_product_over_two_devices(dimension):
 
     def product(x, floats):
         parts = dataclasses.replace(divided.parts, **floats)
-        return quantized_matmul(x, dataclasses.replace(divided, parts=parts))
+        return dataclasses.replace(divided, parts=parts).multiply(x, quantized_matmul)
 
     own = {name: getattr(divided.parts, name) for name in floats}
     [(by_x, by_part)] = jax.device_get(jax.jit(lambda *inputs: pulled_back([product], *inputs))(x, own))

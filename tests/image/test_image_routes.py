@@ -26,7 +26,8 @@ FOX = {"model": "flux", "prompt": "a fox", "size": "160x96", "n": 2}
 def client():
     catalogue = Catalogue()
     catalogue.models = {"flux": FLUX.model, "edit": EDIT.model}
-    config = uvicorn.Config(create_app(catalogue, Metrics(), Access()), log_level="warning", ws="none")
+    app = create_app(catalogue, Metrics(), Access(), images.run_here)
+    config = uvicorn.Config(app, log_level="warning", ws="none")
     server, listener = uvicorn.Server(config), socket.create_server(("127.0.0.1", 0))
     thread = threading.Thread(target=server.run, args=([listener],))
     thread.start()

@@ -61,10 +61,9 @@ def test_a_quantized_canter_is_near_the_float_one():
     ("device", "harness"), [("tpu", tpu_harness), ("gpu", gpu_harness)], ids=["tpu", "gpu"]
 )
 @pytest.mark.parametrize("name", STEPS)
-def test_an_interpreted_step_agrees_with_xla(name, device, harness, record_property):
+def test_an_interpreted_step_agrees_with_xla(name, device, harness):
     arguments, wanted = on_xla(name)
     with harness.interpreted(), dispatch.recording() as chosen:
         error = distance(step(*arguments), wanted)
-    record_property("relative error", error)
     assert chosen == {"matmul": {device}, "attention": {device}}
     assert error < 2e-2
