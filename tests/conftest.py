@@ -1,3 +1,4 @@
+import contextlib
 import os
 from pathlib import Path
 
@@ -16,6 +17,18 @@ os.environ.update(
 )
 
 import pytest
+
+from tests.kernels.quick import compiled_quickly
+
+# Their programs are tiny, and compiling them takes far longer than running them.
+COMPILED_QUICKLY = ("calibration", "formats", "image", "pod", "test_cli", "test_h100", "test_recipes")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def optimisation(request):
+    is_tiny = str(request.path.relative_to(Path(__file__).parent)).startswith(COMPILED_QUICKLY)
+    with compiled_quickly() if is_tiny else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -95,7 +95,7 @@ def test_bench_runs_a_random_model(run, monkeypatch):
         (["generate", "no such model", "a"], "no such model"),
         (["generate", "random:gpt", "a"], "bonsai-8b"),
         (["generate", "TINY"], "prompt"),
-        (["generate", "TINY", "a", "--max-tokens", "many"], "many"),
+        (["generate", "TINY", "a", "--max-tokens", "many"], "--max-tokens"),
         (["generate", "TINY", "a", "--temperature", "-1"], "-1"),
         (["generate", "TINY", "a", "--quantize", "int5"], "int5"),
         (["generate", "TINY", "a", "--colour"], "--colour"),

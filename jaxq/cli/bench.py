@@ -4,6 +4,7 @@ import dataclasses
 import resource
 import statistics
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import jax
@@ -36,10 +37,16 @@ def bench(
         for _ in range(repeats + 1):
             runs.append(vars(measure_speed(engine_of(loaded), prompt_tokens, new_tokens, streams)))
             advance(1)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     figures = {name: statistics.median(run[name] for run in runs[1:]) for name in runs[0]} | {
         "weight_bytes": sum(leaf.nbytes for leaf in jax.tree.leaves(loaded.module)),
-        "peak_resident_bytes": peak,
+        "peak_resident_bytes": _peak_resident_bytes(),
         "device": jax.local_devices()[0].device_kind,
     }
     print_figures(figures, as_json)
+
+
+def _peak_resident_bytes() -> int:
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # Linux's ru_maxrss starts from the peak of the process that launched this one.
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])

@@ -21,6 +21,11 @@ DATA = Path(__file__).parents[1] / "data"
 ENDLESS = {"prompt": "Count: 1, 2,", "max_tokens": 500, "ignore_eos": True}
 
 
+@pytest.fixture(autouse=True)
+def hosts_compile_quickly(monkeypatch):
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+
+
 def free_address():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return f"127.0.0.1:{listener.getsockname()[1]}"
