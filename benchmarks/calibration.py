@@ -26,7 +26,7 @@ from jaxq.text.evaluation import evaluate, read_text, split_into_chunks
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FLUX_TINY = Path(__file__).parents[1] / "tests" / "data" / "flux-tiny"
 CONTEXT, CHUNKS, FEW_CHUNKS = 512, 12, 4
-SHORT = {"samples": 16, "context": 128, "block_steps": 8, "steps": 16}
+SHORT = {"samples": 16, "context": 128, "block_steps": 12, "steps": 16}
 BUDGETS = dict.fromkeys(("int4", "int3", "int2", "1bit"), SHORT)
 
 SUBJECTS = ("a red fox", "an old lighthouse", "two children", "a bowl of plums")

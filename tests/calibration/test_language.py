@@ -88,9 +88,12 @@ def test_the_report_has_each_stage_and_a_plot(out):
     assert sorted(path.name for path in out.parent.iterdir()) == ["out", "out.report.json", "out.report.svg"]
 
 
-def test_learning_each_block_improves_on_the_closed_form(calibrate, out):
-    closed = calibrate(block_steps=0, steps=0)[1]["scores"]["blocks"]["error_by_block"]
-    assert np.less(report_of(out)["scores"]["blocks"]["error_by_block"], closed).all()
+def test_learning_each_block_improves_on_the_closed_form(calibrate):
+    closed, learned = (
+        calibrate(block_steps=count, steps=0, overwrite=True)[1]["scores"]["blocks"]["error_by_block"]
+        for count in (0, 60)
+    )
+    assert np.less(learned, closed).all()
 
 
 def test_mlx_reads_the_same_values(out):

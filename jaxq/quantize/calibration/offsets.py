@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxq.kernels.packed import Code, PackedWeight
-from jaxq.quantize.calibration.grid import Unrounded, as_stored, level_range
+from jaxq.quantize.calibration.grid import Unrounded, as_stored, level_range, nearest_levels
 
 # For each parameter's name, an array for each of its fields that moves.
 Offsets = dict[str, dict[str, jax.Array]]
@@ -18,6 +18,9 @@ Offsets = dict[str, dict[str, jax.Array]]
 _SCALE_RATE = 0.03
 # And a weight that is still to be rounded, as a share of the distance between levels.
 _ROUNDING_RATE = 0.02
+# It starts nearer to its level than the closed form left it. Noise would otherwise flip every weight near a
+# tie, and undo the error feedback: only a steady gradient should change a code.
+_KEPT_REMAINDER = 0.5
 
 _ADAM = optax.scale_by_adam(b1=0.8, b2=0.95)
 
@@ -41,7 +44,9 @@ def moved(values: Mapping[str, Any], offsets: Offsets, bits: int) -> dict[str, A
     for name, offset in offsets.items():
         value = values[name]
         if isinstance(value, Unrounded):
-            units = value.units + offset["units"] * _ROUNDING_RATE * value.spec.code.step
+            levels = nearest_levels(value.units, value.spec.code)
+            start = levels + (value.units - levels) * _KEPT_REMAINDER
+            units = start + offset["units"] * _ROUNDING_RATE * value.spec.code.step
             grid = _moved_grid(value, offset, value.spec.code)
             result[name] = dataclasses.replace(value, units=units, **grid)
         elif isinstance(value, PackedWeight):

@@ -30,6 +30,8 @@ CONFIGS = {
     "qwen2": transformers.Qwen2Config(**SIZES, tie_word_embeddings=True, rope_parameters=YARN | SHORT),
 }
 
+# With two threads, the logits of the second half of the tokens have come out 1e-3 from these.
+torch.set_num_threads(1)
 torch.manual_seed(0)
 for name, config in CONFIGS.items():
     folder, model = Path(__file__).parent / name, transformers.AutoModelForCausalLM.from_config(config)
