@@ -26,12 +26,13 @@ from jaxq.text.evaluation import evaluate, read_text, split_into_chunks
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FLUX_TINY = Path(__file__).parents[1] / "tests" / "data" / "flux-tiny"
 CONTEXT, CHUNKS, FEW_CHUNKS = 512, 12, 4
-SHORT = {"samples": 16, "context": 128, "block_steps": 12, "steps": 16}
-BUDGETS = dict.fromkeys(("int4", "int3", "int2", "1bit"), SHORT)
+SHORT = {"samples": 16, "context": 128, "block_steps": 0, "steps": 8}
+BUDGETS = {"int4": SHORT | {"block_steps": 12, "steps": 16}} | dict.fromkeys(("int3", "int2", "1bit"), SHORT)
 
 SUBJECTS = ("a red fox", "an old lighthouse", "two children", "a bowl of plums")
 MANNERS = ("at dawn, oil on canvas", "in heavy rain, a photograph")
-OTHER_PROMPTS = ["A steam train crosses a glass bridge", "portrait of a baker", "Snow.", "three kites, ink"]
+OTHER_SUBJECTS = ("A steam train", "portrait of a baker", "Snow", "three kites")
+OTHER_MANNERS = ("on a glass bridge", "by candlelight", "in ink", "seen from above")
 
 
 class Original:
@@ -108,20 +109,20 @@ def scales(folder: Path) -> str:
     """The error of the final latent, on prompts and noise that neither run has met."""
     model, size = jaxq.load(FLUX_TINY, dtype="float32"), {"height": 96, "width": 160}
     prompts = list(map(" ".join, itertools.product(SUBJECTS, MANNERS)))
+    others = list(map(" ".join, itertools.product(OTHER_SUBJECTS, OTHER_MANNERS)))
 
     def latents(model: Any) -> np.ndarray:
-        return np.asarray(model.generate(OTHER_PROMPTS, steps=4, seed=1, output="latent", **size))
+        return np.asarray(model.generate(others, steps=4, seed=1, output="latent", **size))
 
-    expected, lines = latents(model), []
+    expected, errors = latents(model).reshape(len(others), -1), {}
     for name, steps in {"gathered": 0, "learned": 16}.items():
         out = folder / f"{name}.json"
         calibrated(model, "fp8-attention", prompts, out, steps=steps, sampling_steps=4, **size)
-        misses = latents(jaxq.load(FLUX_TINY, dtype="float32", attention_scales=out)) - expected
-        errors = [
-            np.linalg.norm(miss) / np.linalg.norm(one) for miss, one in zip(misses, expected, strict=True)
-        ]
-        lines.append([name, *(f"{error:.4f}" for error in [np.mean(errors), *errors])])
-    return markdown(["scales", "mean", *(f"prompt {i + 1}" for i in range(len(OTHER_PROMPTS)))], lines)
+        rounded = latents(jaxq.load(FLUX_TINY, dtype="float32", attention_scales=out)).reshape(expected.shape)
+        errors[name] = np.linalg.norm(rounded - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    lines = [[name, f"{own.mean():.4f}", f"{own.max():.4f}"] for name, own in errors.items()]
+    wins = (errors["learned"] < errors["gathered"]).sum()
+    return f"{markdown(['scales', 'mean', 'worst'], lines)}\n\nLearned is better on {wins} of {len(others)}."
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """The `jaxq` command."""
 
+import gc
 import pkgutil
 import sys
 import warnings
@@ -29,6 +30,8 @@ _COMMANDS = {
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Runs a command. A user's mistake exits with 2 and one line."""
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    # Imports and tracing make millions of objects that last, and the default of 700 keeps walking them.
+    gc.set_threshold(100_000)
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback(help="Run quantized models with JAX.")(lambda: None)
     # Only the chosen command is imported, so that none needs another's packages.

@@ -1,6 +1,7 @@
 """Calibrating the tiny image models."""
 
 import json
+from functools import partial
 
 import jax
 import numpy as np
@@ -10,6 +11,8 @@ import jaxq
 from jaxq import JaxqError
 from jaxq.formats.brevitas import read_quant_params
 from jaxq.image.model import checkpoint_of, options_of, pipeline_of
+from jaxq.kernels.fp8 import LARGEST_FNUZ, round_to_fnuz
+from jaxq.quantize.calibration import attention_scales
 from jaxq.quantize.calibration.blocks import forward
 from jaxq.quantize.calibration.denoiser_parts import Parts, Passage, run_block
 from jaxq.quantize.calibration.devices import Devices
@@ -28,14 +31,26 @@ def report_of(path):
     return json.loads(path.with_name(f"{path.name}.report.json").read_bytes())
 
 
-def test_learned_attention_scales_beat_gathered_ones_on_other_prompts(tmp_path):
+def test_the_search_finds_scales_that_clip_less_on_other_data():
+    training, other = np.random.default_rng(0).standard_t(4, (2, 32, 4, 512)).astype(np.float32)
+
+    def error(values, scales):
+        return float(np.square(round_to_fnuz(values, scales[:, None]) - values).mean())
+
+    gathered = np.abs(training).max(-1).mean(0) / np.float32(LARGEST_FNUZ)
+    learned = attention_scales._search(partial(error, training), gathered, steps=32)
+    assert error(other, learned) < 0.7 * error(other, gathered)
+
+
+def test_the_better_attention_scales_are_written_and_applied(tmp_path):
+    """Gaussian activations hardly clip, so on one held-out prompt either set may win."""
     out = tmp_path / "quant_params.json"
     learned = jaxq.calibrate(
         FLUX.model, "fp8-attention", PROMPTS[:4], out=out, steps=8, sampling_steps=2, **SIZE
     )
     report = report_of(out)
     errors = {name: score["velocity_error"] for name, score in report["scores"].items()}
-    assert 0 < errors["learned"] < 0.95 * errors["gathered"]
+    assert 0 < errors[report["kept"]] < max(errors["learned"], errors["gathered"])
     assert 0 < distance(latent(learned), latent(FLUX.model)) < errors["gathered"]
     # Brevitas's own file has half of the limits that it gathered, on other prompts.
     ours, theirs = (read_quant_params(path).scales for path in (out, FLUX.folder / "quant_params.json"))
