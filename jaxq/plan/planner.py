@@ -51,8 +51,8 @@ def plan(source: sources.Source, options: LoadOptions, target: Target) -> Plan:
         return result
     for flags, other_options, other_target in _alternatives(options, target):
         workload = _workload(source, other_options, other_target)
-        promising = bytes_per_device((workload.weights, workload.cache)) < _PROMISING * target.memory
-        if promising and _compiled(workload, other_target).fits:
+        held = bytes_per_device((workload.weights, workload.cache))
+        if held < _PROMISING * other_target.memory and _compiled(workload, other_target).fits:
             return dataclasses.replace(result, suggestion=flags)
     return result
 

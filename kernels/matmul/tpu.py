@@ -4,7 +4,7 @@ A grid step takes whole rows of the weight. The forms themselves are in `tpu_for
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -44,8 +44,8 @@ def objection(weight: PackedWeight, activations: Activations | None) -> str | No
         return f"groups must be whole rows or one of {_GROUP_SIZES}, not {weight.group_size}"
     if inputs > _MOST_INPUTS:
         return f"a row of {inputs} does not fit on the chip: the most is {_MOST_INPUTS}"
-    for leaf in jax.tree.leaves(weight):
-        if leaf.dtype.name not in ("uint32", "int8", "float16", "bfloat16", "float32"):
+    for leaf in jax.tree.leaves(replace(weight, codes=None)):
+        if leaf.dtype.name not in ("int8", "float16", "bfloat16", "float32"):
             return f"scales must be float16, bfloat16 or float32, not {leaf.dtype}"
     return None
 

@@ -44,7 +44,7 @@ def test_what_does_not_fit_gets_a_suggestion_that_does():
     roomy = planner.plan(TINY, options, target)
     cramped = planner.plan(TINY, options, dataclasses.replace(target, memory=roomy.weight_bytes))
     assert roomy.fits and roomy.suggestion is None and roomy.kernels["matmul"] == "xla"
-    assert (cramped.fits, cramped.temporary_bytes, cramped.suggestion) == (False, None, "--target h100-8")
+    assert (cramped.fits, cramped.temporary_bytes, cramped.suggestion) == (False, None, "--target h100-2")
 
 
 def test_the_command_prints_json_for_an_h100():
