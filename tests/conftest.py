@@ -21,7 +21,15 @@ import pytest
 from tests.kernels.quick import compiled_quickly
 
 # Their programs are tiny, and compiling them takes far longer than running them.
-COMPILED_QUICKLY = ("calibration", "formats", "image", "pod", "test_cli", "test_h100", "test_recipes")
+COMPILED_QUICKLY = (
+    "calibration/test_language",
+    "formats",
+    "image",
+    "pod",
+    "test_cli",
+    "test_h100",
+    "test_recipes",
+)
 
 
 @pytest.fixture(autouse=True, scope="module")

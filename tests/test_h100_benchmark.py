@@ -7,6 +7,8 @@ import pytest
 from benchmarks import h100
 from benchmarks.rows import table
 
+KERNELS, MODELS = ("h100-matmul", "h100-int4", "h100-attention"), ("h100-decode", "h100-flux-int8")
+
 
 def test_without_the_card_every_row_is_not_measured():
     rows = [row for group in h100.GROUPS.values() for row in group(False)]
@@ -14,7 +16,9 @@ def test_without_the_card_every_row_is_not_measured():
 
 
 # The two FLUX groups differ only in a precision, and the other groups cover fp8.
-@pytest.mark.parametrize("group", [name for name in h100.GROUPS if name != "h100-flux-fp8"])
+@pytest.mark.parametrize(
+    "group", [*KERNELS, *(pytest.param(name, marks=pytest.mark.slow) for name in MODELS)]
+)
 def test_a_group_checks_and_times_its_rows(group):
     for row in h100.GROUPS[group](True):
         assert 0 < row.jaxq < math.inf and row.share > 0

@@ -58,6 +58,7 @@ def test_the_better_attention_scales_are_written_and_applied(tmp_path):
     assert ratios.min() > 0.6 and ratios.max() < 2.5
 
 
+@pytest.mark.slow
 def test_a_denoisers_weights_beat_rounding_on_other_prompts(tmp_path):
     out = tmp_path / "out"
     jaxq.calibrate(QWEN.model, "int3", PROMPTS, out=out, steps=8, sampling_steps=2, **SIZE)
@@ -67,6 +68,7 @@ def test_a_denoisers_weights_beat_rounding_on_other_prompts(tmp_path):
     assert report_of(out)["kept"] == "blocks"
 
 
+@pytest.mark.slow
 def test_canters_blocks_one_at_a_time_on_two_devices_give_its_velocity(tmp_path):
     model = canter_tiny.load(canter_tiny.light_folder(tmp_path), dtype="float32")
     pipeline, devices = pipeline_of(model), Devices.of(jax.sharding.Mesh(jax.devices()[:2], ("tensor",)))

@@ -152,6 +152,7 @@ def test_with_no_data_the_model_samples_its_own(calibrate):
     assert scores["blocks"]["kl"] < 0.7 * scores["rounded"]["kl"]
 
 
+@pytest.mark.slow
 def test_two_devices_share_each_batch_and_agree_with_one(folder, out, tmp_path, monkeypatch):
     step, shares = distillation._step, set()
 

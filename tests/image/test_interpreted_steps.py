@@ -60,7 +60,9 @@ def test_a_quantized_canter_is_near_the_float_one():
 @pytest.mark.parametrize(
     ("device", "harness"), [("tpu", tpu_harness), ("gpu", gpu_harness)], ids=["tpu", "gpu"]
 )
-@pytest.mark.parametrize("name", STEPS)
+@pytest.mark.parametrize(
+    "name", [name if name == "flux" else pytest.param(name, marks=pytest.mark.slow) for name in STEPS]
+)
 def test_an_interpreted_step_agrees_with_xla(name, device, harness):
     arguments, wanted = on_xla(name)
     with harness.interpreted(), dispatch.recording() as chosen:
