@@ -12,7 +12,6 @@ import jax
 import numpy as np
 import pytest
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
-from jax._src.pallas.mosaic_gpu.interpret.shared_memory import GPUSharedMemory
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -20,13 +19,17 @@ from jaxq.kernels import dispatch
 from jaxq.plan.targets import find_target
 from tests.kernels.quick import compiled_quickly
 
-_assert_no_barriers_allocated = GPUSharedMemory.assert_no_barriers_allocated
 
+def _end_blocks_together(*, token):
+    """When one device ends a block, the interpreter resets every device's clocks and accumulators.
 
-def _once_all_devices_have_ended(memory):
-    """The interpreter looks at every device's barriers as soon as one device has ended."""
+    A device that is still in its block would then report races that are not there.
+    """
+    memory = gpu_callbacks._get_shared_memory()
+    if memory.barrier.wait() == 0:
+        memory.reset_per_cluster_state()
     memory.barrier.wait()
-    _assert_no_barriers_allocated(memory)
+    return token
 
 
 @contextmanager
@@ -41,7 +44,7 @@ def interpreted():
     # jax 0.11 takes one block's buffers for the next block's, and reports races between them.
     params = plgpu.InterpretGPUParams(detect_races=jax.__version_info__ >= (0, 12))
     with (
-        mock.patch.object(GPUSharedMemory, "assert_no_barriers_allocated", _once_all_devices_have_ended),
+        mock.patch.object(gpu_callbacks, "cluster_finished", _end_blocks_together),
         plgpu.force_gpu_interpret_mode(params),
         dispatch.assume_device("gpu"),
         compiled_quickly(),
