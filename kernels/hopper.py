@@ -6,6 +6,7 @@ the time that layout inference takes, and no value moves between threads unless 
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -59,6 +60,12 @@ def launch(
     )
 
 
+class Copy(NamedTuple):
+    source: Any
+    destination: Any
+    condition: Any = True
+
+
 class Pipeline(NamedTuple):
     """The barriers of a ring of shared-memory slots, which TMA fills while consumer warpgroups compute.
 
@@ -77,10 +84,10 @@ class Pipeline(NamedTuple):
     def run(
         self,
         steps: Any,
-        copies: Callable[[Any, Any], list[tuple[Any, Any]]],
+        copies: Callable[[Any, Any], Sequence[Copy]],
         consume: Callable[[Any, Loop], None],
     ) -> None:
-        """`copies(step, slot)` lists sources and destinations. `consume(consumer, loop)` calls `loop` once.
+        """`copies(step, slot)` lists what fills a slot. `consume(consumer, loop)` calls `loop` once.
 
         The loop's body must have awaited every wgmma that reads its slot by the time it returns.
         """
@@ -89,8 +96,10 @@ class Pipeline(NamedTuple):
 
         def fill(step: Any) -> None:
             slot = jax.lax.rem(step, slots)
-            for source, destination in copies(step, slot):
-                plgpu.copy_gmem_to_smem(source, destination, self.filled.at[slot])
+            for source, destination, condition in copies(step, slot):
+                pl.when(condition)(
+                    partial(plgpu.copy_gmem_to_smem, source, destination, self.filled.at[slot])
+                )
 
         def release(step: Any, slot: Any) -> None:
             if self.released is None:

@@ -81,18 +81,16 @@ class SplitWeight:
         if split.shares(self.whole):
             inputs = [x] if by_rows else _cut(x, split.sections, -1)
             return jnp.concatenate(self.multiply_sections(inputs, multiply), axis=-1)
+        if by_rows:
+            return multiply_each(x, [self], lambda x, parts: [multiply(x, *parts)])[0]
 
         def on_device(x: jax.Array, parts: Any) -> jax.Array:
-            product = multiply(x, _own(parts))
-            return product if by_rows else jax.lax.psum(product, split.axis)
+            return jax.lax.psum(multiply(x, _own(parts)), split.axis)
 
-        if not by_rows:
-            padding = split.describe(self.whole).shape[1] * split.count - x.shape[-1]
-            x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, padding)])
+        padding = split.describe(self.whole).shape[1] * split.count - x.shape[-1]
+        x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, padding)])
         whole = self._by_token(x.shape[:-1])
-        divided = P(*whole, split.axis)
-        specs = (whole, divided) if by_rows else (divided, whole)
-        return self._on_each_device(on_device, x, *specs)[..., : self.shape[0]]
+        return self._on_each_device(on_device, x, P(*whole, split.axis), whole)
 
     def multiply_sections(
         self, inputs: Sequence[jax.Array], multiply: Callable[[jax.Array, Any], jax.Array]
@@ -148,6 +146,22 @@ class SplitWeight:
         return jax.shard_map(
             function, mesh=self.split.mesh, in_specs=specs, out_specs=result, check_vma=False
         )(x, self.parts)
+
+
+def multiply_each(
+    x: jax.Array, weights: Sequence[SplitWeight], multiply: Callable[[jax.Array, list[Any]], list[jax.Array]]
+) -> list[jax.Array]:
+    """`x` by several weights that share a split of their rows, with `multiply` given a part of each."""
+    split = weights[0].split
+    whole = weights[0]._by_token(x.shape[:-1])
+    products = jax.shard_map(
+        lambda x, parts: multiply(x, _own(parts)),
+        mesh=split.mesh,
+        in_specs=(whole, P(split.axis)),
+        out_specs=P(*whole, split.axis),
+        check_vma=False,
+    )(x, [weight.parts for weight in weights])
+    return [product[..., : weight.shape[0]] for product, weight in zip(products, weights, strict=True)]
 
 
 def divide(whole: Any, read_rows: Callable[[int, int], Any], split: Split) -> SplitWeight:

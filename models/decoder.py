@@ -12,7 +12,7 @@ from jaxq.kernels.attention.paged import PagedCache, Sequences, paged_attention
 from jaxq.kernels.mesh import constrain
 from jaxq.models import rope
 from jaxq.models.decoder_config import DecoderConfig
-from jaxq.models.layers import Attention, Embedding, Linear, RMSNorm
+from jaxq.models.layers import Attention, Embedding, Linear, RMSNorm, together
 
 Rotation = tuple[jax.Array, jax.Array]
 
@@ -52,7 +52,8 @@ class SelfAttention(nnx.Module):
 
     def project(self, x: jax.Array, rotation: Rotation) -> tuple[jax.Array, jax.Array, jax.Array]:
         by_head = (*x.shape[:-1], -1, self.head_dim)
-        q, k, v = (constrain(f(x).reshape(by_head), "bth") for f in (self.q_proj, self.k_proj, self.v_proj))
+        projected = together(x, self.q_proj, self.k_proj, self.v_proj)
+        q, k, v = (constrain(each.reshape(by_head), "bth") for each in projected)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         return rope.rotate_halves(q, *rotation), rope.rotate_halves(k, *rotation), v
@@ -65,7 +66,8 @@ class GatedMLP(nnx.Module):
         self.down_proj = Linear(inner, width, bias=bias, in_axis="mlp")
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))
+        gate, up = together(x, self.gate_proj, self.up_proj)
+        return self.down_proj(jax.nn.silu(gate) * up)
 
 
 class Block(nnx.Module):

@@ -14,11 +14,11 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxq.kernels.attention import Precision, attention
-from jaxq.kernels.matmul import Activations, quantized_matmul
+from jaxq.kernels.matmul import Activations, quantized_matmul, quantized_matmuls
 from jaxq.kernels.matmul.reference import dense_matmul
 from jaxq.kernels.mesh import Axis, on_each_device
 from jaxq.kernels.packed import PackedWeight
-from jaxq.kernels.split import SplitWeight
+from jaxq.kernels.split import SplitWeight, multiply_each
 from jaxq.models.parameters import described, value_of
 
 Axes = tuple[tuple[Literal["out", "in"], Axis], ...]
@@ -47,7 +47,9 @@ class Linear(nnx.Module):
         self.activations: Activations | None = None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = _project(x, value_of(self.weight), self.activations)
+        return self.add_bias(_project(x, value_of(self.weight), self.activations))
+
+    def add_bias(self, y: jax.Array) -> jax.Array:
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
 
@@ -87,6 +89,15 @@ class Attention(nnx.Module):
         return attention(q, k, v, precision=self.precision, **options)
 
 
+def together(x: jax.Array, *layers: Callable[[jax.Array], jax.Array]) -> list[jax.Array]:
+    """Each layer's output for `x`. Linear layers that are alike can then share a kernel's launch."""
+    linears = [layer for layer in layers if isinstance(layer, Linear) and not layer.sections]
+    if len(linears) < len(layers) or len({(layer.axes, layer.activations) for layer in linears}) > 1:
+        return [layer(x) for layer in layers]
+    products = _project_each(x, [value_of(layer.weight) for layer in linears], linears[0].activations)
+    return [layer.add_bias(y) for layer, y in zip(linears, products, strict=True)]
+
+
 def in_sections(
     layer: Callable[[jax.Array], jax.Array], *inputs: jax.Array, outputs: int = 1
 ) -> list[jax.Array]:
@@ -114,6 +125,14 @@ def _project(x: jax.Array, weight: Any, activations: Activations | None) -> jax.
     if isinstance(weight, PackedWeight):
         return quantized_matmul(x, weight, activations)
     return dense_matmul(x, weight)
+
+
+def _project_each(x: jax.Array, weights: list[Any], activations: Activations | None) -> list[jax.Array]:
+    if all(isinstance(weight, SplitWeight) and weight.split.dimension == "out" for weight in weights):
+        return multiply_each(x, weights, partial(_project_each, activations=activations))
+    if all(isinstance(weight, PackedWeight) for weight in weights):
+        return quantized_matmuls(x, weights, activations)
+    return [_project(x, weight, activations) for weight in weights]
 
 
 def _look_up(ids: jax.Array, table: Any, dtype: DTypeLike) -> jax.Array:

@@ -94,7 +94,7 @@ def _block(
         block = jax.lax.axis_size("queries") - 1 - block  # The longest start first.
         steps = jnp.minimum(steps, pl.cdiv((block + 1) * consumers * _ROWS, keys))
 
-    def copies(step: Any, slot: Any) -> list[tuple[Any, Any]]:
+    def copies(step: Any, slot: Any) -> list[hopper.Copy]:
         window = pl.ds(step * keys, keys)
         sources = {
             "k": (batch, kv_head, window),
@@ -102,7 +102,9 @@ def _block(
             "k_scales": (batch, kv_head, 0, window),
             "keep": (batch, window),
         }
-        return [(getattr(refs, name).at[sources[name]], ref.at[slot]) for name, ref in slots.items()]
+        return [
+            hopper.Copy(getattr(refs, name).at[sources[name]], ref.at[slot]) for name, ref in slots.items()
+        ]
 
     def consume(consumer: Any, loop: hopper.Loop) -> None:
         first = (block * consumers + consumer) * _ROWS

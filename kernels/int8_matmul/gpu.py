@@ -40,11 +40,11 @@ def _block(x: Any, weight: Any, out: Any, x_slots: Any, weight_slots: Any, pipel
     first_row = jax.lax.axis_index("rows") * block_rows
     columns = pl.ds(jax.lax.axis_index("columns") * block_columns, block_columns)
 
-    def copies(step: Any, slot: Any) -> list[tuple[Any, Any]]:
+    def copies(step: Any, slot: Any) -> list[hopper.Copy]:
         depth = pl.ds(step * _DEPTH, _DEPTH)
         return [
-            (x.at[pl.ds(first_row, block_rows), depth], x_slots.at[slot]),
-            (weight.at[columns, depth], weight_slots.at[slot]),
+            hopper.Copy(x.at[pl.ds(first_row, block_rows), depth], x_slots.at[slot]),
+            hopper.Copy(weight.at[columns, depth], weight_slots.at[slot]),
         ]
 
     def consume(consumer: Any, loop: hopper.Loop) -> None:

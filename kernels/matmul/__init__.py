@@ -7,10 +7,15 @@ Each back end (`reference`, `cpu`, `tpu`, `gpu`) is a module with three function
 - `layout(weight)`: the layout that its kernel reads;
 - `matmul(x, weight, activations)`: `[tokens, in]` to `[tokens, out]` of the same type, the weight in that
   layout.
+
+The GPU's also has `matmuls`, for several weights in one launch.
 """
 
 import math
+from collections.abc import Sequence
 from functools import partial
+from itertools import groupby
+from operator import itemgetter
 from typing import Literal, get_args
 
 import jax
@@ -37,22 +42,37 @@ def quantized_matmul(
     finer. None takes the fastest form that keeps a model's accuracy. Gradients reach `x`, the scales and the
     biases, and pass straight through the rounding.
     """
+    [product] = quantized_matmuls(x, [weight], activations, implementation)
+    return product
+
+
+def quantized_matmuls(
+    x: ArrayLike,
+    weights: Sequence[PackedWeight],
+    activations: Activations | None = None,
+    implementation: Implementation | None = None,
+) -> list[jax.Array]:
+    """`quantized_matmul` by each of `weights`, in as few launches as the back end can."""
     x = jnp.asarray(x)
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise ValueError(f"x is {x.dtype}: cast it to a float type")
-    if x.shape[-1:] != weight.shape[1:]:
-        raise ValueError(f"x is {list(x.shape)}, but the weight takes {weight.shape[1]} inputs")
+    for weight in weights:
+        if x.shape[-1:] != weight.shape[1:]:
+            raise ValueError(f"x is {list(x.shape)}, but the weight takes {weight.shape[1]} inputs")
     if activations not in (None, *get_args(Activations)):
         raise ValueError(f"unknown activations {activations!r}: choose from {get_args(Activations)}")
-    chosen = matmul_implementation(weight, activations, implementation)
+    chosen = [matmul_implementation(weight, activations, implementation) for weight in weights]
 
-    def on_device(x: jax.Array, weight: PackedWeight) -> jax.Array:
-        tokens = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-        product = _multiply(tokens, weight, activations, chosen if len(tokens) else "xla")
-        return product.reshape(*x.shape[:-1], weight.shape[0])
+    def on_device(x: jax.Array, weights: list[PackedWeight]) -> list[jax.Array]:
+        tokens, products = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), []
+        for name, group in groupby(zip(chosen, weights, strict=True), key=itemgetter(0)):
+            products += _multiply(
+                tokens, [weight for _, weight in group], activations, name if len(tokens) else "xla"
+            )
+        return [product.reshape(*x.shape[:-1], product.shape[1]) for product in products]
 
     by_token = "bt"[: x.ndim - 1]
-    return on_each_device(on_device, (x, weight), (by_token, ""), by_token)
+    return on_each_device(on_device, (x, list(weights)), (by_token, ""), by_token)
 
 
 def matmul_implementation(
@@ -76,28 +96,33 @@ _with_layout = jax.jit(PackedWeight.with_layout, static_argnums=1)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2, 3))
-def _product(
-    x: jax.Array, weight: PackedWeight, activations: Activations | None, implementation: Implementation
-) -> jax.Array:
+def _products(
+    x: jax.Array, weights: list[PackedWeight], activations: Activations | None, implementation: Implementation
+) -> list[jax.Array]:
     backend = dispatch.backend(__name__, implementation)
-    return backend.matmul(x, weight.with_layout(backend.layout(weight)), activations)
+    arranged = [weight.with_layout(backend.layout(weight)) for weight in weights]
+    if implementation == "gpu":
+        return backend.matmuls(x, arranged, activations)
+    return [backend.matmul(x, weight, activations) for weight in arranged]
 
 
 def _forward(
-    x: jax.Array, weight: PackedWeight, activations: Activations | None, implementation: Implementation
-) -> tuple[jax.Array, tuple[jax.Array, PackedWeight]]:
-    return _product(x, weight, activations, implementation), (x, weight)
+    x: jax.Array, weights: list[PackedWeight], activations: Activations | None, implementation: Implementation
+) -> tuple[list[jax.Array], tuple[jax.Array, list[PackedWeight]]]:
+    return _products(x, weights, activations, implementation), (x, weights)
 
 
 def _backward(
     activations: Activations | None,
     implementation: Implementation,
-    operands: tuple[jax.Array, PackedWeight],
-    cotangent: jax.Array,
-) -> tuple[jax.Array, PackedWeight]:
-    exact = partial(dispatch.backend(__name__, "xla").matmul, activations="float")
-    return jax.vjp(exact, *operands)[1](cotangent)
+    operands: tuple[jax.Array, list[PackedWeight]],
+    cotangents: list[jax.Array],
+) -> tuple[jax.Array, list[PackedWeight]]:
+    def exact(x: jax.Array, weights: list[PackedWeight]) -> list[jax.Array]:
+        return [dispatch.backend(__name__, "xla").matmul(x, weight, "float") for weight in weights]
+
+    return jax.vjp(exact, *operands)[1](cotangents)
 
 
-_product.defvjp(_forward, _backward)
-_multiply = jax.jit(_product, static_argnums=(2, 3))
+_products.defvjp(_forward, _backward)
+_multiply = jax.jit(_products, static_argnums=(2, 3))

@@ -1,7 +1,9 @@
 """The Hopper kernel: `weight @ x.T`, since only wgmma's left operand can come from registers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import jax
@@ -45,6 +47,11 @@ def streamed(weight: PackedWeight, columns: int) -> dict[str, tuple[int, int]]:
     return arrays
 
 
+def first_tiles(weights: Sequence[PackedWeight]) -> list[int]:
+    """Where each weight starts among the tiles of them all, and then where the last one ends."""
+    return list(accumulate((weight.codes.shape[0] for weight in weights), initial=0))
+
+
 def in_pieces(values: jax.Array) -> list[jax.Array]:
     """Three bfloat16 arrays whose sum is float32 `values`."""
     pieces = []
@@ -60,17 +67,18 @@ def in_pieces(values: jax.Array) -> list[jax.Array]:
 def multiply(
     x: jax.Array,
     token_scales: jax.Array | None,
-    weight: PackedWeight,
+    weights: Sequence[PackedWeight],
     tiles: Tiles,
     exact: bool,
     dtype: DTypeLike,
 ) -> jax.Array:
-    """The splits' partial sums, `[splits, tokens, rows padded to tiles]`.
+    """The splits' partial sums, `[splits, tokens, each weight's rows padded to tiles]`.
 
-    TMA reads zeros past the edges of `x` and of the weight's arrays, so none is padded to whole blocks. If
-    `exact`, the weight is not rounded to bfloat16.
+    The weights differ only in their rows. TMA reads zeros past the edges of `x` and of their arrays, so none
+    is padded to whole blocks. If `exact`, they are not rounded to bfloat16.
     """
-    row_tiles = len(weight.codes)
+    assert len(weights) == 1 or tiles.consumers == 1, "a block reads one weight"
+    weight, row_tiles = weights[0], first_tiles(weights)[-1]
     arrays = streamed(weight, tiles.columns)
 
     def slots(name: str) -> Any:
@@ -96,7 +104,7 @@ def multiply(
     kernel = hopper.launch(
         partial(_block, tiles, exact), "quantized_matmul", out, scratch, grid, tiles.consumers
     )
-    return kernel(x, token_scales, weight)
+    return kernel(x, token_scales, weights)
 
 
 def _block(
@@ -104,7 +112,7 @@ def _block(
     exact: bool,
     x: Any,
     token_scales: Any,
-    weight: PackedWeight,
+    weights: Sequence[PackedWeight],
     out: Any,
     shared: Any,
     weight_slots: dict[str, Any],
@@ -115,14 +123,18 @@ def _block(
     split = jax.lax.axis_index("split")
     first_tile = jax.lax.axis_index("rows") * tiles.consumers
     tokens = pl.ds(jax.lax.axis_index("tokens") * tiles.tokens, tiles.tokens)
+    weight, (*starts, row_tiles) = weights[0], first_tiles(weights)
 
-    def copies(step: Any, slot: Any) -> list[tuple[Any, Any]]:
+    def copies(step: Any, slot: Any) -> list[hopper.Copy]:
         step += split * tiles.steps
-        pairs = [(x.at[tokens, pl.ds(step * tiles.columns, tiles.columns)], x_slots.at[slot])]
-        for name, (entries, steps) in streamed(weight, tiles.columns).items():
-            window = pl.ds(first_tile, tiles.consumers), pl.ds(jax.lax.div(step, steps) * entries, entries)
-            pairs.append((getattr(weight, name).at[window], weight_slots[name].at[slot]))
-        return pairs
+        found = [hopper.Copy(x.at[tokens, pl.ds(step * tiles.columns, tiles.columns)], x_slots.at[slot])]
+        for each, start in zip(weights, starts, strict=True):
+            tile = first_tile - start
+            is_own = len(weights) == 1 or (tile >= 0) & (tile < each.codes.shape[0])
+            for name, (entries, steps) in streamed(each, tiles.columns).items():
+                window = pl.ds(tile, tiles.consumers), pl.ds(jax.lax.div(step, steps) * entries, entries)
+                found.append(hopper.Copy(getattr(each, name).at[window], weight_slots[name].at[slot], is_own))
+        return found
 
     def consume(consumer: Any, loop: hopper.Loop) -> None:
         def sums(accumulator: Any) -> jax.Array:
@@ -133,12 +145,11 @@ def _block(
             loop(step, None)
             return accumulator[...]
 
-        tile, last_tile = first_tile + consumer, weight.codes.shape[0] - 1
+        tile = first_tile + consumer
         accumulator = hopper.accumulator_for(TILE_ROWS, tiles.tokens, x.dtype)
         product = pl.run_scoped(sums, accumulator).astype(jnp.float32)
         if scales_whole_rows(weight):
-            scales = weight.scales.at[jnp.minimum(tile, last_tile), 0]
-            product *= hopper.along_rows(hopper.per_row(scales), tiles.tokens)
+            product *= hopper.along_rows(_row_scales(weights, tile), tiles.tokens)
         if token_scales is not None:
             product *= hopper.per_column(token_scales.at[tokens])
         if finished is not None:  # The output overwrites x, which another consumer may still be reading.
@@ -147,9 +158,17 @@ def _block(
         product = plgpu.layout_cast(product.astype(out.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
         staging.at[consumer].transpose((1, 0))[...] = product
         destination = out.at[split, tokens, pl.ds(tile * TILE_ROWS, TILE_ROWS)]
-        pl.when(tile <= last_tile)(lambda: hopper.store(staging.at[consumer], destination))
+        pl.when(tile < row_tiles)(lambda: hopper.store(staging.at[consumer], destination))
 
     pipeline.run(tiles.steps, copies, consume)
+
+
+def _row_scales(weights: Sequence[PackedWeight], tile: Any) -> jax.Array:
+    """Those of one tile, among the tiles of all the weights."""
+    first, *others = weights
+    count = first.codes.shape[0]
+    scales = hopper.per_row(first.scales.at[jnp.clip(tile, 0, count - 1), 0])
+    return jnp.where(tile < count, scales, _row_scales(others, tile - count)) if others else scales
 
 
 def _accumulate(accumulator: Any, weight: PackedWeight, refs: dict[str, Any], x: Any, exact: bool) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from functools import partial
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ import pytest
 
 from jaxq.kernels import hopper
 from jaxq.kernels.bits import pack_bits
-from jaxq.kernels.matmul import gpu, gpu_unpack, matmul_implementation, quantized_matmul
+from jaxq.kernels.matmul import gpu, gpu_unpack, matmul_implementation, quantized_matmul, quantized_matmuls
 from jaxq.kernels.matmul.gpu_layout import HopperLayout
 from jaxq.kernels.packed import Code, PackedWeight
 from tests.kernels.gpu_harness import by_thread, compile_for_h100, interpreted
@@ -30,9 +31,9 @@ FORMATS = {
 }
 
 
-def random_weight(name, rows, columns):
+def random_weight(name, rows, columns, seed=0):
     code, group_size, has_biases, two_levels = FORMATS[name]
-    group_size, rng = group_size or columns, np.random.default_rng(0)
+    group_size, rng = group_size or columns, np.random.default_rng(seed)
 
     def floats(size):
         return rng.normal(0, 0.01, (rows, columns // size)).astype(np.float16)
@@ -105,11 +106,43 @@ def test_the_interpreter_reads_words_as_the_registers_hold_them(dtype):
 def test_pipelines(name, tokens, rows, columns, reaches):
     weight = random_weight(name, rows, columns)
     x = np.random.default_rng(1).normal(size=(tokens, columns)).astype(jnp.bfloat16)
-    assert reaches(gpu.choose_tiles(x, arranged_shapes(name, rows, columns), exact=False))
+    assert reaches(gpu.choose_tiles(x, [arranged_shapes(name, rows, columns)], exact=False))
     with interpreted():
         product = np.asarray(quantized_matmul(x, weight, implementation="gpu"), np.float64)
     expected = x.astype(np.float64) @ np.asarray(jax.jit(PackedWeight.unpack)(weight)).T
     assert np.linalg.norm(product - expected) < 5e-3 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(
+    ("names", "tokens", "columns", "activations", "launches"),
+    [
+        (("1bit", "1bit", "1bit"), 1, 1024, None, 1),
+        (("int8", "int8", "int8"), 3, 128, "int8", 1),
+        (("int4", "int4", "q8_0"), 20, 128, None, 2),
+        (("int4", "int4", "int4"), 65, 128, None, 3),
+    ],
+)
+def test_weights_that_are_alike_share_a_launch_for_a_few_tokens(
+    names, tokens, columns, activations, launches
+):
+    weights = [random_weight(n, rows, columns, seed=rows) for n, rows in zip(names, (70, 64, 9), strict=True)]
+    x = np.random.default_rng(1).normal(size=(tokens, columns)).astype(jnp.bfloat16)
+    multiply = partial(quantized_matmuls, activations=activations, implementation="gpu")
+    with interpreted(), mock.patch.object(gpu, "multiply", wraps=gpu.multiply) as launch:
+        products = jax.device_get(multiply(x, weights))
+    assert launch.call_count == launches
+    for product, weight in zip(products, weights, strict=True):
+        expected = x.astype(np.float64) @ np.asarray(jax.jit(PackedWeight.unpack)(weight)).T
+        assert np.linalg.norm(product.astype(np.float64) - expected) < 0.015 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(("name", "tokens"), [("1bit", 1), ("int8", 64)])
+def test_bonsai_8bs_q_k_and_v_compile_to_one_kernel(name, tokens):
+    weights = [arranged_shapes(name, rows, 4096) for rows in (4096, 1024, 1024)]
+    compiled = compile_for_h100(quantized_matmuls, jax.ShapeDtypeStruct((tokens, 4096), "bfloat16"), weights)
+    compiled.assert_clean()
+    assert compiled.executable.as_text().count('custom_call_target="mosaic_gpu') == 1
+    assert compiled.temporary_bytes < sum(weight.nbytes for weight in weights) / 2
 
 
 @pytest.mark.parametrize(
@@ -132,7 +165,7 @@ def test_every_fp8_code_is_read_exactly(kind, activations):
 @pytest.mark.parametrize(("rows", "columns"), [(6144, 4096), (4096, 4096), (24576, 4096), (4096, 12288)])
 def test_decoding_occupies_every_multiprocessor(rows, columns):
     weight = arranged_shapes("1bit", rows, columns)
-    tiles = gpu.choose_tiles(jax.ShapeDtypeStruct((1, columns), jnp.bfloat16), weight, exact=False)
+    tiles = gpu.choose_tiles(jax.ShapeDtypeStruct((1, columns), jnp.bfloat16), [weight], exact=False)
     assert tiles.splits * len(weight.codes) >= 2 * hopper.MULTIPROCESSORS
 
 

@@ -116,15 +116,16 @@ def _block(
     share = pl.cdiv(all_steps, jax.lax.axis_size("split"))
     first_key, steps = split * share * _STEP_KEYS, jnp.clip(all_steps - split * share, 0, share)
 
-    def copies(step: Any, slot: Any) -> list[tuple[Any, Any]]:
-        pairs = []
+    def copies(step: Any, slot: Any) -> list[hopper.Copy]:
+        found = []
         for offset in range(0, _STEP_KEYS, page_size):
             entry = jax.lax.div(first_key + step * _STEP_KEYS + offset, page_size)
             page = queries.page_table[sequence, jnp.minimum(entry, queries.page_table.shape[1] - 1)]
-            pairs += [
-                (pages[name].at[page, head], slots[name].at[slot, pl.ds(offset, page_size)]) for name in pages
+            found += [
+                hopper.Copy(pages[name].at[page, head], slots[name].at[slot, pl.ds(offset, page_size)])
+                for name in pages
             ]
-        return pairs
+        return found
 
     def consume(_: Any, loop: hopper.Loop) -> None:
         rates = exponent_rates(hopper.per_row(queries.scales.at[sequence, head, rows]))
