@@ -107,7 +107,9 @@ class Engine:
             for rows, tokens in runner.step_shapes:
                 step = runner.blank_step(rows, tokens)._replace(wants_last=True, wants_all=rows == 1)
                 logits = self.run_step(step)
-                runner.score(logits.last, runner.choose(logits.last, _stacked([], len(logits.last)), None))
+                chosen = runner.choose(logits.last, _stacked([], len(logits.last)), None)
+                runner.run_ahead(step, chosen)
+                runner.score(logits.last, np.asarray(chosen)[:, 0])
                 if step.wants_all:
                     runner.score(logits.all[0], np.zeros(tokens, np.int32))
                 advance(1)
@@ -144,7 +146,10 @@ class Engine:
         for job in [jobs[row] for row in ended if row not in ready]:
             self._end(job, Delta(finish_reason="length", cached_tokens=job.slot.cached_tokens or 0))
         if ready:
-            self._sample(ready, logits.last)
+            chosen = self._choose(ready, logits.last)
+            if len(ready) == len(self._jobs) and all(job.remaining > 1 for job in ready.values()):
+                self.runner.run_ahead(step, chosen)
+            self._accept(ready, logits.last, np.asarray(chosen)[:, 0])
 
     def _report_prompt(self, job: Job, span: Span, logits: jax.Array) -> None:
         prompt, seen = job.request.prompt, span.slot.outputs_seen or 0
@@ -159,10 +164,12 @@ class Engine:
         scored = range(len(following))[rows]
         job.listener(Delta(prompt_scores=[_score(scores, row, following[row], job) for row in scored]))
 
-    def _sample(self, jobs: dict[int, Job], logits: jax.Array) -> None:
+    def _choose(self, jobs: dict[int, Job], logits: jax.Array) -> jax.Array:
         bias = self._bias(jobs, logits.shape)
         draw = _stacked([(row, job.draw()) for row, job in jobs.items()], len(logits))
-        tokens = self.runner.choose(logits, draw, bias)
+        return self.runner.choose(logits, draw, bias)
+
+    def _accept(self, jobs: dict[int, Job], logits: jax.Array, tokens: np.ndarray) -> None:
         scored = any(job.request.top_logprobs is not None for job in jobs.values())
         scores = self.runner.score(logits, tokens) if scored else None
         for row, job in jobs.items():

@@ -61,6 +61,9 @@ class Runner:
         self._weights: list[jax.Array] = []
         self._caches: list[PagedCache] = []
         self._no_bias: dict[int, jax.Array] = {}
+        # A CPU has no idle device to fill, and the hosts of a mesh must be told each step's tokens.
+        self.runs_ahead = not self._on_cpu and plan.mesh is None
+        self._ahead: tuple[Step, Logits] | None = None
         self.read_weights()
 
     def read_weights(self) -> bool:
@@ -68,6 +71,7 @@ class Runner:
         weights, structure = jax.tree.flatten(self._module)
         if list(map(id, weights)) == list(map(id, self._weights)):
             return False
+        self._ahead = None
         self._weights, ends = weights, jax.tree.unflatten(structure, weights)
         blocks, ends.model.layers = list(ends.model.layers), nnx.List([])
         stages = itertools.batched(blocks, self._stage_size)
@@ -78,7 +82,7 @@ class Runner:
         return True
 
     def drop_cache(self) -> None:
-        self._caches = []
+        self._caches, self._ahead = [], None
 
     @property
     def step_shapes(self) -> list[tuple[int, int]]:
@@ -112,12 +116,27 @@ class Runner:
 
     def run(self, step: Step) -> Logits:
         """Adds the step's tokens to the cache. All the work that hosts do together is in here."""
+        ahead, self._ahead = self._ahead, None
+        if ahead and _is_same(step, ahead[0]):
+            return ahead[1]
         caches = self._caches or empty_caches(self._module.model, self.plan, self._sample_ids)
         logits, self._caches = self.compute(step, caches)
         if not step.wants_last:
             # Or a long prompt would be queued whole, past cancelling.
             self._caches[-1].keys.block_until_ready()
         return jax.tree.map(lambda array: array.addressable_data(0), logits) if self.plan.mesh else logits
+
+    def run_ahead(self, step: Step, tokens: jax.Array) -> None:
+        """Queues the decoding step after `step`, on `tokens` that the device may still be choosing.
+
+        The device then works while the host handles those tokens. If another step comes next, this one has
+        only written past the ends of its sequences, in pages that no other holds.
+        """
+        page_table, starts, counts = jax.tree.leaves(step.sequences)
+        needs_page = (counts > 0) & ((starts + counts) % PAGE_SIZE == 0)
+        if self.runs_ahead and step.tokens.shape[1] == 1 and not needs_page.any():
+            following = Step(tokens, Sequences(page_table, starts + counts, counts), wants_last=True)
+            self._ahead = following, self.run(following)
 
     def compute(self, step: Step, caches: Sequence[PagedCache]) -> tuple[Logits, list[PagedCache]]:
         x, rotation, sequences = self._begin(step.tokens, step.sequences)
@@ -128,11 +147,12 @@ class Runner:
         last = self._last_logits(x, sequences.counts) if step.wants_last else None
         return Logits(last, self._all_logits(x) if step.wants_all else None), written
 
-    def choose(self, logits: jax.Array, draw: Draw, bias: np.ndarray | None) -> np.ndarray:
+    def choose(self, logits: jax.Array, draw: Draw, bias: np.ndarray | None) -> jax.Array:
+        """Tokens `[sequences, 1]`, not awaited."""
         if len(logits) not in self._no_bias:
             self._no_bias[len(logits)] = jax.device_put(np.zeros(logits.shape, np.float32))
         added = self._no_bias[len(logits)] if bias is None else jax.device_put(bias)
-        return np.asarray(_choose(logits, draw, added))
+        return _choose(logits, draw, added)
 
     def score(self, logits: jax.Array, tokens: np.ndarray) -> Scores:
         return jax.device_get(_score(logits, tokens))
@@ -145,6 +165,14 @@ class Runner:
 
 def _bucket(size: int, buckets: Sequence[int]) -> int:
     return next(bucket for bucket in buckets if bucket >= size)
+
+
+def _is_same(step: Step, other: Step) -> bool:
+    """Rows of padding may hold any token."""
+    if not all(map(np.array_equal, jax.tree.leaves(step[1:]), jax.tree.leaves(other[1:]))):
+        return False
+    used = step.sequences.counts > 0
+    return np.array_equal(step.tokens[used], np.asarray(other.tokens)[used])
 
 
 @functools.cache
@@ -188,7 +216,7 @@ def _all_logits(decoder: Decoder, hidden: jax.Array) -> list[jax.Array]:
 
 @functools.partial(jax.jit, compiler_options=_SAME_IN_ANY_BATCH)
 def _choose(logits: jax.Array, draw: Draw, bias: jax.Array) -> jax.Array:
-    return choose_tokens(logits + bias, draw)
+    return choose_tokens(logits + bias, draw)[:, None]
 
 
 _score = jax.jit(score_tokens, compiler_options=_SAME_IN_ANY_BATCH)

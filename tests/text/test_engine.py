@@ -1,6 +1,7 @@
 """The engine on a tiny model, through the Python interface where that is enough."""
 
 import concurrent.futures
+from unittest import mock
 
 import jax
 import numpy as np
@@ -55,6 +56,29 @@ def test_a_seed_gives_the_same_tokens_alone_in_a_crowd_cached_and_preempted(mode
         assert crowd == alone * 2
     [scheduler] = engine_of(cramped).schedulers
     assert scheduler.preemptions and scheduler.pool.free == scheduler.pool.size
+
+
+def test_running_ahead_changes_no_token_and_computes_no_step_twice(model, monkeypatch):
+    runner = engine_of(model).runner
+
+    def replies():
+        """They end early, at different times, and leave pages that later ones reuse."""
+        bias = dict.fromkeys(model.tokenizer.stop_ids, 3.0)
+        sampling = Sampling(max_tokens=40, temperature=1.0, seed=7, logit_bias=bias, frequency_penalty=0.5)
+        requests = [
+            Request(prompt, sampling, top_logprobs=0, choice=i) for i, prompt in enumerate(PROMPTS * 2)
+        ]
+        return [[delta.score[:2] for delta in deltas] for deltas in deltas_of(model, requests)]
+
+    expected, [alone] = replies(), scored_tokens(model, [PROMPTS[1]])
+    assert len(set(map(len, expected))) > 4
+    monkeypatch.setattr(runner, "runs_ahead", True)
+    assert replies() == expected
+    with mock.patch.object(runner, "compute", wraps=runner.compute) as compute:
+        assert scored_tokens(model, [PROMPTS[1]]) == [alone]
+    on_device = [isinstance(call.args[0].tokens, jax.Array) for call in compute.call_args_list]
+    # The host starts the prompt, the first decoding step, and the one that needs a new page.
+    assert (len(on_device), on_device.count(False)) == (40, 3)
 
 
 def test_lists_streams_and_threads_give_the_same_text(model):
