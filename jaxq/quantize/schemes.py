@@ -1,11 +1,12 @@
 """The named ways to round one matrix."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxq.errors import JaxqError
 from jaxq.formats.checkpoint import StoredTensor, empty_rows
@@ -31,10 +32,7 @@ class Scheme:
             if group_size is None or tensor.shape[1] % group_size == 0:
                 like = tensor.scales if isinstance(tensor, PackedWeight) else tensor
                 scale_dtype = self.scale_dtype or (like.dtype if like.dtype != jnp.int8 else "float16")
-                dense = jax.ShapeDtypeStruct(tensor.shape, jnp.float32)
-                return round_weight.eval_shape(
-                    dense, rule=self.rule, bits=self.bits, group_size=group_size, scale_dtype=scale_dtype
-                )
+                return _described(tensor.shape, self.rule, self.bits, group_size, scale_dtype)
         return None
 
     def apply(self, name: str, tensor: StoredTensor) -> StoredTensor | None:
@@ -54,8 +52,9 @@ class Scheme:
         block_rows = min(rows, max(1, _BLOCK_WEIGHTS // columns))
         for start in range(0, rows, block_rows):
             # The last block overlaps the one before, so that all share a compilation.
-            block = np.arange(block_rows) + min(start, rows - block_rows)
-            dense = _unpack_rows(stored, block) if isinstance(stored, PackedWeight) else stored[block]
+            first = min(start, rows - block_rows)
+            block = slice(first, first + block_rows)
+            dense = _unpack_rows(stored, np.r_[block]) if isinstance(stored, PackedWeight) else stored[block]
             part = round_weight(
                 dense,
                 rule=self.rule,
@@ -81,6 +80,16 @@ SCHEMES = {
     "q8_0": Scheme("symmetric", 8, (32,), "float16"),
     "q4_0": Scheme("q4_0", 4, (32,), "float16"),
 }
+
+
+@cache
+def _described(
+    shape: tuple[int, ...], rule: Rule, bits: int, group_size: int | None, scale_dtype: DTypeLike
+) -> PackedWeight:
+    dense = jax.ShapeDtypeStruct(shape, jnp.float32)
+    return round_weight.eval_shape(
+        dense, rule=rule, bits=bits, group_size=group_size, scale_dtype=scale_dtype
+    )
 
 
 def _kind(weight: PackedWeight) -> tuple[object, ...]:

@@ -59,6 +59,7 @@ def _likeliest(logits: jax.Array, draw: Draw) -> jax.Array:
     return jnp.where(logits == logits.max(), jnp.arange(len(logits)), len(logits) - 1).min()
 
 
+@jax.jit  # So that every size of batch shares one trace.
 def _draw_token(logits: jax.Array, draw: Draw) -> jax.Array:
     weights = jnp.exp((logits - logits.max()) / draw.temperature)
     weights = jax.lax.cond(
