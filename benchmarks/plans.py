@@ -1,6 +1,6 @@
 """`jaxq plan` for the named models at full size. These are compilations, and nothing is run.
 
-python -m benchmarks.plans [MODEL...]
+python -m benchmarks.plans [MODEL or CHIP...]
 """
 
 import json
@@ -11,9 +11,12 @@ from benchmarks.rows import markdown
 from jaxq.loading.options import LoadOptions
 from jaxq.loading.sources import open_source
 
+IMAGE_MODELS = ("canter", "flux1-dev", "qwen-image")
+EIGHT_BITS = "--quantize int8 --attention int8"
 CASES = [
-    *(("bonsai-8b", target) for target in ("v5e-4", "v5e-16", "v6e-16", "h100")),
-    *(("flux1-dev", target) for target in ("v6e-4", "v5e-16")),
+    *(("bonsai-8b", target) for target in ("v5e-4", "v5e-16", "v6e-16", "h100", "h100-8")),
+    *((f"{model} {EIGHT_BITS}", target) for model in IMAGE_MODELS for target in ("v6e-1", "h100")),
+    *(("flux1-dev", target) for target in ("v6e-4", "v5e-16", "h100-4")),
     *(("qwen-image --quantize int8", target) for target in ("v6e-4", "v5e-16")),
     ("qwen-image", "v5e-1"),
 ]
@@ -40,5 +43,6 @@ def line(model: str, target: str) -> list[str]:
 
 
 if __name__ == "__main__":
-    chosen = [case for case in CASES if case[0].split()[0] in (sys.argv[1:] or case[0].split())]
+    wanted = set(sys.argv[1:])
+    chosen = [(m, t) for m, t in CASES if not wanted or wanted & {m.split()[0], t.partition("-")[0]}]
     print(markdown(HEADER, [line(*case) for case in chosen]))

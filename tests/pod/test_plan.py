@@ -19,7 +19,8 @@ from jaxq.plan import planner, targets
 
 needs_libtpu = pytest.mark.skipif(find_spec("libtpu") is None, reason="the TPU compiler is not installed")
 
-TINY = Path(__file__).parents[1] / "data" / "decoders" / "llama"
+DATA = Path(__file__).parents[1] / "data"
+TINY = DATA / "decoders" / "llama"
 
 
 @needs_libtpu
@@ -45,6 +46,14 @@ def test_what_does_not_fit_gets_a_suggestion_that_does():
     cramped = planner.plan(TINY, options, dataclasses.replace(target, memory=roomy.weight_bytes))
     assert roomy.fits and roomy.suggestion is None and roomy.kernels["matmul"] == "xla"
     assert (cramped.fits, cramped.temporary_bytes, cramped.suggestion) == (False, None, "--target h100-2")
+
+
+def test_a_pictures_step_is_planned_with_its_tokens_divided():
+    options = LoadOptions.parse("int8", attention="int8")
+    plan = planner.plan(DATA / "flux-tiny", options, targets.find_target("h100-2"))
+    assert plan.fits and plan.mesh == "sequence=2" and list(plan.steps) == ["encode", "step", "decode"]
+    assert plan.kernels["matmul"] == "gpu" and "gpu" in plan.kernels["attention"]
+    assert plan.steps["step"]["pallas_calls"] and plan.steps["step"]["collectives"]
 
 
 def test_the_command_prints_json_for_an_h100():
