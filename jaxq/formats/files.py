@@ -65,8 +65,7 @@ def read_text(path: Path) -> str:
     if file_size(path) > MAX_TEXT_BYTES:
         raise JaxqError(f"{path}: larger than the {MAX_TEXT_BYTES:,} bytes that a text file may have")
     try:
-        with opened(path) as file:
-            return file.read().decode("utf-8-sig").replace("\r\n", "\n")
+        return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise JaxqError(f"{path}: not UTF-8 text (byte {error.start}); save it as UTF-8") from None
 

@@ -31,6 +31,12 @@ def test_files_as_editors_save_them_give_the_same_tokens(model, tmp_path):
     np.testing.assert_array_equal(read_chunks(model, records, 4, 1), read_chunks(model, LINES, 4, 1))
 
 
+def test_an_indented_json_array_and_bare_carriage_returns_give_the_same_prompts(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps([{"text": line} for line in LINES], indent=2))
+    (tmp_path / "a.txt").write_bytes("\r".join(LINES).encode())
+    assert read_prompts(tmp_path / "a.json", 2) == read_prompts(tmp_path / "a.txt", 2) == LINES
+
+
 def test_messages_go_through_the_chat_template(model):
     ids = read_chunks(model, [{"messages": [{"role": "user", "content": LINES[0]}]}], 1, 1)[:, 0].tolist()
     assert ids == model.tokenizer.encode(f"<|im_start|>user\n{LINES[0]}<|im_end|>\n")

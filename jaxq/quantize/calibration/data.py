@@ -84,8 +84,11 @@ def _items(data: Data, by_line: bool) -> list[tuple[str, Any]]:
     text = read_text(path)
     if not text.strip():
         raise JaxqError(f"{path} is empty: give a file with some text")
+    is_json = path.suffix.lower() in _JSON_LINES
+    if is_json and text.lstrip().startswith("["):
+        return [(f"{path}, item {n}", item) for n, item in enumerate(parse_json(text, path), 1)]
     lines = [(f"{path}, line {n}", line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
-    if path.suffix.lower() in _JSON_LINES:
+    if is_json:
         return [(where, parse_json(line, where)) for where, line in lines]
     return lines if by_line else [(str(path), text)]
 
