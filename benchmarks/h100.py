@@ -36,6 +36,8 @@ Shapes = Sequence[tuple[int, int]]
 
 # Bonsai-8B's q, k, v, o, gate, up and down, and its output layer.
 _BLOCK = [(4096, 4096), (1024, 4096), (1024, 4096), (4096, 4096), (12288, 4096), (12288, 4096), (4096, 12288)]
+# Decoding joins q, k and v, and gate and up. Here both sides get them as single matrices.
+_JOINED_BLOCK = [(6144, 4096), (4096, 4096), (24576, 4096), (4096, 12288)]
 _OUTPUT = [(151_669, 4096)]
 _TEST_DATA = Path(__file__).parents[1] / "tests" / "data"
 
@@ -285,13 +287,13 @@ def _flux_case(precision: Precision) -> tuple[Row, Measure]:
 
 _CASES = {
     "h100-matmul": [
-        _matmul_case("one token, a block", 5, "1bit", _BLOCK, 1),
+        _matmul_case("one token, a block", 5, "1bit", _JOINED_BLOCK, 1),
         _matmul_case("one token, output layer", 5, "1bit", _OUTPUT, 1),
         _matmul_case("4,096 tokens", 1, "1bit", _BLOCK, 4096),
         _matmul_case("4,096 tokens", 1, "int8", _BLOCK, 4096),
         _matmul_case("4,096 int8 tokens", 1, "int8", _BLOCK, 4096, "int8"),
     ],
-    "h100-int4": [_matmul_case("one token, a block", 1, "int4", _BLOCK, 1)],
+    "h100-int4": [_matmul_case("one token, a block", 1, "int4", _JOINED_BLOCK, 1)],
     "h100-attention": [
         _attention_case(tokens, precision, target)
         for precision, target in (("int8", 1), ("fp8", 1.2))

@@ -10,10 +10,11 @@ from safetensors.numpy import load_file
 import jaxq
 from jaxq.cli import doctor, main
 from jaxq.formats import open_checkpoint
-from jaxq.kernels import dispatch
-from jaxq.kernels.matmul import cpu
+from jaxq.kernels import dispatch, pack
+from jaxq.kernels.matmul import cpu, gpu
 from jaxq.loading import self_check
 from jaxq.loading.options import LoadOptions
+from tests.kernels import gpu_harness
 
 
 @pytest.fixture
@@ -45,6 +46,18 @@ def test_doctor_finds_a_wrong_kernel(wrong_kernel, monkeypatch, capsys):
     monkeypatch.setattr(doctor, "_WEIGHTS", doctor._WEIGHTS[-1:])
     status, report = run_doctor(capsys)
     assert (status, {check["operation"] for check in report["checks"] if not check["ok"]}) == (1, {"matmul"})
+
+
+def test_the_check_sees_a_launch_that_reads_the_wrong_one_of_its_weights(monkeypatch):
+    weight, right = pack(np.random.default_rng(0).normal(size=(70, 128)), 4, 64), gpu.multiply
+    with gpu_harness.interpreted():
+        check = self_check.matmul_check("int4", lambda: weight, weight, 1, "bfloat16", None)
+        assert check.verdict()[0]
+        monkeypatch.setattr(gpu, "multiply", lambda x, s, ws, *more: right(x, s, [ws[0]] * len(ws), *more))
+        jax.clear_caches()
+        passed, detail = check.verdict()
+    jax.clear_caches()
+    assert not passed and detail.startswith("relative error")
 
 
 def test_loading_on_an_accelerator_replaces_a_wrong_kernel(wrong_kernel, monkeypatch, one_bit_tiny):

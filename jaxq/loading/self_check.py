@@ -28,7 +28,7 @@ from jaxq.kernels.attention.paged import (
 )
 from jaxq.kernels.dispatch import Implementation
 from jaxq.kernels.int8_matmul import int8_matmul, int8_matmul_implementation
-from jaxq.kernels.matmul import Activations, matmul_implementation, quantized_matmul
+from jaxq.kernels.matmul import Activations, matmul_implementation, quantized_matmuls
 from jaxq.kernels.packed import PackedWeight
 from jaxq.loading.options import LoadOptions
 
@@ -36,6 +36,7 @@ from jaxq.loading.options import LoadOptions
 _TOLERANCE = 0.02
 _FP8_TOLERANCE = 0.08
 DECODE_AND_PREFILL = (1, 128)
+_SECOND_WEIGHT_ROWS = 4096
 
 
 @dataclass(frozen=True)
@@ -66,13 +67,17 @@ def matmul_check(
     dtype: Any,
     activations: Activations | None,
 ) -> Check:
+    chosen = matmul_implementation(spec, activations)
+
     def run(implementation: Implementation) -> jax.Array:
-        return quantized_matmul(
-            _normal(0, (tokens, spec.shape[1]), dtype), weight(), activations, implementation
-        )
+        x, weights = _normal(0, (tokens, spec.shape[1]), dtype), [weight()]
+        if chosen == "gpu" and tokens == 1:  # There, decoding gives several weights to one launch.
+            last_rows = np.arange(spec.shape[0])[: -_SECOND_WEIGHT_ROWS - 1 : -1]
+            weights.append(weights[0].take(last_rows))
+        return jnp.concatenate(quantized_matmuls(x, weights, activations, implementation), axis=1)
 
     case = f"{name}, {tokens} tokens, activations {activations or 'open'}"
-    return Check("matmul", case, matmul_implementation(spec, activations), run)
+    return Check("matmul", case, chosen, run)
 
 
 def attention_check(precision: Precision, dtype: Any, head_dim: int = 128) -> Check:
