@@ -53,8 +53,11 @@ def smollm2() -> tuple[list[Row], str]:
 def growth() -> tuple[list[Row], str]:
     """Each line is a process of its own, so that its peak memory is its own."""
     lines = []
-    for context, streams in [(512, 1), (2048, 1), (5120, 1), (64, 1), (64, 4), (64, 16)]:
-        sizes = "--prompt-tokens", context - 32, "--new-tokens", 32, "--streams", streams
+    by_context = [(context, 32, 1) for context in (512, 2048, 5120)]
+    # Streams start one after another, so only long replies spend most of their time all together.
+    by_streams = [(256, 224, streams) for streams in (1, 4, 16)]
+    for context, new_tokens, streams in by_context + by_streams:
+        sizes = "--prompt-tokens", context - new_tokens, "--new-tokens", new_tokens, "--streams", streams
         prefill, decode, _, peak, _ = _bench(inputs.smollm2("Q8_0"), *sizes).values()
         lines.append([context, streams, f"{prefill:.0f}", f"{decode:.0f}", f"{peak / 1e6:.0f}"])
     header = ["SmolLM2-135M Q8_0: context", "streams", "prefill tokens/s", "decode tokens/s", "peak MB"]
