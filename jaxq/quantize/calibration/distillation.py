@@ -22,6 +22,8 @@ from jaxq.quantize.calibration.journal import Journal
 from jaxq.quantize.calibration.taps import with_values
 
 _STEPS = 40
+# From 4 bits up the closed form leaves so little error that the noise of full steps outweighs their gain.
+_FINE_BITS, _FINE_RATE = 4, 0.4
 _SECONDS_BETWEEN_SAVES = 30
 # The rest of a time limit is for judging and writing the result.
 _SHARE_OF_TIME = 0.85
@@ -50,7 +52,7 @@ def distill(
     saved = time.monotonic()
     with progress.task("Learning end to end", steps - first) as advance:
         for index in range(first, steps):
-            rate = learning.rate_at(index, steps)
+            rate = learning.rate_at(index, steps) * (_FINE_RATE if bits >= _FINE_BITS else 1)
             state = jax.block_until_ready(step(state, batches[index % len(batches)], rate))
             if time.monotonic() - saved > _SECONDS_BETWEEN_SAVES:
                 journal.save_step("end-to-end", index + 1, state)
