@@ -16,7 +16,6 @@ from benchmarks.rows import markdown
 from jaxq.kernels import attention
 from jaxq.kernels.attention.paged import PAGE_SIZE
 from jaxq.text import evaluation
-from jaxq.text.model import engine_of
 from tests.kernels.attention_cases import exact_attention, gaussian, relative_error
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -56,7 +55,7 @@ def without_a_cache(model: jaxq.LanguageModel, chunks: np.ndarray) -> Any:
 
 def by_decoding(model: jaxq.LanguageModel, chunks: np.ndarray) -> Any:
     """The first halves are prompts. Each scored token is then a decoding step of all the chunks."""
-    runner, count = engine_of(model).runner, len(chunks)
+    runner, count = model.engine.runner, len(chunks)
     pages = np.arange(count * CONTEXT // PAGE_SIZE).reshape(count, -1)
     assert pages.size <= runner.plan.pages
 

@@ -19,8 +19,8 @@ from scipy.special import log_softmax
 
 import jaxq
 from benchmarks.rows import markdown
+from jaxq.calibration.plot import Line, log_plot
 from jaxq.progress import showing_progress
-from jaxq.quantize.calibration.plot import Line, log_plot
 from jaxq.text.evaluation import evaluate, read_text, split_into_chunks
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -18,10 +18,9 @@ import jaxq
 from benchmarks import inputs
 from benchmarks.llama_cpp_peer import Peer
 from benchmarks.rows import Row, alternate, markdown
+from jaxq.engine.speed import measure_speed
 from jaxq.kernels import PackedWeight
 from jaxq.models.parameters import named_parameters
-from jaxq.text.model import engine_of
-from jaxq.text.speed import measure_speed
 
 CONTEXT = 2048
 
@@ -73,7 +72,7 @@ def _compare(
     repeats: int,
 ) -> list[Row]:
     def ours() -> tuple[float, ...]:
-        return dataclasses.astuple(measure_speed(engine_of(model), *tokens))
+        return dataclasses.astuple(measure_speed(model.engine, *tokens))
 
     ours(), peer.speed(2, 2)  # One compiles, and the other pages its file in.
     own, theirs = alternate([ours, lambda: peer.speed(*tokens)], repeats)

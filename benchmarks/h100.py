@@ -20,17 +20,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.rows import Row, alternate
+from jaxq.engine.speed import measure_speed
 from jaxq.kernels import PackedWeight, attention, dispatch, quantized_matmul
 from jaxq.kernels.attention import Precision
 from jaxq.kernels.matmul import Activations, arrange
-from jaxq.loading.options import LoadOptions
-from jaxq.loading.random_weights import random_packed
-from jaxq.loading.sources import load_model
 from jaxq.models.parameters import named_parameters
 from jaxq.quantize.recipes import KEEP, Recipe
 from jaxq.quantize.schemes import SCHEMES
-from jaxq.text.model import engine_of
-from jaxq.text.speed import measure_speed
+from jaxq.runtime.options import LoadOptions
+from jaxq.runtime.random_weights import random_packed
+from jaxq.sources import load_model
 
 Shapes = Sequence[tuple[int, int]]
 
@@ -142,7 +141,7 @@ def _decode(effort: Effort) -> dict[str, Any]:
     _check("jaxq", [logits, logits[-1]], [expected, expected[-1]], _BOUNDS["decoder"])
 
     def rate() -> list[float]:
-        return [measure_speed(engine_of(model), 1, 2 if effort.tiny else 129).decode_tokens_per_s]
+        return [measure_speed(model.engine, 1, 2 if effort.tiny else 129).decode_tokens_per_s]
 
     # The first turn compiles the sampler. The median leaves it out.
     [[own]] = alternate([rate], effort.repeats)

@@ -42,7 +42,7 @@ class Peer:
         return np.ctypeslib.as_array(llama.llama_get_logits(self._context), shape).copy()
 
     def speed(self, prompt_tokens: int, new_tokens: int) -> tuple[float, float]:
-        """Prefill and decode in tokens a second, with sampling, as `jaxq.text.speed` measures them."""
+        """Prefill and decode in tokens a second, with sampling, as `jaxq.engine.speed` measures them."""
         self._forget()
         start = time.perf_counter()
         token = self._next(np.random.default_rng().integers(self._vocab_size, size=prompt_tokens).tolist())

@@ -8,8 +8,8 @@ import subprocess
 import sys
 
 from benchmarks.rows import markdown
-from jaxq.loading.options import LoadOptions
-from jaxq.loading.sources import open_source
+from jaxq.runtime.options import LoadOptions
+from jaxq.sources import open_source
 
 IMAGE_MODELS = ("canter", "flux1-dev", "qwen-image")
 EIGHT_BITS = "--quantize int8 --attention int8"

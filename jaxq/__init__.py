@@ -7,24 +7,24 @@ from jaxq.errors import JaxqError, JaxqWarning
 
 if TYPE_CHECKING:
     from jaxq import kernels
+    from jaxq.calibration.run import calibrate
     from jaxq.image.model import ImageModel
-    from jaxq.loading.sources import load
-    from jaxq.quantize.calibration.run import calibrate
+    from jaxq.sources import load
     from jaxq.text.model import LanguageModel
 
 __all__ = ["ImageModel", "JaxqError", "JaxqWarning", "LanguageModel", "calibrate", "kernels", "load"]
 
 # Imported on first use, so that the kernels need none of the formats' packages, and `--help` is quick.
-_HOMES = {
+_LAZY_NAMES = {
     "ImageModel": "jaxq.image.model:ImageModel",
     "LanguageModel": "jaxq.text.model:LanguageModel",
-    "calibrate": "jaxq.quantize.calibration.run:calibrate",
+    "calibrate": "jaxq.calibration.run:calibrate",
     "kernels": "jaxq.kernels",
-    "load": "jaxq.loading.sources:load",
+    "load": "jaxq.sources:load",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _LAZY_NAMES:
         raise AttributeError(f"module 'jaxq' has no attribute {name!r}")
-    return pkgutil.resolve_name(_HOMES[name])
+    return pkgutil.resolve_name(_LAZY_NAMES[name])

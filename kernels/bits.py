@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from jaxq.kernels.tiles import cdiv
+
 WORD_BITS = 32
 
 
 def word_count(codes: int, bits: int) -> int:
-    return -(-codes * bits // WORD_BITS)
+    return cdiv(codes * bits, WORD_BITS)
 
 
 def pack_bits(codes: Any, bits: int) -> Any:

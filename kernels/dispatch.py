@@ -54,22 +54,22 @@ def target_implementation() -> Implementation:
 
 
 def choose(
-    operation: str, requested: Implementation | None, objection: Callable[[Implementation], str | None]
+    operation: str, requested: Implementation | None, why_unsupported: Callable[[Implementation], str | None]
 ) -> Implementation:
     """`requested`, or else the target's kernel, or else `"xla"`.
 
-    `objection` says why an implementation cannot take the call, or None if it can. A requested
-    implementation is never replaced: its objection is raised.
+    `why_unsupported` says why an implementation cannot take the call, or None if it can. A requested
+    implementation is never replaced: its why_unsupported is raised.
     """
     if requested is None:
         best = "xla" if operation in without_kernels.value else target_implementation()
-        chosen = best if best == "xla" or objection(best) is None else "xla"
+        chosen = best if best == "xla" or why_unsupported(best) is None else "xla"
         if (record := _record.get()) is not None:
             record.setdefault(operation, set()).add(chosen)
         return chosen
     if requested not in get_args(Implementation):
         raise ValueError(f"unknown implementation {requested!r}: choose from {get_args(Implementation)}")
-    if requested != "xla" and (reason := objection(requested)):
+    if requested != "xla" and (reason := why_unsupported(requested)):
         raise NotImplementedError(f"{operation} cannot run with implementation={requested!r}: {reason}")
     return requested
 

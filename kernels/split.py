@@ -14,8 +14,9 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxq.kernels.bits import WORD_BITS, word_count
-from jaxq.kernels.mesh import partition
+from jaxq.kernels.mesh import by_token, partition
 from jaxq.kernels.packed import SUPER_GROUP_SIZE, PackedWeight
+from jaxq.kernels.tiles import cdiv
 
 
 @dataclass(frozen=True)
@@ -42,10 +43,10 @@ class Split:
         """The description of one part, neutral if packed. Columns divide between groups and words."""
         rows, columns = whole.shape
         if self.dimension == "out":
-            rows = -(-rows // self.count)
+            rows = cdiv(rows, self.count)
         else:
             unit = _column_unit(whole)
-            columns = -(-columns // (self.count * unit)) * unit
+            columns = cdiv(columns, self.count * unit) * unit
         return _resized(whole, rows, columns)
 
     def shares(self, whole: Any) -> list[int]:
@@ -139,7 +140,7 @@ class SplitWeight:
         return jax.tree.unflatten(structure, leaves)
 
     def _by_token(self, shape: tuple[int, ...]) -> P:
-        return partition(self.split.mesh, "bt".ljust(len(shape), "."), shape)
+        return partition(self.split.mesh, by_token(len(shape)), shape)
 
     def _on_each_device(self, function: Callable[..., Any], x: Any, spec: P, result: P) -> Any:
         specs = (spec, P(self.split.axis))

@@ -2,6 +2,8 @@
 
 from jax.experimental.pallas import tpu as pltpu
 
+from jaxq.kernels.tiles import cdiv
+
 # A register holds 8 x 128 words.
 SUBLANES = 8
 LANES = 128
@@ -20,15 +22,11 @@ def has_bfloat16_arithmetic() -> bool:
     return pltpu.is_tpu_device() and pltpu.get_tpu_info().generation >= 6
 
 
-def round_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
-
-
 def block_size(size: int, most: int, unit: int) -> int:
     """The multiple of `unit` that covers `size` at least cost, if each block costs half a unit more.
 
     The size padded to whole blocks gives the same answer.
     """
     return min(
-        range(unit, max(most, unit) + 1, unit), key=lambda block: -(-size // block) * (2 * block + unit)
+        range(unit, max(most, unit) + 1, unit), key=lambda block: cdiv(size, block) * (2 * block + unit)
     )

@@ -11,12 +11,13 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
 from jaxq.kernels.attention import Precision, attention
 from jaxq.kernels.matmul import Activations, quantized_matmul, quantized_matmuls
 from jaxq.kernels.matmul.reference import dense_matmul
-from jaxq.kernels.mesh import Axis, on_each_device
+from jaxq.kernels.mesh import Axis, by_token, on_each_device
 from jaxq.kernels.packed import PackedWeight
 from jaxq.kernels.split import SplitWeight, multiply_each
 from jaxq.models.parameters import described, value_of
@@ -89,7 +90,7 @@ class Attention(nnx.Module):
         return attention(q, k, v, precision=self.precision, **options)
 
 
-def together(x: jax.Array, *layers: Callable[[jax.Array], jax.Array]) -> list[jax.Array]:
+def fused_projections(x: jax.Array, *layers: Callable[[jax.Array], jax.Array]) -> list[jax.Array]:
     """Each layer's output for `x`. Linear layers that are alike can then share a kernel's launch."""
     linears = [layer for layer in layers if isinstance(layer, Linear) and not layer.sections]
     if len(linears) < len(layers) or len({(layer.axes, layer.activations) for layer in linears}) > 1:
@@ -144,5 +145,5 @@ def _look_up(ids: jax.Array, table: Any, dtype: DTypeLike) -> jax.Array:
     def unpacked(ids: jax.Array, table: PackedWeight) -> jax.Array:
         return table.take(ids.reshape(-1)).unpack(dtype).reshape(*ids.shape, table.shape[1])
 
-    by_token = "bt"[: ids.ndim]
-    return on_each_device(unpacked, (ids, table), (by_token, ""), by_token)
+    axes = by_token(ids.ndim)
+    return on_each_device(unpacked, (ids, table), (axes, P()), axes)

@@ -13,8 +13,10 @@ os.environ.update(
     ALLOW_MULTIPLE_LIBTPU_LOAD="1",
     JAX_PLATFORMS="cpu",
     JAX_NUM_CPU_DEVICES="8",
-    JAX_ENABLE_COMPILATION_CACHE="false",
 )
+# Most of a test's time is compiling, so programs are kept between tests, their processes and their runs.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 import pytest
 
@@ -25,11 +27,25 @@ COMPILED_QUICKLY = (
     "calibration/test_language",
     "formats",
     "image",
-    "pod",
-    "test_cli",
-    "test_h100",
-    "test_recipes",
+    "plan",
+    "runtime/test_sharding",
+    "serve/test_pod",
+    "serve/test_image_routes",
+    "cli",
+    "benchmarks",
+    "quantize",
+    "release",
 )
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="Leave out the tests that are marked heavy.")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--quick"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("heavy")])
+        items[:] = [item for item in items if not item.get_closest_marker("heavy")]
 
 
 @pytest.fixture(autouse=True, scope="module")

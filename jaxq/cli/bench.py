@@ -12,11 +12,10 @@ import typer
 
 from jaxq import progress
 from jaxq.cli.flags import LANGUAGE_FLAGS, Json, Model, load_flags, print_figures
-from jaxq.loading.options import LoadOptions
-from jaxq.loading.sources import load_language_model
-from jaxq.text.cache import MAX_BATCH
-from jaxq.text.model import engine_of
-from jaxq.text.speed import measure_speed
+from jaxq.engine.kv_cache import MAX_BATCH
+from jaxq.engine.speed import measure_speed
+from jaxq.runtime.options import LoadOptions
+from jaxq.sources import load_language_model
 
 
 @load_flags(*LANGUAGE_FLAGS)
@@ -35,7 +34,7 @@ def bench(
     runs = []
     with progress.task("Timing", repeats + 1) as advance:
         for _ in range(repeats + 1):
-            runs.append(vars(measure_speed(engine_of(loaded), prompt_tokens, new_tokens, streams)))
+            runs.append(vars(measure_speed(loaded.engine, prompt_tokens, new_tokens, streams)))
             advance(1)
     figures = {name: statistics.median(run[name] for run in runs[1:]) for name in runs[0]} | {
         "weight_bytes": sum(leaf.nbytes for leaf in jax.tree.leaves(loaded.module)),

@@ -6,14 +6,14 @@ from typing import Annotated, Any
 
 import typer
 
+from jaxq.calibration.report import Report
+from jaxq.calibration.run import Output, run
+from jaxq.calibration.settings import ATTENTION_SCALES, Settings
 from jaxq.cli.convert import Out, Overwrite
 from jaxq.cli.flags import Json, Model, load_flags
-from jaxq.loading.options import LoadOptions
-from jaxq.loading.sources import load_model
-from jaxq.quantize.calibration.report import Report
-from jaxq.quantize.calibration.run import Output, run
-from jaxq.quantize.calibration.settings import ATTENTION_SCALES, Settings
 from jaxq.quantize.schemes import SCHEMES
+from jaxq.runtime.options import LoadOptions
+from jaxq.sources import load_model
 
 _RECIPES = f"{', '.join(SCHEMES)}, a recipe file, or {ATTENTION_SCALES} for FLUX.1's attention scales."
 _DATA = (

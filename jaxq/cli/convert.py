@@ -4,9 +4,10 @@ from typing import Annotated
 
 import typer
 
+from jaxq import sources
 from jaxq.cli.flags import Model, load_flags
-from jaxq.loading import sources
-from jaxq.loading.options import LoadOptions
+from jaxq.formats.writing import format_for
+from jaxq.runtime.options import LoadOptions
 
 Out = Annotated[str, typer.Argument(help="The file or folder to write.")]
 Format = Annotated[str | None, typer.Option(help="orbax, gguf, mlx or holo. By default, from OUT's ending.")]
@@ -20,8 +21,3 @@ def convert(
     """Write a checkpoint in another format, with no rounding but what --quantize asks for."""
     sources.convert(model, out, format_for(out, format), options, overwrite)
     print(f"wrote {out}")
-
-
-def format_for(out: str, requested: str | None) -> str:
-    by_ending = (name for name in ("gguf", "holo") if out.lower().endswith(f".{name}"))
-    return requested.lower() if requested else next(by_ending, "orbax")

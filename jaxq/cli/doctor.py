@@ -14,11 +14,11 @@ from jaxq.kernels import dispatch, native
 from jaxq.kernels.attention import Precision
 from jaxq.kernels.matmul import Activations
 from jaxq.kernels.packed import Code, PackedWeight
-from jaxq.loading import self_check
-from jaxq.loading.options import LoadOptions
-from jaxq.loading.random_weights import random_packed
-from jaxq.loading.self_check import DECODE_AND_PREFILL, Check
-from jaxq.loading.sources import keep_compilations
+from jaxq.runtime import self_check
+from jaxq.runtime.options import LoadOptions
+from jaxq.runtime.random_weights import random_packed
+from jaxq.runtime.self_check import DECODE_AND_PREFILL, Check
+from jaxq.sources import keep_compilations
 
 _SHAPE = (389, 1024)
 _ALL_ACTIVATIONS: tuple[Activations | None, ...] = (None, "float", "int8")
@@ -40,7 +40,7 @@ def doctor(as_json: Json = False) -> None:
     keep_compilations()
     report: dict[str, Any] = {"jax": jax.__version__, "device": dispatch.target_device_kind()}
     if report["device"] == "cpu":
-        report["cpu_kernel"] = native.objection() or native.instruction_sets()[-1]
+        report["cpu_kernel"] = native.why_unsupported() or native.instruction_sets()[-1]
     if not as_json:
         print(", ".join(f"{name}: {value}" for name, value in report.items()))
     results = []

@@ -8,8 +8,8 @@ import typer
 
 from jaxq.cli.flags import Json, Model, load_flags, print_figures
 from jaxq.errors import JaxqError
-from jaxq.loading.options import LoadOptions
-from jaxq.loading.sources import load_language_model
+from jaxq.runtime.options import LoadOptions
+from jaxq.sources import load_language_model
 from jaxq.text import evaluation
 
 

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
-from jaxq.loading.options import LoadOptions
 from jaxq.quantize.schemes import SCHEMES
+from jaxq.runtime.options import LoadOptions
 
 Model = Annotated[str, typer.Argument(help="A file, a folder, owner/name, owner/name:file or random:NAME.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]

@@ -7,10 +7,10 @@ from typing import Annotated
 import typer
 
 from jaxq.cli.flags import LANGUAGE_FLAGS, Model, load_flags
+from jaxq.engine.request import Sampling
 from jaxq.errors import ContextLengthError
-from jaxq.loading.options import LoadOptions
-from jaxq.loading.sources import load_language_model
-from jaxq.text.request import Sampling
+from jaxq.runtime.options import LoadOptions
+from jaxq.sources import load_language_model
 
 MaxTokens = Annotated[int | None, typer.Option(help="The most tokens in a reply.")]
 Temperature = Annotated[float, typer.Option(help="0 takes the likeliest token.")]

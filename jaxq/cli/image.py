@@ -15,8 +15,8 @@ from jaxq.image import loading, pictures
 from jaxq.image.model import Progress, own_options
 from jaxq.image.pipeline import Pipeline
 from jaxq.image.request import typed_value
-from jaxq.loading.options import LoadOptions
-from jaxq.loading.sources import open_source
+from jaxq.runtime.options import LoadOptions
+from jaxq.sources import open_source
 
 _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 

@@ -9,13 +9,15 @@ import typer
 
 from jaxq import formats
 from jaxq.cli.flags import Json, print_figures
-from jaxq.formats import holo_manifest, mlx, orbax_store
 from jaxq.formats.checkpoint import StoredTensor, read_each
 from jaxq.formats.files import opened
+from jaxq.formats.hf import mlx
+from jaxq.formats.hf.safetensors import is_safetensors
+from jaxq.formats.holo import manifest as holo_manifest
 from jaxq.formats.hub import is_remote
-from jaxq.formats.safetensors import is_safetensors
+from jaxq.formats.orbax import store as orbax_store
 from jaxq.formats.summary import Summary, decoder_summary, manifest_summary, totals
-from jaxq.loading.options import LoadOptions
+from jaxq.runtime.options import LoadOptions
 
 Source = Annotated[str, typer.Argument(help="A checkpoint, a manifest, owner/name or owner/name:file.")]
 

@@ -8,9 +8,9 @@ import typer
 
 from jaxq.cli.flags import IMAGE_FLAGS, LANGUAGE_FLAGS, Json, Model, load_flags, print_figures
 from jaxq.formats.hub_headers import headers_of
-from jaxq.loading.options import LoadOptions
-from jaxq.loading.random_weights import PREFIX
 from jaxq.plan import planner, targets
+from jaxq.runtime.options import LoadOptions
+from jaxq.runtime.random_weights import PREFIX
 
 
 @load_flags(*dict.fromkeys(LANGUAGE_FLAGS + IMAGE_FLAGS))

@@ -9,15 +9,15 @@ from typing import Annotated, Any
 import jax
 import typer
 
+from jaxq import sources
 from jaxq.cli.flags import IMAGE_FLAGS, LANGUAGE_FLAGS, load_flags
 from jaxq.errors import JaxqError
 from jaxq.formats import Checkpoint
-from jaxq.loading import sources
-from jaxq.loading.options import LoadOptions
-from jaxq.pod.cluster import Cluster
-from jaxq.pod.hosts import require_agreement, together
-from jaxq.pod.identity import model_facts, setting_facts
 from jaxq.quantize.recipes import read_recipe
+from jaxq.runtime.cluster import Cluster
+from jaxq.runtime.hosts import on_all_hosts, require_agreement
+from jaxq.runtime.options import LoadOptions
+from jaxq.serve.pod.identity import model_facts, setting_facts
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_RECIPE = "int8"
@@ -55,8 +55,9 @@ def serve(
 ) -> None:
     """Serve models with OpenAI's API."""
     # Imported here, so that `jaxq --help` works without the server's packages.
-    from jaxq.serve import pod, server
+    from jaxq.serve import server
     from jaxq.serve.guards import Access
+    from jaxq.serve.pod.leader import Leader, follow
 
     if not models:
         models, options = (
@@ -80,10 +81,10 @@ def serve(
         return server.run(settings, lambda: _load_all(_open_all(named, options), options))
     with cluster.joined():
         if jax.process_index() == 0:
-            return server.run(settings, lambda: _load_in_agreement(named, options), pod.Leader())
+            return server.run(settings, lambda: _load_in_agreement(named, options), Leader())
         loaded = _load_in_agreement(named, options)
         print(f"Process {jax.process_index()} follows process 0", file=sys.stderr, flush=True)
-        return pod.follow(list(loaded.values()))
+        return follow(list(loaded.values()))
 
 
 def _open_all(models: Mapping[str, str], options: LoadOptions) -> dict[str, Any]:
@@ -92,9 +93,9 @@ def _open_all(models: Mapping[str, str], options: LoadOptions) -> dict[str, Any]
 
 def _load_in_agreement(models: Mapping[str, str], options: LoadOptions) -> dict[str, Any]:
     require_agreement({"the number of models": len(models), **setting_facts(options)})
-    opened = together(lambda: _open_all(models, options))
+    opened = on_all_hosts(lambda: _open_all(models, options))
     for checkpoint in opened.values():
-        require_agreement(together(partial(model_facts, checkpoint)))
+        require_agreement(on_all_hosts(partial(model_facts, checkpoint)))
     return _load_all(opened, options)
 
 

@@ -14,7 +14,7 @@ from jaxq import progress
 from jaxq.errors import JaxqError
 from jaxq.formats.files import brief, read_array
 from jaxq.kernels.packed import PackedWeight
-from jaxq.models.decoder_config import DecoderConfig
+from jaxq.models.language.config import DecoderConfig
 
 Tensor = np.ndarray | PackedWeight
 Spec = jax.ShapeDtypeStruct | PackedWeight

@@ -9,19 +9,22 @@ from pathlib import Path
 import jax.numpy as jnp
 
 from jaxq.errors import JaxqError
-from jaxq.formats import gguf_header, holo_manifest, orbax_store, safetensors
 from jaxq.formats.checkpoint import Checkpoint, StoredTensor, Tensor, check_tensors, require_finite
 from jaxq.formats.files import Fields, brief, opened
-from jaxq.formats.gguf_model import gguf_name
-from jaxq.formats.gguf_reader import open_gguf
-from jaxq.formats.holo_reader import open_holo_file, open_holo_folder
+from jaxq.formats.gguf import header as gguf_header
+from jaxq.formats.gguf.model import gguf_name
+from jaxq.formats.gguf.reader import open_gguf
+from jaxq.formats.hf import safetensors
+from jaxq.formats.hf.reader import open_huggingface
+from jaxq.formats.holo import manifest as holo_manifest
+from jaxq.formats.holo.reader import open_holo_file, open_holo_folder
 from jaxq.formats.hub import is_remote
-from jaxq.formats.huggingface import open_huggingface
-from jaxq.formats.orbax_model import open_orbax
+from jaxq.formats.orbax import store as orbax_store
+from jaxq.formats.orbax.model import open_orbax
 from jaxq.formats.shards import shard_sets
 from jaxq.kernels.packed import PackedWeight
-from jaxq.models.decoder import Decoder
-from jaxq.models.decoder_config import DecoderConfig
+from jaxq.models.language.config import DecoderConfig
+from jaxq.models.language.decoder import Decoder
 from jaxq.models.parameters import named_parameters
 
 

@@ -10,15 +10,16 @@ import jax
 import numpy as np
 
 from jaxq.errors import JaxqError
-from jaxq.formats import brevitas, holo_manifest, mlx
 from jaxq.formats.checkpoint import Spec, spec_bytes
 from jaxq.formats.files import Fields, brief, inside, opened, parse_json, read_text
-from jaxq.formats.holo_reader import open_holo_manifest
+from jaxq.formats.hf import brevitas, mlx
+from jaxq.formats.hf.safetensors import DTYPES_BY_NAME
+from jaxq.formats.holo import manifest as holo_manifest
+from jaxq.formats.holo.reader import open_holo_manifest
 from jaxq.formats.opening import check_decoder
 from jaxq.formats.repack import kind_of
-from jaxq.formats.safetensors import DTYPES_BY_NAME
 from jaxq.kernels.packed import Code, PackedWeight
-from jaxq.models.decoder_config import DecoderConfig
+from jaxq.models.language.config import DecoderConfig
 
 Summary = dict[str, Any]
 

@@ -5,16 +5,22 @@ from pathlib import Path
 
 from jaxq.errors import JaxqError
 from jaxq.formats.checkpoint import Checkpoint
-from jaxq.formats.gguf_writer import write_gguf
-from jaxq.formats.holo_writer import write_holo_file, write_holo_folder
+from jaxq.formats.gguf.writer import write_gguf
+from jaxq.formats.hf.writer import write_mlx
+from jaxq.formats.holo.writer import write_holo_file, write_holo_folder
 from jaxq.formats.hub import is_remote
-from jaxq.formats.mlx_writer import write_mlx
 from jaxq.formats.opening import check_decoder
-from jaxq.formats.orbax_model import to_store
-from jaxq.formats.orbax_store import write_store
-from jaxq.formats.output import staged
+from jaxq.formats.orbax.model import to_store
+from jaxq.formats.orbax.store import write_store
+from jaxq.formats.staging import staged
 
 WRITABLE_FORMATS = ("orbax", "gguf", "mlx", "holo")
+
+
+def format_for(out: str | os.PathLike[str], requested: str | None = None) -> str:
+    """The format that was asked for, or else the one that the path's ending names, or else Orbax."""
+    by_ending = (name for name in ("gguf", "holo") if str(out).lower().endswith(f".{name}"))
+    return requested.lower() if requested else next(by_ending, "orbax")
 
 
 def write_checkpoint(

@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxq.formats.checkpoint import StoredTensor
 from jaxq.formats.files import Fields
-from jaxq.formats.orbax_store import Store, open_store, write_store
+from jaxq.formats.orbax.store import Store, open_store, write_store
 
 
 @dataclass(frozen=True, kw_only=True)

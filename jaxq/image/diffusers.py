@@ -9,9 +9,9 @@ from typing import Any, get_args
 import jax
 import numpy as np
 
-from jaxq.formats import mlx
 from jaxq.formats.checkpoint import StoredTensor
 from jaxq.formats.files import Fields, brief, read_json
+from jaxq.formats.hf import mlx
 
 # Far past any real model. It keeps a corrupt config from taking minutes to refuse.
 _MAX_DEPTH = 256

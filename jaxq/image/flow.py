@@ -17,8 +17,8 @@ from jaxq.image.pipeline import Pipeline
 from jaxq.image.request import MAX_SIDE, Request, checked_integer, checked_side
 from jaxq.image.solvers import State, euler
 from jaxq.image.tiles import decode_in_tiles
-from jaxq.models.joint_attention import Context, Modulations
-from jaxq.models.token_shares import gathered
+from jaxq.models.image.joint_attention import Context, Modulations
+from jaxq.models.image.token_shares import gathered
 
 PIXELS_PER_LATENT = 8
 PIXELS_PER_TOKEN = 16

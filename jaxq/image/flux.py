@@ -13,20 +13,20 @@ from jax.typing import DTypeLike
 from PIL import Image
 
 from jaxq.errors import JaxqError
-from jaxq.formats.brevitas import read_quant_params
 from jaxq.formats.files import Fields, brief, read_text
+from jaxq.formats.hf.brevitas import read_quant_params
 from jaxq.image import bpe, diffusers, prompts
 from jaxq.image.checkpoint import PipelineCheckpoint
 from jaxq.image.diffusers import parse_config
 from jaxq.image.flow import FlowOptions, FlowPipeline, Schedule, token_grid
 from jaxq.image.pipeline import Components
 from jaxq.image.request import Defaults, Request, checked_number
-from jaxq.models.clip import ClipConfig, ClipTextEncoder
-from jaxq.models.flux import FluxConfig, FluxTransformer, StaticScales
-from jaxq.models.flux_autoencoder import FluxAutoencoder, FluxAutoencoderConfig
-from jaxq.models.joint_attention import Context, Modulations
+from jaxq.models.image.clip import ClipConfig, ClipTextEncoder
+from jaxq.models.image.flux import FluxConfig, FluxTransformer, StaticScales
+from jaxq.models.image.flux_autoencoder import FluxAutoencoder, FluxAutoencoderConfig
+from jaxq.models.image.joint_attention import Context, Modulations
+from jaxq.models.image.t5 import T5Config, T5Encoder
 from jaxq.models.layers import packable_layers
-from jaxq.models.t5 import T5Config, T5Encoder
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,15 +11,15 @@ from typing import Any
 from jaxq.errors import JaxqError
 from jaxq.formats.checkpoint import check_tensors
 from jaxq.formats.files import Fields, brief
-from jaxq.formats.orbax_store import is_store
+from jaxq.formats.orbax.store import is_store
 from jaxq.image import meshes, weights
 from jaxq.image.checkpoint import PipelineCheckpoint, open_stored_pipeline, write_pipeline
 from jaxq.image.model import ImageModel
 from jaxq.image.pipeline import Pipeline
-from jaxq.loading.options import LoadOptions
-from jaxq.loading.random_weights import PREFIX, named_config, random_tensors
-from jaxq.loading.weights import quantized
 from jaxq.models.parameters import named_parameters
+from jaxq.runtime.options import LoadOptions
+from jaxq.runtime.random_weights import PREFIX, named_config, random_tensors
+from jaxq.runtime.weights import quantized
 
 _FAMILIES = {
     "flux": "jaxq.image.flux:FluxPipeline",

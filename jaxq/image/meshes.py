@@ -7,9 +7,9 @@ from typing import Any
 from flax import nnx
 
 from jaxq.formats.checkpoint import StoredTensor
-from jaxq.loading import placement
-from jaxq.loading.memory import free_bytes
-from jaxq.loading.options import LoadOptions
+from jaxq.runtime import placement
+from jaxq.runtime.memory import free_bytes
+from jaxq.runtime.options import LoadOptions
 
 # The rest is for activations, and for the second copy of a stack that is being loaded.
 _WEIGHTS_SHARE = 0.6

@@ -22,9 +22,9 @@ from jaxq.image.checkpoint import PipelineCheckpoint, write_pipeline
 from jaxq.image.pipeline import Pipeline
 from jaxq.image.request import Request
 from jaxq.kernels.mesh import devices_along
-from jaxq.loading.options import LoadOptions
-from jaxq.loading.placement import to_device
-from jaxq.pod.hosts import agreed_seed, write_on_first_host
+from jaxq.runtime.hosts import agreed_seed, write_on_first_host
+from jaxq.runtime.options import LoadOptions
+from jaxq.runtime.placement import to_device
 
 # More pictures than this at once fill the memory and are no faster.
 _BATCH_PIXELS = 2 * 1024**2
@@ -49,17 +49,19 @@ type Work[Result] = Generator[Progress | None, None, Result]
 
 
 class ImageModel:
+    """Made by `jaxq.load`. `pipeline`, `options` and `to_checkpoint` are for jaxq's own use, not public."""
+
     def __init__(self, pipeline: Pipeline, checkpoint: PipelineCheckpoint, options: LoadOptions) -> None:
-        self._pipeline, self._checkpoint, self._options = pipeline, checkpoint, options
+        self.pipeline, self._checkpoint, self.options = pipeline, checkpoint, options
 
     @property
     def module(self) -> Any:
         """The Flax NNX module, with an attribute for each network."""
-        return self._pipeline.module
+        return self.pipeline.module
 
     @property
     def has_preview(self) -> bool:
-        return self._pipeline.has_preview
+        return self.pipeline.has_preview
 
     def generate(
         self,
@@ -104,10 +106,17 @@ class ImageModel:
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Writes an Orbax checkpoint of the whole pipeline, to a local path or `gs://`."""
-        checkpoint = checkpoint_of(self)
+        checkpoint = self.to_checkpoint()
         write_on_first_host(
             lambda tensors: write_pipeline(replace(checkpoint, tensors=tensors), path, overwrite=overwrite),
             checkpoint.tensors,
+        )
+
+    def to_checkpoint(self) -> PipelineCheckpoint:
+        """The pipeline's checkpoint, with the module's present weights."""
+        weights.recall_text_encoders(self.pipeline, self.options)
+        return replace(
+            self._checkpoint, tensors=weights.stored_tensors(self.module, self._checkpoint.tensors)
         )
 
 
@@ -124,7 +133,7 @@ def stepwise(
 
     Given the same arguments, every host does the same work on its devices, and raises in the same piece.
     """
-    pipeline = pipeline_of(model)
+    pipeline = model.pipeline
     if output not in ("image", "latent"):
         raise JaxqError(f"output is {output!r}: choose 'image' or 'latent'")
     if noise is not None:
@@ -156,20 +165,6 @@ def drain[Piece, Result](work: Generator[Piece, None, Result], on_piece: Callabl
             on_piece(piece)
 
 
-def pipeline_of(model: ImageModel) -> Pipeline:
-    return model._pipeline
-
-
-def options_of(model: ImageModel) -> LoadOptions:
-    return model._options
-
-
-def checkpoint_of(model: ImageModel) -> PipelineCheckpoint:
-    """The model with its present weights."""
-    weights.recall_text_encoders(model._pipeline, model._options)
-    return replace(model._checkpoint, tensors=weights.stored_tensors(model.module, model._checkpoint.tensors))
-
-
 def own_options(options: dict[str, Any]) -> dict[str, Any]:
     """Options that came from outside Python, unless one would take the place of an argument of `generate`."""
     if taken := sorted(options.keys() & inspect.signature(ImageModel.generate).parameters.keys()):
@@ -179,7 +174,7 @@ def own_options(options: dict[str, Any]) -> dict[str, Any]:
 
 def _loaded_with(model: ImageModel) -> dict[str, str]:
     """Pictures get passed around, so they carry names and no paths."""
-    options = model._options
+    options = model.options
     settings = {
         "model": _name(model._checkpoint.path),
         "quantize": _name(options.recipe.name) if options.recipe else None,
@@ -208,7 +203,7 @@ def _implied_by(noise: np.ndarray, pipeline: Pipeline) -> dict[str, int]:
 
 
 def _sample(model: ImageModel, request: Request, noise: np.ndarray | None, offload: bool) -> Work[jax.Array]:
-    pipeline, options = pipeline_of(model), options_of(model)
+    pipeline, options = model.pipeline, model.options
     count, shape = len(request.prompts), pipeline.latent_shape(request.height, request.width)
     if noise is not None and noise.shape != (count, *shape):
         raise JaxqError(f"noise is {list(noise.shape)}: for these prompts and size give {[count, *shape]}")

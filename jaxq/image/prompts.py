@@ -7,6 +7,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from jaxq.errors import JaxqError
 from jaxq.image import notices
+from jaxq.kernels.tiles import cdiv
 
 
 def prompt_tokenizer(tokenizer_json: str | None) -> Tokenizer:
@@ -55,7 +56,7 @@ def cut(row: Sequence[int], limit: int, encoder: str) -> list[int]:
 def padded(rows: Sequence[Sequence[int]], multiple: int, fill: int = 0) -> tuple[np.ndarray, np.ndarray]:
     """The rows, filled on the right to a multiple so that few shapes are compiled, and their lengths."""
     lengths = np.array([len(row) for row in rows], np.int32)
-    table = np.full((len(rows), max(-(-int(lengths.max()) // multiple), 1) * multiple), fill, np.int32)
+    table = np.full((len(rows), max(cdiv(int(lengths.max()), multiple), 1) * multiple), fill, np.int32)
     for target, row in zip(table, rows, strict=True):
         target[: len(row)] = row
     return table, lengths

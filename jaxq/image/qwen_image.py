@@ -14,7 +14,7 @@ from PIL import Image
 
 from jaxq.formats.checkpoint import StoredTensor
 from jaxq.formats.files import Fields, brief, read_json
-from jaxq.formats.hf_config import decoder_config
+from jaxq.formats.hf.config import decoder_config
 from jaxq.image import bpe, diffusers, notices
 from jaxq.image.checkpoint import PipelineCheckpoint
 from jaxq.image.diffusers import parse_config
@@ -22,10 +22,10 @@ from jaxq.image.flow import FlowOptions, FlowPipeline, Schedule, to_tokens, toke
 from jaxq.image.pipeline import Components
 from jaxq.image.qwen_prompt import VARIANTS, Chat, Processor, resized, size_for_area
 from jaxq.image.request import Defaults, Request, checked_integer
-from jaxq.models.joint_attention import Context, Modulations
-from jaxq.models.qwen_autoencoder import QwenAutoencoder, QwenAutoencoderConfig
-from jaxq.models.qwen_image import QwenImageConfig, QwenImageTransformer
-from jaxq.models.qwen_vl import QwenVL, VisionConfig
+from jaxq.models.image.joint_attention import Context, Modulations
+from jaxq.models.image.qwen_autoencoder import QwenAutoencoder, QwenAutoencoderConfig
+from jaxq.models.image.qwen_image import QwenImageConfig, QwenImageTransformer
+from jaxq.models.image.qwen_vl import QwenVL, VisionConfig
 
 _AREA = 1024**2
 _PATCH_EMBEDDING = "text_encoder.visual.patch_embed.proj.weight"

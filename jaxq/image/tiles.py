@@ -6,6 +6,8 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
+from jaxq.kernels.tiles import cdiv
+
 
 def decode_in_tiles(
     decode: Callable[[np.ndarray], jax.Array], latent: np.ndarray, tile: int, factor: int
@@ -25,7 +27,7 @@ def decode_in_tiles(
 
 def _spans(length: int, tile: int) -> list[slice]:
     size = min(tile, length)
-    count = 1 + -(-(length - size) // (tile - tile // 4))
+    count = 1 + cdiv(length - size, tile - tile // 4)
     return [slice(start, start + size) for start in np.linspace(0, length - size, count).round().astype(int)]
 
 

@@ -14,13 +14,13 @@ from jaxq import progress
 from jaxq.formats.checkpoint import Spec, StoredTensor
 from jaxq.image.pipeline import Pipeline
 from jaxq.kernels.packed import PackedWeight
-from jaxq.loading import placement
-from jaxq.loading.memory import require_memory
-from jaxq.loading.options import LoadOptions
-from jaxq.loading.self_check import vet_kernels
-from jaxq.loading.weights import configure, stored_tensor
-from jaxq.models.blocks import stack_blocks, stacked_names
 from jaxq.models.parameters import assign, named_parameters
+from jaxq.models.stacking import stack_blocks, stacked_names
+from jaxq.runtime import placement
+from jaxq.runtime.memory import require_memory
+from jaxq.runtime.options import LoadOptions
+from jaxq.runtime.self_check import vet_kernels
+from jaxq.runtime.weights import configure, stored_tensor
 
 _HOST_MEMORY = "pinned_host"
 

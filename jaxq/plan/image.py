@@ -16,12 +16,12 @@ from jaxq.image import loading, meshes, notices, weights
 from jaxq.image.checkpoint import PipelineCheckpoint
 from jaxq.image.pipeline import Pipeline
 from jaxq.image.request import Request
-from jaxq.loading.options import LoadOptions
-from jaxq.loading.placement import bytes_per_device, with_sharding
 from jaxq.models.parameters import named_parameters
 from jaxq.plan.compiler import StepCompiler
 from jaxq.plan.targets import Target
 from jaxq.plan.workload import Workload
+from jaxq.runtime.options import LoadOptions
+from jaxq.runtime.placement import bytes_per_device, with_sharding
 
 _SIDE = 1024
 _LONG_PROMPT = "a " * 512

@@ -2,16 +2,16 @@
 
 from functools import partial
 
+from jaxq.engine.kv_cache import described_caches, plan_cache
+from jaxq.engine.runner import Runner
 from jaxq.formats import Checkpoint
-from jaxq.loading import weights
-from jaxq.loading.options import LoadOptions
-from jaxq.loading.placement import bytes_per_device
 from jaxq.plan.compiler import StepCompiler
 from jaxq.plan.targets import Target
 from jaxq.plan.workload import Workload
-from jaxq.text.cache import described_caches, plan_cache
+from jaxq.runtime import weights
+from jaxq.runtime.options import LoadOptions
+from jaxq.runtime.placement import bytes_per_device
 from jaxq.text.loading import default_mesh, prepare
-from jaxq.text.runner import Runner
 
 
 def workload(checkpoint: Checkpoint, options: LoadOptions, target: Target) -> Workload:
@@ -24,7 +24,8 @@ def workload(checkpoint: Checkpoint, options: LoadOptions, target: Target) -> Wo
 
     def step(decoding: bool, compiler: StepCompiler) -> None:
         runner = Runner(module, plan, [], launch=compiler)
-        shape = max(runner.step_shapes, key=lambda shape: shape[not decoding])
+        most_rows, most_tokens = map(max, zip(*runner.step_shapes, strict=True))
+        shape = (most_rows, 1) if decoding else (1, most_tokens)
         runner.compute(runner.blank_step(*shape)._replace(wants_last=True, wants_all=not decoding), caches)
 
     assert options.mesh

@@ -8,18 +8,17 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from jaxq import progress
+from jaxq import progress, sources
 from jaxq.formats import Checkpoint
 from jaxq.kernels import dispatch
-from jaxq.loading import sources
-from jaxq.loading.meshes import describe_sizes
-from jaxq.loading.options import LoadOptions
-from jaxq.loading.placement import bytes_per_device
 from jaxq.plan import language
 from jaxq.plan.compiler import StepCompiler
 from jaxq.plan.targets import Target
 from jaxq.plan.workload import Workload
 from jaxq.quantize.recipes import read_recipe
+from jaxq.runtime.meshes import describe_sizes
+from jaxq.runtime.options import LoadOptions
+from jaxq.runtime.placement import bytes_per_device
 
 # An alternative whose weights and cache take more of the memory is not worth compiling.
 _PROMISING = 0.85

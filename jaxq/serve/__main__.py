@@ -1,5 +1,7 @@
+"""`python -m jaxq.serve` is another spelling of `python -m jaxq serve`."""
+
+import runpy
 import sys
 
-from jaxq.cli import main
-
-main(["serve", *sys.argv[1:]])
+sys.argv.insert(1, "serve")
+runpy.run_module("jaxq", run_name="__main__")

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 import pydantic_core
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from jaxq.engine.request import MAX_TOP_LOGPROBS, Sampling
 from jaxq.serve.errors import ApiError
-from jaxq.text.request import MAX_TOP_LOGPROBS, Sampling
 
 MAX_CHOICES = 128
 MAX_MESSAGES = 4096

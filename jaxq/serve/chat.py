@@ -6,14 +6,15 @@ from typing import Any
 
 import pydantic_core
 
+from jaxq.engine.request import Delta, Request, Score
 from jaxq.serve.bodies import ChatBody, ChatMessage, FunctionDefinition, NamedChoice, PastToolCall
 from jaxq.serve.errors import ApiError
 from jaxq.serve.exchange import Exchange, Json, Kind, token_text
 from jaxq.serve.worker import Worker
 from jaxq.text.chat import ChatTemplate
+from jaxq.text.detokenizer import Detokenizer
 from jaxq.text.grammar import Function, ReplyShape
 from jaxq.text.reply import THINK, ReplyParser, Text, ToolCall
-from jaxq.text.request import Delta, Request, Score
 from jaxq.text.tokenizer import Tokenizer
 from jaxq.text.tools import render_with_tools, thinking_after
 
@@ -22,7 +23,7 @@ _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 
 
 def answer(body: ChatBody, worker: Worker) -> Exchange:
-    engine, template = worker.engine, worker.engine.prompts.template
+    engine, template = worker.engine, worker.prompts.template
     sampling, top_logprobs, functions = (
         body.sampling(_max_tokens(body)),
         _top_logprobs(body),
@@ -31,7 +32,7 @@ def answer(body: ChatBody, worker: Worker) -> Exchange:
     tools = [tool.model_dump(exclude_none=True) for tool in body.tools if functions]
     messages = [_template_message(message) for message in body.messages]
     rendered = render_with_tools(template, messages, tools, **_thinking_variables(body, template))
-    ids = engine.prompts.encode_rendered(rendered)
+    ids = worker.prompts.encode_rendered(rendered)
     engine.check(Request(ids, sampling))
     shape = ReplyShape(
         schema=_schema(body),
@@ -44,8 +45,18 @@ def answer(body: ChatBody, worker: Worker) -> Exchange:
     if grammar and body.ignore_eos:
         raise ApiError(400, "ignore_eos cannot be used with tools or a response_format", param="ignore_eos")
     names = [function.name for function in functions]
-    requests = [Request(ids, sampling, i, grammar and grammar.copy(), top_logprobs) for i in range(body.n)]
-    choices = [_Choice(engine.tokenizer, ReplyParser(shape.thinking, names), body.logprobs) for _ in requests]
+    requests = [
+        Request(
+            ids,
+            sampling,
+            i,
+            grammar and grammar.copy(),
+            top_logprobs,
+            reader=Detokenizer(worker.tokenizer, sampling),
+        )
+        for i in range(body.n)
+    ]
+    choices = [_Choice(worker.tokenizer, ReplyParser(shape.thinking, names), body.logprobs) for _ in requests]
     return Exchange(_KIND, worker, body, requests, choices)
 
 

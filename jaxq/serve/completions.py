@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+from jaxq.engine.request import Delta, Request, Score
 from jaxq.serve.bodies import MAX_CHOICES, CompletionBody
 from jaxq.serve.errors import ApiError
 from jaxq.serve.exchange import Exchange, Json, Kind, token_text
 from jaxq.serve.worker import Worker
-from jaxq.text.output import TextStream
-from jaxq.text.request import Delta, Request, Score
+from jaxq.text.detokenizer import Detokenizer
+from jaxq.text.stop_strings import TextStream
 from jaxq.text.tokenizer import Tokenizer
 
 _KIND = Kind("cmpl", whole="text_completion", chunk="text_completion")
@@ -22,16 +23,21 @@ def complete(body: CompletionBody, worker: Worker) -> Exchange:
         raise ApiError(
             400, f"{len(prompts)} prompts times n={body.n} is more than {MAX_CHOICES}", param="prompt"
         )
-    sampling, tokenizer = body.sampling(body.max_tokens), worker.engine.tokenizer
+    sampling, tokenizer = body.sampling(body.max_tokens), worker.tokenizer
     scores_prompt = body.echo and body.logprobs is not None
     requests, choices = [], []
     for prompt in prompts:
-        ids = worker.engine.prompts.encode(prompt)
+        ids = worker.prompts.encode(prompt)
         worker.engine.check(Request(ids, sampling))
         echoed = "" if not body.echo else prompt if isinstance(prompt, str) else tokenizer.decode(ids)
         for choice in range(body.n):
             output: Any = "scores" if scores_prompt else None
-            requests.append(Request(ids, sampling, choice, top_logprobs=body.logprobs, prompt_output=output))
+            reader = Detokenizer(tokenizer, sampling)
+            requests.append(
+                Request(
+                    ids, sampling, choice, top_logprobs=body.logprobs, prompt_output=output, reader=reader
+                )
+            )
             choices.append(_Choice(tokenizer, ids, echoed, body.logprobs is not None, scores_prompt))
     return Exchange(_KIND, worker, body, requests, choices)
 

@@ -11,10 +11,10 @@ from typing import Any, Protocol
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from jaxq.engine.request import Delta, Request
 from jaxq.serve.bodies import Generation
 from jaxq.serve.errors import ApiError
 from jaxq.serve.worker import Deltas, Worker
-from jaxq.text.request import Delta, Request
 
 Json = dict[str, Any]
 

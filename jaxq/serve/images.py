@@ -19,7 +19,7 @@ from starlette.datastructures import FormData, UploadFile
 from starlette.responses import JSONResponse, Response
 
 from jaxq.image import notices, pictures
-from jaxq.image.model import ImageModel, drain, own_options, pipeline_of, stepwise
+from jaxq.image.model import ImageModel, drain, own_options, stepwise
 from jaxq.image.request import typed_value
 from jaxq.serve.bodies import Body
 from jaxq.serve.errors import ApiError
@@ -177,7 +177,7 @@ def _checked_job(model: ImageModel, body: ImageBody, uploads: Sequence[UploadFil
         pictures.read_picture(upload.file, f"image {number}", MAX_INPUT_PIXELS)
         for number, upload in enumerate(uploads, 1)
     ]
-    request = pipeline_of(model).request(body.prompt, images=images, **arguments)
+    request = model.pipeline.request(body.prompt, images=images, **arguments)
     return ImageJob([body.prompt] * body.n, arguments | {"seed": request.seeds[0]}, images)
 
 

@@ -7,8 +7,8 @@ from jax import monitoring
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from jaxq.text.engine import Engine
-from jaxq.text.scheduler import Scheduler
+from jaxq.engine.engine import Engine
+from jaxq.engine.scheduler import Scheduler
 
 _COMPILATION = "/jax/core/compile/backend_compile_duration"
 _DISK_HIT = "/jax/compilation_cache/cache_hits"

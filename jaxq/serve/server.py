@@ -16,9 +16,9 @@ from jaxq.serve.app import Catalogue, create_app
 from jaxq.serve.guards import Access, is_loopback
 from jaxq.serve.images import run_here
 from jaxq.serve.metrics import Metrics
-from jaxq.serve.pod import Leader, Models
+from jaxq.serve.pod.leader import Leader, Models
 from jaxq.serve.worker import Worker
-from jaxq.text.model import LanguageModel, engine_of
+from jaxq.text.model import LanguageModel
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,11 +81,9 @@ def _prepared(models: Models, settings: Settings, metrics: Metrics) -> dict[str,
     prepared: dict[str, Worker | ImageModel] = {}
     for name, model in models.items():
         if isinstance(model, LanguageModel) and settings.warm_up:
-            engine_of(model).warm_up()
+            model.engine.warm_up()
         prepared[name] = (
-            Worker(name, engine_of(model), settings.max_queue, metrics)
-            if isinstance(model, LanguageModel)
-            else model
+            Worker(name, model, settings.max_queue, metrics) if isinstance(model, LanguageModel) else model
         )
     return prepared
 

@@ -8,13 +8,13 @@ import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from functools import partial
 
+from jaxq.engine.job import Job
+from jaxq.engine.request import Delta, Request
 from jaxq.errors import HostLostError
 from jaxq.serve.errors import ApiError
 from jaxq.serve.metrics import Metrics
-from jaxq.text.engine import Engine
 from jaxq.text.grammar import Grammars
-from jaxq.text.job import Job
-from jaxq.text.request import Delta, Request
+from jaxq.text.model import LanguageModel
 
 Deltas = AsyncIterator[tuple[int, Delta]]
 
@@ -22,10 +22,11 @@ _log = logging.getLogger("jaxq.serve")
 
 
 class Worker:
-    def __init__(self, name: str, engine: Engine, max_queue: int, metrics: Metrics) -> None:
-        self.name, self.engine = name, engine
-        self.grammars = Grammars(engine.tokenizer, engine.vocab_size)
-        self._max_queue, self._metrics, self._in_flight = max_queue, metrics.for_engine(name, engine), 0
+    def __init__(self, name: str, model: LanguageModel, max_queue: int, metrics: Metrics) -> None:
+        self.name, self.engine = name, model.engine
+        self.tokenizer, self.prompts = model.tokenizer, model.prompts
+        self.grammars = Grammars(model.tokenizer, model.engine.vocab_size)
+        self._max_queue, self._metrics, self._in_flight = max_queue, metrics.for_engine(name, self.engine), 0
         self._wake, self._closing = threading.Event(), False
         self._thread = threading.Thread(target=self._run, name=f"engine of {name}", daemon=True)
         self._thread.start()

@@ -4,19 +4,19 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from jaxq.engine.kv_cache import described_caches, plan_cache
 from jaxq.errors import JaxqError
 from jaxq.formats import Checkpoint
 from jaxq.formats.checkpoint import StoredTensor
 from jaxq.formats.files import Fields
-from jaxq.formats.hf_config import decoder_config
-from jaxq.loading import memory, weights
-from jaxq.loading.options import LoadOptions
-from jaxq.loading.placement import bytes_per_device, device_bytes, splits
-from jaxq.loading.random_weights import random_tensors
-from jaxq.loading.self_check import vet_kernels
-from jaxq.models.decoder import Decoder
+from jaxq.formats.hf.config import decoder_config
+from jaxq.models.language.decoder import Decoder
 from jaxq.quantize.recipes import Recipe, read_recipe
-from jaxq.text.cache import described_caches, plan_cache
+from jaxq.runtime import memory, weights
+from jaxq.runtime.options import LoadOptions
+from jaxq.runtime.placement import bytes_per_device, device_bytes, splits
+from jaxq.runtime.random_weights import random_tensors
+from jaxq.runtime.self_check import vet_kernels
 from jaxq.text.model import LanguageModel
 
 

@@ -10,15 +10,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxq import formats
-from jaxq.loading.options import LoadOptions
-from jaxq.loading.weights import stored_tensors
-from jaxq.models.decoder import Decoder
-from jaxq.pod.hosts import agreed_seed, write_on_first_host
-from jaxq.text.cache import CachePlan
-from jaxq.text.engine import Engine
-from jaxq.text.prompts import Prompt, token_ids
-from jaxq.text.request import Request, Sampling
-from jaxq.text.runner import Runner
+from jaxq.engine.engine import Engine
+from jaxq.engine.kv_cache import CachePlan
+from jaxq.engine.request import Request, Sampling
+from jaxq.engine.runner import Runner
+from jaxq.models.language.decoder import Decoder
+from jaxq.runtime.hosts import agreed_seed, write_on_first_host
+from jaxq.runtime.options import LoadOptions
+from jaxq.runtime.weights import stored_tensors
+from jaxq.text.detokenizer import Detokenizer
+from jaxq.text.prompts import Prompt, Prompts, token_ids
 from jaxq.text.tokenizer import Tokenizer, byte_vocabulary
 
 _KEY_SAMPLE = (
@@ -29,28 +30,34 @@ _KEY_SAMPLE = (
 
 
 class LanguageModel:
-    """`module` is the Flax NNX decoder: call it on ids `[batch, tokens]`, under `jax.jit` or `jax.grad`."""
+    """`module` is the Flax NNX decoder: call it on ids `[batch, tokens]`, under `jax.jit` or `jax.grad`.
+
+    `engine`, `prompts`, `options` and `to_checkpoint` are for jaxq's own use, and are not public.
+    """
 
     def __init__(
         self, module: Decoder, checkpoint: formats.Checkpoint, plan: CachePlan, options: LoadOptions
     ) -> None:
-        self.module, self._checkpoint, self._options = module, checkpoint, options
+        self.module, self._checkpoint, self.options = module, checkpoint, options
         self.tokenizer = Tokenizer(checkpoint.vocabulary or byte_vocabulary())
-        self._engine = Engine(Runner(module, plan, self.tokenizer.encode(_KEY_SAMPLE)), self.tokenizer)
+        self.engine = Engine(Runner(module, plan, self.tokenizer.encode(_KEY_SAMPLE)))
+        self.prompts = Prompts(self.tokenizer, plan.context)
 
     @property
     def context(self) -> int:
         """The most tokens in one request, prompt and reply together."""
-        return self._engine.context
+        return self.engine.context
 
     def logits(self, ids: ArrayLike) -> np.ndarray:
         """float32 `[len(ids), vocabulary]`, by the path that generation takes."""
         request = Request(token_ids(ids), Sampling(max_tokens=0), prompt_output="logits")
-        self._engine.check(request)
-        logits, done = np.empty((len(request.prompt), self._engine.vocab_size), np.float32), 0
-        for _, delta in self._engine.run([request]):
+        self.engine.check(request)
+        logits, done = np.empty((len(request.prompt), self.engine.vocab_size), np.float32), 0
+        for _, delta in self.engine.run([request]):
             if delta.prompt_logits is not None:
-                logits[done : (done := done + len(delta.prompt_logits))] = delta.prompt_logits
+                end = done + len(delta.prompt_logits)
+                logits[done:end] = delta.prompt_logits
+                done = end
         return logits
 
     def generate(
@@ -66,19 +73,19 @@ class LanguageModel:
         single = isinstance(prompts, str) or (len(prompts) and isinstance(prompts[0], Integral | Mapping))
         requests = [self._request(one, max_tokens, **options) for one in ([prompts] if single else prompts)]
         pieces: list[list[str]] = [[] for _ in requests]
-        for index, delta in self._engine.run(requests):
+        for index, delta in self.engine.run(requests):
             pieces[index].append(delta.text)
         texts = ["".join(text) for text in pieces]
         return texts[0] if single else texts
 
     def stream(self, prompt: Prompt, max_tokens: int | None = None, **options: Any) -> Iterator[str]:
         """What `generate` gives for one prompt, piece by piece."""
-        deltas = self._engine.run([self._request(prompt, max_tokens, **options)])
+        deltas = self.engine.run([self._request(prompt, max_tokens, **options)])
         return (delta.text for _, delta in deltas if delta.text)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Writes an Orbax checkpoint of the module's present weights, to a local path or `gs://`."""
-        checkpoint = checkpoint_of(self)
+        checkpoint = self.to_checkpoint()
 
         def write(tensors: Mapping[str, formats.StoredTensor]) -> None:
             formats.write_checkpoint(
@@ -87,29 +94,18 @@ class LanguageModel:
 
         write_on_first_host(write, checkpoint.tensors)
 
+    def to_checkpoint(self) -> formats.Checkpoint:
+        """The model's checkpoint, with the module's present weights."""
+        tensors = stored_tensors(self.module, like=self._checkpoint.tensors)
+        return dataclasses.replace(self._checkpoint, tensors=tensors)
+
     def _request(
         self, prompt: Prompt, max_tokens: int | None, enable_thinking: bool | None = None, **options: Any
     ) -> Request:
         variables = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
         if options.get("seed") is None:
             options["seed"] = agreed_seed()
-        request = Request(
-            self._engine.prompts.encode(prompt, **variables), Sampling(max_tokens=max_tokens, **options)
-        )
-        self._engine.check(request)
+        ids, sampling = self.prompts.encode(prompt, **variables), Sampling(max_tokens=max_tokens, **options)
+        request = Request(ids, sampling, reader=Detokenizer(self.tokenizer, sampling))
+        self.engine.check(request)
         return request
-
-
-def engine_of(model: LanguageModel) -> Engine:
-    """For jaxq's own server and commands. The engine is no part of the public interface."""
-    return model._engine
-
-
-def options_of(model: LanguageModel) -> LoadOptions:
-    return model._options
-
-
-def checkpoint_of(model: LanguageModel) -> formats.Checkpoint:
-    """The model's checkpoint, with the module's present weights."""
-    tensors = stored_tensors(model.module, like=model._checkpoint.tensors)
-    return dataclasses.replace(model._checkpoint, tensors=tensors)

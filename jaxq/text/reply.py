@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection, Iterator
 from typing import Literal, NamedTuple
 
-from jaxq.text.output import split_before_partial
+from jaxq.text.stop_strings import split_before_partial
 
 THINK, END_THINK = "<think>", "</think>"
 CALL, END_CALL = "<tool_call>", "</tool_call>"

@@ -3,8 +3,8 @@
 `reference` is the definition. Each kernel (`tpu` and `gpu`; in float also `splash` and `cudnn`) is a module
 with three functions:
 
-- `objection(inputs, precision)`: why it cannot take the call, or None. It looks only at shapes and types,
-  and is not asked about a bias, a mask that differs by query or head, or heads wider than 128;
+- `why_unsupported(inputs, precision)`: why it cannot take the call, or None. It looks only at shapes and
+  types, and is not asked about a bias, a mask that differs by query or head, or heads wider than 128;
 - `tiles(inputs, precision)`: the multiples to which its operands are padded;
 - `attend(operands, dtype)`: `[batch, heads, queries, head_dim]` of `dtype`, as padded, on one device.
 """
@@ -74,23 +74,23 @@ def attention_implementation(
 
 
 def _choose(inputs: Inputs, precision: Precision, requested: Implementation | None) -> Implementation:
-    def objection(name: Implementation) -> str | None:
+    def why_unsupported(name: Implementation) -> str | None:
         if name == "cpu":
             return "the CPU runs it on the XLA path"
         if inputs.bias is not None or inputs.mask is not None:
             return "its kernels take no bias, and no mask but one of keys, [batch, 1, 1, keys]"
         if inputs.q.shape[-1] > _WIDEST_KERNEL_HEAD:
             return f"its kernels take heads of up to {_WIDEST_KERNEL_HEAD}, not {inputs.q.shape[-1]}"
-        return _kernel(inputs, precision, name).objection(inputs, precision)
+        return _kernel(inputs, precision, name).why_unsupported(inputs, precision)
 
     check_precision(precision)
-    return dispatch.choose("attention", requested, objection)
+    return dispatch.choose("attention", requested, why_unsupported)
 
 
 def _kernel(inputs: Inputs, precision: Precision, name: Implementation) -> Any:
     if precision == "float" and name == "tpu":
         return importlib.import_module(f"{__name__}.splash")
-    if precision == "float" and cudnn.objection(inputs, precision) is None:
+    if precision == "float" and cudnn.why_unsupported(inputs, precision) is None:
         return cudnn
     return dispatch.backend(__name__, name)
 

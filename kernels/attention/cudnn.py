@@ -9,7 +9,7 @@ from jaxq.kernels.attention.levels import Precision
 from jaxq.kernels.attention.operands import Operands, Tiles
 
 
-def objection(inputs: Inputs, precision: Precision) -> str | None:
+def why_unsupported(inputs: Inputs, precision: Precision) -> str | None:
     if jax.default_backend() != "gpu":
         return "cuDNN does not compile without a GPU"
     if inputs.q.dtype not in (jnp.bfloat16, jnp.float16):

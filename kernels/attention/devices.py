@@ -17,7 +17,7 @@ def divided(attend: Callable[[Inputs], jax.Array], inputs: Inputs) -> jax.Array:
     """`attend(inputs)`. Each device takes some rows, heads and queries, and all the keys of those heads."""
     if (mesh := mesh_of(inputs)) is None:
         return attend(inputs)
-    (batch,), queries = partition(mesh, "b", inputs.q.shape), inputs.q.shape[1]
+    (batch,), queries = partition(mesh, ["batch"], inputs.q.shape), inputs.q.shape[1]
     by_head, by_query = _axes(mesh, inputs)
     padding = -queries % math.prod(mesh.shape[axis] for axis in by_query)
 

@@ -26,7 +26,7 @@ _MOST_SLOTS = 4
 _NEGLIGIBLE = 2.0**-126
 
 
-def objection(inputs: Inputs, precision: Precision) -> str | None:
+def why_unsupported(inputs: Inputs, precision: Precision) -> str | None:
     if precision == "float" and inputs.q.dtype.itemsize != 2:
         return f"in float it takes bfloat16 or float16, not {inputs.q.dtype}"
     return None

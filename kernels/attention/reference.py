@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from jaxq.kernels import dispatch
 from jaxq.kernels.attention.levels import LARGEST, Precision
 from jaxq.kernels.attention.operands import Operands
+from jaxq.kernels.tiles import cdiv
 
 _BLOCK_LOGITS = 2**22
 _MIN_BLOCK_QUERIES = 128
@@ -26,8 +27,8 @@ def attend(
     if operands.q.size == 0 or keys == 0:
         return jnp.zeros(operands.q.shape, dtype)
     k, v = product_operand(operands.k), product_operand(operands.v)
-    blocks = -(-queries // max(_BLOCK_LOGITS // (batch * heads * keys), _MIN_BLOCK_QUERIES))
-    size = -(-queries // blocks)
+    blocks = cdiv(queries, max(_BLOCK_LOGITS // (batch * heads * keys), _MIN_BLOCK_QUERIES))
+    size = cdiv(queries, blocks)
 
     def attend_block(start: jax.Array | int) -> jax.Array:
         def rows(x: jax.Array) -> jax.Array:

@@ -11,7 +11,7 @@ from jaxq.kernels.attention.levels import Precision
 from jaxq.kernels.attention.operands import Operands, Tiles
 
 
-def objection(inputs: Inputs, precision: Precision) -> str | None:
+def why_unsupported(inputs: Inputs, precision: Precision) -> str | None:
     return "the TPU has no float16: use bfloat16" if inputs.q.dtype == jnp.float16 else None
 
 

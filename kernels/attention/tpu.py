@@ -20,7 +20,7 @@ from jaxq.kernels.tpu_chip import LANES, VMEM_BYTES, block_size, matrix_depth
 LARGEST_TILES = Tiles(queries=512, keys=1024, head_dim=LANES)
 
 
-def objection(inputs: Inputs, precision: Precision) -> str | None:
+def why_unsupported(inputs: Inputs, precision: Precision) -> str | None:
     return None
 
 

@@ -2,7 +2,8 @@
 
 Each back end (`reference`, `cpu`, `tpu`, `gpu`) is a module with three functions:
 
-- `objection(weight, activations)`: why it cannot multiply by this weight, or None. It looks only at static
+- `why_unsupported(weight, activations)`: why it cannot multiply by this weight, or None.
+  It looks only at static
   fields and types, and the weight may be in any layout;
 - `layout(weight)`: the layout that its kernel reads;
 - `matmul(x, weight, activations)`: `[tokens, in]` to `[tokens, out]` of the same type, the weight in that
@@ -20,11 +21,12 @@ from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike
 
 from jaxq.kernels import dispatch
 from jaxq.kernels.dispatch import Implementation
-from jaxq.kernels.mesh import on_each_device
+from jaxq.kernels.mesh import by_token, on_each_device
 from jaxq.kernels.packed import PackedWeight
 
 Activations = Literal["float", "int8", "fp8"]
@@ -71,8 +73,8 @@ def quantized_matmuls(
             )
         return [product.reshape(*x.shape[:-1], product.shape[1]) for product in products]
 
-    by_token = "bt"[: x.ndim - 1]
-    return on_each_device(on_device, (x, list(weights)), (by_token, ""), by_token)
+    axes = by_token(x.ndim - 1)
+    return on_each_device(on_device, (x, list(weights)), (axes, P()), axes)
 
 
 def matmul_implementation(
@@ -80,7 +82,9 @@ def matmul_implementation(
 ) -> Implementation:
     """The implementation that `quantized_matmul` takes for these arguments on the target device."""
     return dispatch.choose(
-        "matmul", implementation, lambda name: dispatch.backend(__name__, name).objection(weight, activations)
+        "matmul",
+        implementation,
+        lambda name: dispatch.backend(__name__, name).why_unsupported(weight, activations),
     )
 
 

@@ -11,6 +11,7 @@ from jaxq.kernels import native
 from jaxq.kernels.bits import word_count
 from jaxq.kernels.matmul import Activations
 from jaxq.kernels.packed import NEUTRAL, Layout, PackedWeight
+from jaxq.kernels.tiles import cdiv
 
 _FACTOR_TYPES = ("float32", "float16", "bfloat16", "int8")
 
@@ -34,8 +35,8 @@ class Tiles(Layout):
     rows: int
 
     def arrange(self, neutral: PackedWeight) -> PackedWeight:
-        bits, blocks = neutral.code.bits, -(-neutral.shape[1] // _BLOCK_COLUMNS)
-        tiles = -(-neutral.shape[0] // self.rows)
+        bits, blocks = neutral.code.bits, cdiv(neutral.shape[1], _BLOCK_COLUMNS)
+        tiles = cdiv(neutral.shape[0], self.rows)
 
         def in_tiles(leaf: jax.Array, width: int) -> jax.Array:
             padded = jnp.pad(leaf, [(0, tiles * self.rows - len(leaf)), (0, width - leaf.shape[1])])
@@ -100,7 +101,7 @@ def _words(codes: jax.Array, weight: PackedWeight) -> jax.Array:
     return jax.lax.bitcast_convert_type(quads, jnp.uint32)[:, : word_count(weight.shape[1], bits)]
 
 
-def objection(weight: PackedWeight, activations: Activations | None) -> str | None:
+def why_unsupported(weight: PackedWeight, activations: Activations | None) -> str | None:
     if weight.code.is_float or activations == "fp8":
         return "the CPU kernel has no fp8 arithmetic"
     if not _groups_hold(weight, _BLOCK_COLUMNS // 2):
@@ -108,7 +109,7 @@ def objection(weight: PackedWeight, activations: Activations | None) -> str | No
     for leaf in jax.tree.leaves(dataclasses.replace(weight, codes=None)):
         if leaf.dtype.name not in _FACTOR_TYPES:
             return f"the CPU kernel reads no {leaf.dtype} scales or biases"
-    return native.objection()
+    return native.why_unsupported()
 
 
 def layout(weight: PackedWeight) -> Layout:

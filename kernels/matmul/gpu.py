@@ -44,7 +44,7 @@ _FEWEST_SPLIT_COLUMNS = 512
 _EIGHT_BIT_CODES = {"int8": Code("centered", 8), "fp8": Code("float8_e4m3fn", 8)}
 
 
-def objection(weight: PackedWeight, activations: Activations | None) -> str | None:
+def why_unsupported(weight: PackedWeight, activations: Activations | None) -> str | None:
     size, two_levels = weight.group_size, weight.super_scales is not None
     if size != weight.shape[1] and (size < PAIR_COLUMNS or size.bit_count() > 1):
         return f"groups are whole rows or a power of two from {PAIR_COLUMNS}, not {size}"
@@ -109,7 +109,7 @@ def choose_tiles(x: jax.Array, weights: Sequence[PackedWeight], exact: bool) -> 
     form = next((form for form in forms if tokens <= form.most_tokens), forms[-1])
     token_blocks = pl.cdiv(tokens, form.most_tokens)
     block_tokens = pl.cdiv(tokens, 8 * token_blocks) * 8
-    if x.dtype == jnp.int8 and block_tokens > 32:  # Past 32, integer wgmma has only multiples of 16.
+    if x.dtype == jnp.int8 and block_tokens > 32:  # LayerCache 32, integer wgmma has only multiples of 16.
         block_tokens += block_tokens % 16
     columns = form.columns if width > SLAB_COLUMNS else SLAB_COLUMNS
 

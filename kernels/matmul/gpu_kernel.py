@@ -16,6 +16,7 @@ from jaxq.kernels import hopper
 from jaxq.kernels.matmul import gpu_unpack as unpack
 from jaxq.kernels.matmul.gpu_layout import SLAB_COLUMNS, TILE_ROWS
 from jaxq.kernels.packed import SUPER_GROUP_SIZE, Code, PackedWeight
+from jaxq.kernels.tiles import cdiv
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def streamed(weight: PackedWeight, columns: int) -> dict[str, tuple[int, int]]:
         if getattr(weight, name) is not None:
             size = SUPER_GROUP_SIZE if name.startswith("super") else weight.group_size
             whole_row = size == weight.shape[1]
-            arrays[name] = (1, size) if whole_row else (-(-columns // size), -(-size // columns))
+            arrays[name] = (1, size) if whole_row else (cdiv(columns, size), cdiv(size, columns))
     return arrays
 
 

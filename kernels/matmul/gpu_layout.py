@@ -21,6 +21,7 @@ import numpy as np
 
 from jaxq.kernels.bits import pack_bits, unpack_bits
 from jaxq.kernels.packed import NEUTRAL, Layout, PackedWeight
+from jaxq.kernels.tiles import cdiv
 
 TILE_ROWS = 64
 PLANE_WORDS = 256
@@ -103,7 +104,7 @@ def _to_streams(words: jax.Array, bits: int, columns: int) -> jax.Array:
     rows = len(words)
     codes = jnp.pad(unpack_bits(words, bits, columns), [(0, 0), (0, -columns % PAIR_COLUMNS)])
     packed = pack_bits(codes.reshape(rows, -1, PAIR_COLUMNS).swapaxes(1, 2), bits)
-    planes = -(-codes.shape[1] // PAIR_COLUMNS * bits // _HALF_BITS)
+    planes = cdiv(cdiv(codes.shape[1], PAIR_COLUMNS) * bits, _HALF_BITS)
     halves = jax.lax.bitcast_convert_type(packed, jnp.uint16).reshape(rows, _STREAMS, 2, -1)[..., :planes]
     return jax.lax.bitcast_convert_type(halves.transpose(0, 3, 1, 2), jnp.uint32)
 
@@ -112,9 +113,9 @@ def _from_streams(streams: jax.Array, bits: int, columns: int) -> jax.Array:
     rows, planes, _ = streams.shape
     halves = jax.lax.bitcast_convert_type(jnp.pad(streams, [(0, 0), (0, planes % 2), (0, 0)]), jnp.uint16)
     packed = jax.lax.bitcast_convert_type(
-        halves.transpose(0, 2, 3, 1).reshape(rows, PAIR_COLUMNS, -(-planes // 2), 2), jnp.uint32
+        halves.transpose(0, 2, 3, 1).reshape(rows, PAIR_COLUMNS, cdiv(planes, 2), 2), jnp.uint32
     )
-    pairs = -(-columns // PAIR_COLUMNS)
+    pairs = cdiv(columns, PAIR_COLUMNS)
     codes = unpack_bits(packed, bits, pairs).swapaxes(1, 2).reshape(rows, pairs * PAIR_COLUMNS)
     return pack_bits(codes[:, :columns], bits)
 

@@ -5,12 +5,13 @@ import jax.numpy as jnp
 
 from jaxq.kernels.matmul import Activations
 from jaxq.kernels.packed import NEUTRAL, Layout, PackedWeight
+from jaxq.kernels.tiles import cdiv
 
 # A vocabulary's matrix is many layers' worth of weights, so large ones are unpacked a block at a time.
 _BLOCK_WEIGHTS = 2**26
 
 
-def objection(weight: PackedWeight, activations: Activations | None) -> str | None:
+def why_unsupported(weight: PackedWeight, activations: Activations | None) -> str | None:
     return None
 
 
@@ -25,10 +26,10 @@ def matmul(x: jax.Array, weight: PackedWeight, activations: Activations | None) 
     # Without the barrier XLA may unpack every layer's weights before it needs the first.
     x, weight = jax.lax.optimization_barrier((x, weight))
     rows, columns = weight.shape
-    blocks = -(-rows * columns // _BLOCK_WEIGHTS)
+    blocks = cdiv(rows * columns, _BLOCK_WEIGHTS)
     if blocks == 1:
         return dense_matmul(x, weight.unpack(x.dtype))
-    block_rows = -(-rows // blocks)
+    block_rows = cdiv(rows, blocks)
     indices = jnp.minimum(jnp.arange(blocks * block_rows), rows - 1).reshape(blocks, block_rows)
     products = jax.lax.map(lambda block: dense_matmul(x, weight.take(block).unpack(x.dtype)), indices)
     return products.swapaxes(0, 1).reshape(len(x), blocks * block_rows)[:, :rows]

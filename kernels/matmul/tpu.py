@@ -17,7 +17,8 @@ from jaxq.kernels.matmul import Activations, tpu_forms
 from jaxq.kernels.matmul.reference import round_tokens
 from jaxq.kernels.matmul.tpu_layout import SLAB, SlabLayout
 from jaxq.kernels.packed import Layout, PackedWeight
-from jaxq.kernels.tpu_chip import LANES, VMEM_BYTES, block_size, matrix_depth, round_up
+from jaxq.kernels.tiles import round_up
+from jaxq.kernels.tpu_chip import LANES, VMEM_BYTES, block_size, matrix_depth
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ _GROUP_SIZES = (16, 32, 64, 128, 256)
 _MOST_INPUTS = 2**15
 
 
-def objection(weight: PackedWeight, activations: Activations | None) -> str | None:
+def why_unsupported(weight: PackedWeight, activations: Activations | None) -> str | None:
     inputs = weight.shape[1]
     if weight.code.is_float or activations == "fp8":
         return "the kernel takes integer codes, and float or int8 activations"

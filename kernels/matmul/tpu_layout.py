@@ -18,6 +18,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from jaxq.kernels.bits import pack_bits, unpack_bits
 from jaxq.kernels.packed import NEUTRAL, Code, Layout, PackedWeight
+from jaxq.kernels.tiles import cdiv
 from jaxq.kernels.tpu_chip import LANES, SUBLANES
 
 SLAB = 32
@@ -44,8 +45,8 @@ class SlabLayout(Layout):
 
 def word_rows(inputs: int, bits: int) -> int:
     """How many rows of `codes` hold that many inputs."""
-    slabs = -(-inputs // SLAB)
-    return -(-slabs * bits // 8) * SUBLANES
+    slabs = cdiv(inputs, SLAB)
+    return cdiv(slabs * bits, 8) * SUBLANES
 
 
 def unpack_bytes(words: jax.Array, code: Code, inputs: int) -> jax.Array:
@@ -53,7 +54,7 @@ def unpack_bytes(words: jax.Array, code: Code, inputs: int) -> jax.Array:
     bits, lanes = code.bits, words.shape[1]
     if bits == 8:
         return pltpu.bitcast(words, jnp.int8)
-    periods = -(-inputs // PERIOD)
+    periods = cdiv(inputs, PERIOD)
     if missing := word_rows(periods * PERIOD, bits) - len(words):
         words = jnp.concatenate([words, jnp.zeros((missing, lanes), words.dtype)])
     registers = words.reshape(periods, bits, SUBLANES, lanes)
@@ -114,14 +115,14 @@ def _to_slabs(words: jax.Array, bits: int, inputs: int) -> jax.Array:
 
 def _from_slabs(words: jax.Array, bits: int, inputs: int) -> jax.Array:
     streams = unpack_bits(words, 8, 4 * len(words)).reshape(-1, SLAB).T
-    by_byte = unpack_bits(pack_bits(streams, 8), bits, -(-inputs // SLAB))
+    by_byte = unpack_bits(pack_bits(streams, 8), bits, cdiv(inputs, SLAB))
     return pack_bits(by_byte.T.reshape(-1)[:inputs] ^ (1 << (bits - 1)), bits)
 
 
 def _with_rows_mapped(relay: Callable[..., jax.Array], weight: PackedWeight) -> PackedWeight:
     inputs = weight.shape[1]
     relay_row = partial(relay, bits=weight.code.bits, inputs=inputs)
-    codes = jax.lax.map(relay_row, jnp.asarray(weight.codes), batch_size=-(-_RELAID_AT_ONCE // inputs))
+    codes = jax.lax.map(relay_row, jnp.asarray(weight.codes), batch_size=cdiv(_RELAID_AT_ONCE, inputs))
     return dataclasses.replace(weight, codes=codes)
 
 

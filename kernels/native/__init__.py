@@ -12,7 +12,7 @@ INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 _FOLDER = Path(__file__).parent
 
 
-def objection() -> str | None:
+def why_unsupported() -> str | None:
     """Why the library cannot be used, or None. The first time, the reason is also given as a warning."""
     library = _library()
     return library if isinstance(library, str) else None

@@ -4,9 +4,9 @@ import jax
 import numpy as np
 import pytest
 
+from jaxq.calibration.feedback import round_with_feedback
+from jaxq.calibration.moments import Seen, corrected, moments
 from jaxq.formats import StoredTensor
-from jaxq.quantize.calibration.feedback import round_with_feedback
-from jaxq.quantize.calibration.moments import Seen, corrected, moments
 from jaxq.quantize.schemes import SCHEMES
 
 ROWS, COLUMNS = 16, 192

@@ -7,7 +7,7 @@ import pytest
 
 import jaxq
 from jaxq import JaxqError
-from jaxq.quantize.calibration.data import read_chunks, read_prompts
+from jaxq.calibration.data import read_chunks, read_prompts
 
 LINES = ["The ferry leaves at nine.", "It is back by noon, if the wind allows."]
 

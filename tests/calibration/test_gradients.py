@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh
 
+from jaxq.calibration.taps import with_values
 from jaxq.kernels import quantized_matmul
 from jaxq.kernels.bits import pack_bits
 from jaxq.kernels.matmul import arrange
 from jaxq.kernels.packed import Code, PackedWeight
 from jaxq.kernels.split import Split, divide
 from jaxq.models.layers import Embedding
-from jaxq.quantize.calibration.taps import with_values
 from tests.calibration import tiny
 
 ROWS, COLUMNS = 24, 256

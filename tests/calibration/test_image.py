@@ -9,13 +9,12 @@ import pytest
 
 import jaxq
 from jaxq import JaxqError
-from jaxq.formats.brevitas import read_quant_params
-from jaxq.image.model import checkpoint_of, options_of, pipeline_of
+from jaxq.calibration import attention_scales
+from jaxq.calibration.blocks import forward
+from jaxq.calibration.denoiser_parts import Parts, Passage, run_block
+from jaxq.calibration.devices import Devices
+from jaxq.formats.hf.brevitas import read_quant_params
 from jaxq.kernels.fp8 import LARGEST_FNUZ, round_to_fnuz
-from jaxq.quantize.calibration import attention_scales
-from jaxq.quantize.calibration.blocks import forward
-from jaxq.quantize.calibration.denoiser_parts import Parts, Passage, run_block
-from jaxq.quantize.calibration.devices import Devices
 from tests.image import canter_tiny
 from tests.image.tiny_pipelines import FLUX, QWEN, distance
 
@@ -71,11 +70,11 @@ def test_a_denoisers_weights_beat_rounding_on_other_prompts(tmp_path):
 @pytest.mark.slow
 def test_canters_blocks_one_at_a_time_on_two_devices_give_its_velocity(tmp_path):
     model = canter_tiny.load(canter_tiny.light_folder(tmp_path), dtype="float32")
-    pipeline, devices = pipeline_of(model), Devices.of(jax.sharding.Mesh(jax.devices()[:2], ("tensor",)))
+    pipeline, devices = model.pipeline, Devices.of(jax.sharding.Mesh(jax.devices()[:2], ("tensor",)))
     request = pipeline.request(["", ""], height=64, width=96, steps=2)
     noise = np.random.default_rng(0).standard_normal((2, *pipeline.latent_shape(64, 96)), np.float32)
     arguments = pipeline.denoiser_arguments(request, pipeline.encode(request), noise, 1)
-    parts = Parts(checkpoint_of(model), options_of(model), devices)
+    parts = Parts(model.to_checkpoint(), model.options, devices)
     passage = Passage(parts, arguments)
     for name in parts.names:
         assert len(passage.state.addressable_shards[0].data) == 1

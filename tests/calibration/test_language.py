@@ -10,9 +10,8 @@ import pytest
 
 import jaxq
 from jaxq import JaxqError, formats
+from jaxq.calibration import blocks, distillation, journal, offsets
 from jaxq.cli import main
-from jaxq.quantize.calibration import blocks, distillation, journal, offsets
-from jaxq.text.model import checkpoint_of
 from tests.calibration import tiny
 
 TEXT = [tiny.text(1500)]
@@ -41,7 +40,7 @@ def out(model, tmp_path_factory):
 def calibrate(model, tmp_path):
     def calibrate(data=TEXT, **changes):
         result = jaxq.calibrate(model, "int3", data, out=tmp_path / "out", format="mlx", **SETTINGS | changes)
-        return checkpoint_of(result), report_of(tmp_path / "out")
+        return result.to_checkpoint(), report_of(tmp_path / "out")
 
     return calibrate
 
@@ -144,7 +143,7 @@ def test_learning_that_goes_wrong_is_not_kept(calibrate, folder, monkeypatch):
     monkeypatch.setattr(blocks, "stored", lambda *arguments: jax.tree.map(np.flip, stored(*arguments)))
     result, report = calibrate(steps=0, block_steps=0, overwrite=True)
     assert report["kept"] == "rounded"
-    assert are_the_same(result, checkpoint_of(jaxq.load(folder, "int3")))
+    assert are_the_same(result, jaxq.load(folder, "int3").to_checkpoint())
 
 
 def test_with_no_data_the_model_samples_its_own(calibrate):

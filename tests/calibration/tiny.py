@@ -4,8 +4,8 @@ import jax
 import numpy as np
 
 from jaxq import formats
-from jaxq.models.decoder import Decoder
-from jaxq.models.decoder_config import DecoderConfig
+from jaxq.models.language.config import DecoderConfig
+from jaxq.models.language.decoder import Decoder
 from jaxq.models.parameters import named_parameters
 from jaxq.text.tokenizer import byte_vocabulary
 

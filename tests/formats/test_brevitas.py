@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jaxq.errors import JaxqError
-from jaxq.formats.brevitas import QuantParams, read_quant_params, write_quant_params
+from jaxq.formats.hf.brevitas import QuantParams, read_quant_params, write_quant_params
 from jaxq.kernels.fp8 import AttentionScales
 
 

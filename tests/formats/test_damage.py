@@ -8,7 +8,7 @@ import pytest
 
 from jaxq.errors import JaxqError
 from jaxq.formats import opening, write_checkpoint
-from jaxq.formats.gguf_header import read_header
+from jaxq.formats.gguf.header import read_header
 from jaxq.formats.summary import manifest_summary
 from tests.formats.samples import TINY, assert_refused, copy_tiny
 

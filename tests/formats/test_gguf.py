@@ -8,8 +8,8 @@ from tokenizers import Tokenizer
 
 from jaxq.formats import open_checkpoint, write_checkpoint
 from jaxq.formats.files import Fields
-from jaxq.formats.gguf_blocks import BLOCK_TYPES as TYPES_BY_ID
-from jaxq.formats.gguf_tokenizer import read_vocabulary, vocabulary_metadata
+from jaxq.formats.gguf.blocks import BLOCK_TYPES as TYPES_BY_ID
+from jaxq.formats.gguf.tokenizer import read_vocabulary, vocabulary_metadata
 from jaxq.formats.host_bits import pack_bytes, unpack_bytes
 from jaxq.kernels.bits import pack_bits
 from jaxq.models.rope import Divided, Llama3, Yarn, frequencies

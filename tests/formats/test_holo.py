@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from blake3 import blake3
 
-from jaxq.formats import holo_manifest as holo
 from jaxq.formats import open_checkpoint, write_checkpoint
 from jaxq.formats.files import Fields
-from jaxq.formats.holo_reader import open_holo_manifest
+from jaxq.formats.holo import manifest as holo
+from jaxq.formats.holo.reader import open_holo_manifest
 from jaxq.formats.opening import decoder_shapes
 from jaxq.models.rope import Yarn
 from tests.formats.samples import (

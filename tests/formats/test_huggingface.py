@@ -11,9 +11,10 @@ from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
 
 from jaxq.errors import JaxqError
-from jaxq.formats import mlx, open_checkpoint, write_checkpoint
+from jaxq.formats import open_checkpoint, write_checkpoint
 from jaxq.formats.checkpoint import require_finite
 from jaxq.formats.files import Fields
+from jaxq.formats.hf import mlx
 from jaxq.models.rope import Yarn
 from tests.formats.samples import (
     TINY,

@@ -8,10 +8,11 @@ import pytest
 from etils import epath
 
 from jaxq.errors import JaxqError
-from jaxq.formats import StoredTensor, holds_pipeline, locate, open_checkpoint, orbax_store
-from jaxq.formats.orbax_store import Store, open_store, write_store
+from jaxq.formats import StoredTensor, holds_pipeline, locate, open_checkpoint
+from jaxq.formats.orbax import store as orbax_store
+from jaxq.formats.orbax.store import Store, open_store, write_store
 from jaxq.kernels.packed import Code, PackedWeight
-from jaxq.models.decoder_config import DecoderConfig
+from jaxq.models.language.config import DecoderConfig
 from jaxq.models.rope import Yarn
 from tests.formats.samples import TINY, assert_refused, dense, edit_json, flip, read_all
 

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 
 from jaxq.image import loading
 from jaxq.image.prompts import prompt_tokenizer
-from jaxq.loading.options import LoadOptions
+from jaxq.runtime.options import LoadOptions
 
 DATA = Path(__file__).parents[1] / "data" / "canter-tiny"
 PROMPTS = json.loads((DATA / "sizes.json").read_text(encoding="utf-8"))["prompts"]

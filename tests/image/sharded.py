@@ -5,7 +5,6 @@ import functools
 import numpy as np
 
 import jaxq
-from jaxq.image.model import pipeline_of
 from tests.image import canter_tiny
 from tests.image.tiny_pipelines import EDIT, FLUX, QWEN, distance
 
@@ -28,8 +27,8 @@ def latent_and_pixels(name, model, **more):
     tiny = _TINY.get(name)
     prompts, arguments = (tiny.prompts, tiny.arguments) if tiny else (canter_tiny.PROMPTS, _CANTER)
     latent = model.generate(prompts, seed=3, output="latent", **arguments, **more)
-    request = pipeline_of(model).request(prompts[0], seed=3, **arguments)
-    return np.asarray(latent), np.asarray(pipeline_of(model).decode(request, latent[:1]))
+    request = model.pipeline.request(prompts[0], seed=3, **arguments)
+    return np.asarray(latent), np.asarray(model.pipeline.decode(request, latent[:1]))
 
 
 @functools.cache

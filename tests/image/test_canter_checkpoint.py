@@ -10,13 +10,13 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxq.errors import JaxqError
-from jaxq.formats import safetensors
+from jaxq.formats.hf import safetensors
 from jaxq.image import loading
 from jaxq.image.canter import checkpoint
 from jaxq.image.prompts import prompt_tokenizer
-from jaxq.loading.options import LoadOptions
-from jaxq.loading.random_weights import named_config
 from jaxq.models.parameters import named_parameters
+from jaxq.runtime.options import LoadOptions
+from jaxq.runtime.random_weights import named_config
 from tests.image.canter_tiny import DATA, WEIGHTS, light_folder
 
 

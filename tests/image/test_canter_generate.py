@@ -11,7 +11,7 @@ from jaxq.errors import JaxqError, JaxqWarning
 from jaxq.image import loading
 from jaxq.image.pictures import SETTINGS_KEY
 from jaxq.image.request import Request
-from jaxq.loading.options import LoadOptions
+from jaxq.runtime.options import LoadOptions
 from tests.image.canter_tiny import PROMPTS, distance, light_folder, load
 
 SMALL = {"height": 64, "width": 96, "steps": 2, "seed": 7}

@@ -8,15 +8,16 @@ from safetensors.numpy import load_file
 
 import jaxq
 from jaxq import JaxqError, JaxqWarning
-from jaxq.formats import check_tensors, mlx
+from jaxq.formats import check_tensors
 from jaxq.formats.files import Fields
+from jaxq.formats.hf import mlx
 from jaxq.image import loading
 from jaxq.image.diffusers import parse_config
 from jaxq.image.flow import Schedule
 from jaxq.image.flux import FluxPipeline, t5_name
-from jaxq.loading.options import LoadOptions
+from jaxq.models.image.t5 import T5Config, T5Encoder
 from jaxq.models.parameters import assign, named_parameters
-from jaxq.models.t5 import T5Config, T5Encoder
+from jaxq.runtime.options import LoadOptions
 from tests.image.tiny_pipelines import DATA, FLUX, assert_pictures, assert_within, change_json, distance
 
 EXPECTED = FLUX.expected

@@ -7,9 +7,9 @@ from functools import cache
 import numpy as np
 
 from jaxq.image import loading
-from jaxq.loading.options import LoadOptions
 from jaxq.models.layers import packable_layers
 from jaxq.models.parameters import named_parameters
+from jaxq.runtime.options import LoadOptions
 
 
 @cache

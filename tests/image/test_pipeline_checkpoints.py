@@ -9,16 +9,15 @@ import numpy as np
 import pytest
 
 import jaxq
-from jaxq import JaxqError
+from jaxq import JaxqError, sources
 from jaxq.formats.checkpoint import StoredTensor
 from jaxq.image import loading
 from jaxq.image.weights import stored_tensors
 from jaxq.kernels.packed import PackedWeight
-from jaxq.loading import sources
-from jaxq.loading.options import LoadOptions
 from jaxq.models.layers import packable_layers
 from jaxq.models.parameters import assign, named_parameters
 from jaxq.quantize.recipes import read_recipe
+from jaxq.runtime.options import LoadOptions
 from tests.image.tiny_pipelines import EDIT, FLUX, QWEN, assert_within, distance
 
 MIXED = """

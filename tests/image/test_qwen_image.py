@@ -10,8 +10,8 @@ from jaxq import JaxqError, JaxqWarning
 from jaxq.image import loading
 from jaxq.image.qwen_prompt import VARIANTS, Chat
 from jaxq.kernels.packed import PackedWeight
-from jaxq.loading.options import LoadOptions
 from jaxq.models.parameters import named_parameters
+from jaxq.runtime.options import LoadOptions
 from tests.image.tiny_pipelines import EDIT, QWEN, assert_pictures, assert_within, change_json
 
 

@@ -12,7 +12,6 @@ import numpy as np
 from safetensors.numpy import load_file
 
 import jaxq
-from jaxq.image.model import pipeline_of
 
 DATA = Path(__file__).parents[1] / "data"
 
@@ -32,7 +31,7 @@ class Tiny:
 
     @property
     def pipeline(self):
-        return pipeline_of(self.model)
+        return self.model.pipeline
 
     def request(self, **changes):
         return self.pipeline.request(self.prompts, **self.arguments | changes)
@@ -45,7 +44,7 @@ class Tiny:
 
     def first_velocity(self, model=None, **changes):
         pipeline, request, noise = (
-            pipeline_of(model or self.model),
+            (model or self.model).pipeline,
             self.request(**changes),
             self.expected["noise"],
         )

@@ -212,11 +212,11 @@ def test_narrow_tokens_are_multiplied_in_float32(dtype):
 
 def test_objections():
     weight, _ = make_weight(INT8)
-    assert cpu.objection(weight, None) is None
-    assert "fp8" in cpu.objection(weight, "fp8")
-    assert "fp8" in cpu.objection(dataclasses.replace(weight, code=Code("float8_e4m3fn", 8)), None)
-    assert "groups of 8" in cpu.objection(make_weight(Q4_0._replace(group_size=8))[0], None)
-    assert "float8_e5m2" in cpu.objection(make_weight(Q4_0._replace(dtype="float8_e5m2"))[0], None)
+    assert cpu.why_unsupported(weight, None) is None
+    assert "fp8" in cpu.why_unsupported(weight, "fp8")
+    assert "fp8" in cpu.why_unsupported(dataclasses.replace(weight, code=Code("float8_e4m3fn", 8)), None)
+    assert "groups of 8" in cpu.why_unsupported(make_weight(Q4_0._replace(group_size=8))[0], None)
+    assert "float8_e5m2" in cpu.why_unsupported(make_weight(Q4_0._replace(dtype="float8_e5m2"))[0], None)
 
 
 @pytest.mark.parametrize("name", ["codes", "scales", "biases", "super_scales", "super_biases"])

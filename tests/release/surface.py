@@ -9,13 +9,13 @@ import typer
 
 import jaxq
 from jaxq import cli
+from jaxq.engine.request import Sampling
 from jaxq.image.model import Progress
 from jaxq.serve.app import Catalogue, create_app
 from jaxq.serve.bodies import ChatBody, CompletionBody
 from jaxq.serve.guards import Access
 from jaxq.serve.images import ImageBody, run_here
 from jaxq.serve.metrics import Metrics
-from jaxq.text.request import Sampling
 from jaxq.text.tokenizer import Tokenizer
 
 REQUIRED = "required"

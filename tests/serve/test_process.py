@@ -170,7 +170,7 @@ def test_a_busy_port_is_reported_before_the_model_is_looked_at():
 
 def test_sigterm_drains_and_a_restart_compiles_nothing(one_bit_tiny, tmp_path):
     arguments = one_bit_tiny / "mlx", "--name", "tiny", "--context", 256, "--no-warm-up"
-    environment = {"JAX_ENABLE_COMPILATION_CACHE": "true", "XDG_CACHE_HOME": str(tmp_path)}
+    environment = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path)}
     body = ENDLESS | {"max_tokens": 250}
     with (
         Server(*arguments, environment=environment) as first,

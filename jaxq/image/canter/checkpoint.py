@@ -9,9 +9,9 @@ from typing import Any
 from jaxq.errors import JaxqError
 from jaxq.formats import StoredTensor, locate
 from jaxq.formats.files import read_text
-from jaxq.formats.mlx import open_tensors
+from jaxq.formats.hf.mlx import open_tensors
 from jaxq.image.checkpoint import PipelineCheckpoint
-from jaxq.loading.random_weights import named_config
+from jaxq.runtime.random_weights import named_config
 
 FAMILY = "canter"
 TOKENIZER = "tokenizer"

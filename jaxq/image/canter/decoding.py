@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxq.image.canter.options import CanterOptions
 from jaxq.image.solvers import extrapolated
-from jaxq.models.dinac import Autoencoder
+from jaxq.models.image.dinac import Autoencoder
 
 _PIXEL_NOISE_DEVIATION = 0.558
 # The log-SNR runs from 10 at time 0 to -10 at time 1.

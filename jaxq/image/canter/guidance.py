@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxq.image.canter.options import CanterOptions, Window
-from jaxq.models.canter import Path
+from jaxq.models.image.canter import Path
 
 
 class Branch(NamedTuple):

@@ -15,7 +15,7 @@ from PIL import Image
 
 from jaxq.errors import JaxqError
 from jaxq.formats.files import Fields
-from jaxq.formats.hf_config import decoder_config
+from jaxq.formats.hf.config import decoder_config
 from jaxq.image import prompts, solvers
 from jaxq.image.canter import decoding
 from jaxq.image.canter.checkpoint import FAMILY, TOKENIZER, read_canter
@@ -24,10 +24,10 @@ from jaxq.image.canter.options import CanterOptions
 from jaxq.image.checkpoint import PipelineCheckpoint
 from jaxq.image.pipeline import Components, Pipeline
 from jaxq.image.request import Defaults, Request, normal
-from jaxq.models.canter import Denoiser, Text
-from jaxq.models.canter_blocks import DenoiserConfig
-from jaxq.models.canter_text import RefinerConfig, TextEncoder
-from jaxq.models.dinac import PATCH, Autoencoder, AutoencoderConfig, Preview
+from jaxq.models.image.canter import Denoiser, Text
+from jaxq.models.image.canter_blocks import DenoiserConfig
+from jaxq.models.image.canter_text import RefinerConfig, TextEncoder
+from jaxq.models.image.dinac import PATCH, Autoencoder, AutoencoderConfig, Preview
 
 _DEFAULTS = Defaults(width=832, height=1216, steps=50, guidance=2.5)
 _TOKEN_BUCKET = 64

@@ -2,7 +2,8 @@
 
 Each back end (`reference`, `cpu`, `tpu`, `gpu`) is a module with:
 
-- `objection(q, cache, precision)`: why it cannot take the call, or None. It looks only at shapes and types;
+- `why_unsupported(q, cache, precision)`: why it cannot take the call, or None.
+  It looks only at shapes and types;
 - `ROW_MULTIPLE`: the multiple to which the rows of `Queries` are padded;
 - `attend(queries, cache)`: floats shaped like `queries.rows`, on one device. Rows of padding, whether of
   tokens or of sequences, may hold anything.
@@ -12,6 +13,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec as P
 
 from jaxq.kernels import dispatch
 from jaxq.kernels.attention.levels import Precision, check_precision
@@ -48,10 +50,10 @@ def paged_implementation(
     """The implementation that `paged_attention` takes for these arrays, or their shapes."""
     kv_heads, width = cache.heads.kv_heads, cache.keys.shape[-1]
 
-    def objection(name: Implementation) -> str | None:
+    def why_unsupported(name: Implementation) -> str | None:
         if width % HEAD_MULTIPLES[name]:
             return f"the cache's heads of {width} were laid out for another device"
-        return dispatch.backend(__name__, name).objection(q, cache, precision)
+        return dispatch.backend(__name__, name).why_unsupported(q, cache, precision)
 
     check_precision(precision)
     if q.ndim != 4 or q.shape[2] % kv_heads or q.shape[3] != cache.head_dim:
@@ -59,7 +61,7 @@ def paged_implementation(
             f"q is {list(q.shape)}, but the cache takes "
             f"[sequences, tokens, a multiple of {kv_heads} heads, {cache.head_dim}]"
         )
-    return dispatch.choose("paged_attention", implementation, objection)
+    return dispatch.choose("paged_attention", implementation, why_unsupported)
 
 
 @partial(jax.jit, static_argnums=(3, 4))
@@ -81,5 +83,6 @@ def _attend(
         return jnp.where(real[..., None, None], mixed, 0).astype(q.dtype)
 
     operands = (cache.heads.queries(q), cache, sequences)
-    mixed = on_each_device(on_device, operands, ("b.h", cache.axes(), "b"), "b.h")
+    by_head = P("batch", None, "heads")
+    mixed = on_each_device(on_device, operands, (by_head, cache.axes(), P("batch")), by_head)
     return cache.heads.outputs(mixed, q.shape[2])

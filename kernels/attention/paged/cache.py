@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxq.kernels import dispatch
@@ -102,12 +103,13 @@ class PagedCache:
                 f"but the cache takes [sequences, tokens, {kv_heads}, {self.head_dim}]"
             )
         own, operands = self.axes(), (self, self.heads.keys(k), self.heads.keys(v), sequences)
-        return on_each_device(type(self)._write, operands, (own, "b.h", "b.h", "b"), own)
+        by_head = P("batch", None, "heads")
+        return on_each_device(type(self)._write, operands, (own, by_head, by_head, P("batch")), own)
 
     def axes(self) -> Self:
         """The logical axes of each array."""
-        by_channel: Any = None if self.key_offset is None else "h"
-        by_page = jax.tree.map(lambda _: "bh", self)
+        by_channel: Any = None if self.key_offset is None else P("heads")
+        by_page = jax.tree.map(lambda _: P("batch", "heads"), self)
         return dataclasses.replace(by_page, key_offset=by_channel, key_spread=by_channel)
 
     def _write(self, k: jax.Array, v: jax.Array, sequences: Sequences) -> Self:

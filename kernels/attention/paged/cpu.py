@@ -13,8 +13,8 @@ from jaxq.kernels.attention.paged.queries import Queries
 ROW_MULTIPLE = 1
 
 
-def objection(q: jax.Array, cache: PagedCache, precision: Precision) -> str | None:
-    return native.objection()
+def why_unsupported(q: jax.Array, cache: PagedCache, precision: Precision) -> str | None:
+    return native.why_unsupported()
 
 
 def attend(queries: Queries, cache: PagedCache, instruction_set: str | None = None) -> jax.Array:

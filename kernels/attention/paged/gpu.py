@@ -30,7 +30,7 @@ _FEWEST_SPLIT_KEYS = 256
 _WIDEST_HEAD = 128
 
 
-def objection(q: jax.Array, cache: PagedCache, precision: Precision) -> str | None:
+def why_unsupported(q: jax.Array, cache: PagedCache, precision: Precision) -> str | None:
     _, _, page_size, width = cache.keys.shape
     if page_size not in (_STEP_KEYS // 2, _STEP_KEYS):
         return f"it takes pages of {_STEP_KEYS // 2} or {_STEP_KEYS} tokens, not {page_size}"

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
+from jaxq.kernels.tiles import cdiv
+
 
 @dataclass(frozen=True)
 class HeadSpread:
@@ -19,7 +21,7 @@ class HeadSpread:
 
     @property
     def slots(self) -> int:
-        return -(-self.kv_heads * self.copies // self.devices) * self.devices
+        return cdiv(self.kv_heads * self.copies, self.devices) * self.devices
 
     def keys(self, k: jax.Array) -> jax.Array:
         """`[..., kv_heads, head_dim]` to `[..., slots, head_dim]`."""
@@ -32,7 +34,7 @@ class HeadSpread:
         if self.slots == self.kv_heads:
             return q
         *tokens, heads, head_dim = q.shape
-        group = -(-heads // (self.kv_heads * self.copies))
+        group = cdiv(heads, self.kv_heads * self.copies)
         grouped = _padded(q.reshape(*tokens, self.kv_heads, -1, head_dim), -2, group * self.copies)
         return _padded(grouped.reshape(*tokens, -1, head_dim), -2, group * self.slots)
 

@@ -7,6 +7,7 @@ from jaxq.kernels.attention.levels import Precision, to_levels
 from jaxq.kernels.attention.paged.cache import PagedCache
 from jaxq.kernels.attention.paged.queries import Queries
 from jaxq.kernels.attention.reference import product, product_operand
+from jaxq.kernels.tiles import cdiv
 
 ROW_MULTIPLE = 1
 
@@ -16,7 +17,7 @@ _BLOCK_KEYS = 256
 State = tuple[jax.Array, jax.Array, jax.Array]
 
 
-def objection(q: jax.Array, cache: PagedCache, precision: Precision) -> str | None:
+def why_unsupported(q: jax.Array, cache: PagedCache, precision: Precision) -> str | None:
     return None
 
 
@@ -24,7 +25,7 @@ def attend(queries: Queries, cache: PagedCache) -> jax.Array:
     """Takes the keys a block at a time, as far as the longest sequence reaches."""
     count, kv_heads, row_count, _ = queries.rows.shape
     page_size, rows = cache.keys.shape[2], product_operand(queries.rows)
-    block_pages = min(-(-_BLOCK_KEYS // page_size), queries.page_table.shape[1])
+    block_pages = min(cdiv(_BLOCK_KEYS, page_size), queries.page_table.shape[1])
     block = block_pages * page_size
     lengths = queries.lengths[:, None, None, None]
     ends = queries.starts[:, None, None, None] + jnp.arange(row_count)[:, None] // queries.group + 1
@@ -56,5 +57,5 @@ def attend(queries: Queries, cache: PagedCache) -> jax.Array:
 
     zeros = jnp.zeros_like(queries.scales)
     state = (zeros + jnp.finfo(jnp.float32).min, zeros, jnp.zeros(rows.shape, jnp.float32))
-    _, total, mixed = jax.lax.fori_loop(0, -(-queries.lengths.max() // block), step, state)
+    _, total, mixed = jax.lax.fori_loop(0, cdiv(queries.lengths.max(), block), step, state)
     return mixed / jnp.where(total == 0, 1, total)

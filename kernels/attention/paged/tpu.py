@@ -30,7 +30,7 @@ BLOCK_ROWS = 2048
 _MOST_TOKEN_BYTES = VMEM_BYTES // (8 * BLOCK_KEYS)
 
 
-def objection(q: jax.Array, cache: PagedCache, precision: Precision) -> str | None:
+def why_unsupported(q: jax.Array, cache: PagedCache, precision: Precision) -> str | None:
     _, kv_heads, page_size, width = cache.keys.shape
     if cache.keys.dtype == jnp.float16:
         return "the TPU has no float16: keep the cache in bfloat16"

@@ -1,4 +1,4 @@
-"""Wrote the checkpoints in this folder and their outputs, run by release 0.1.0. They are never written again."""
+"""Run by release 0.1.0, this wrote the checkpoints here and their outputs. They are never written again."""
 
 from pathlib import Path
 

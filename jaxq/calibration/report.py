@@ -1,0 +1,64 @@
+"""What a run measured on its held-out data, as JSON and as a plot."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jaxq.calibration.plot import Line, log_plot
+
+ORIGINAL, ROUNDED = "original", "rounded"
+
+
+class Score(NamedTuple):
+    """`error_by_block` is the relative RMS distance of each block's output from the original's."""
+
+    figures: Mapping[str, float]
+    error_by_block: list[float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """`scores` has the model after each stage, the plainest first. `kept` names the result."""
+
+    settings: Mapping[str, Any]
+    held_out: str
+    original_bytes: int
+    bytes: int
+    scores: Mapping[str, Score]
+    kept: str
+    seconds: float
+
+    def as_json(self) -> dict[str, Any]:
+        stages = {
+            name: {**{key: _finite(value) for key, value in score.figures.items()}}
+            | {"error_by_block": list(map(_finite, score.error_by_block))}
+            for name, score in self.scores.items()
+        }
+        return dataclasses.asdict(self) | {"scores": stages}
+
+    def write(self, path: Path) -> None:
+        """The JSON at `path`, and the plot beside it."""
+        lines = [
+            Line(name.replace("_", " "), list(enumerate(score.error_by_block)))
+            for name, score in self.scores.items()
+            if name != ORIGINAL
+        ]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(self.as_json(), indent=1) + "\n", encoding="utf-8")
+        plot = log_plot(lines, "block", "relative error of its output")
+        path.with_suffix(".svg").write_text(plot, encoding="utf-8")
+
+
+def best_of(scores: Mapping[str, Score], figure: str) -> str:
+    """The stage with the least of `figure`. A tie, or a figure that is not finite, goes to the plainer."""
+    values = {name: _finite(score.figures[figure]) for name, score in scores.items() if name != ORIGINAL}
+    return min(values, key=lambda name: math.inf if (value := values[name]) is None else value)
+
+
+def _finite(value: float) -> float | None:
+    """JSON has no NaN."""
+    return value if math.isfinite(value) else None

@@ -1,0 +1,171 @@
+"""A calibration from its arguments to its files. Image code is imported only for image models."""
+
+import dataclasses
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jaxq
+from jaxq import formats
+from jaxq.calibration.data import Data
+from jaxq.calibration.journal import discard_journal
+from jaxq.calibration.language import LanguageCalibration
+from jaxq.calibration.report import Report
+from jaxq.calibration.settings import ATTENTION_SCALES, Settings
+from jaxq.errors import JaxqError
+from jaxq.formats.hf.brevitas import write_quant_params
+from jaxq.formats.hub import is_remote
+from jaxq.formats.staging import staged
+from jaxq.formats.writing import format_for
+from jaxq.quantize.recipes import read_recipe
+from jaxq.text import loading as text
+from jaxq.text.model import LanguageModel
+
+if TYPE_CHECKING:
+    from jaxq.image.model import ImageModel
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    """The result's path. The report, its plot and the run's checkpoints lie beside it."""
+
+    path: Path
+    format: str | None
+    overwrite: bool
+
+    @classmethod
+    def parse(cls, out: str | os.PathLike[str], format: str | None, overwrite: bool) -> "Output":
+        if is_remote(out):
+            raise JaxqError(
+                f"{out}: calibration writes locally; copy the result to a bucket with `jaxq convert`"
+            )
+        path = Path(out).expanduser().resolve()
+        if not path.name:
+            raise JaxqError(f"cannot write to {path}: give a file or a folder to make")
+        return cls(path, format and format.lower(), overwrite)
+
+    @property
+    def report(self) -> Path:
+        return self.path.with_name(f"{self.path.name}.report.json")
+
+    @property
+    def journal(self) -> Path:
+        return self.path.with_name(f"{self.path.name}.unfinished")
+
+    def rehearse(self, source: str, write: Callable[[Path], object] = lambda path: None) -> None:
+        """Raises now what writing would raise after the work, and leaves nothing behind."""
+        with suppress(_Rehearsed), staged(self.path, overwrite=self.overwrite, sources=[source]) as new:
+            write(new)
+            raise _Rehearsed
+
+
+class _Rehearsed(Exception):
+    pass
+
+
+def calibrate(
+    model: "LanguageModel | ImageModel",
+    quantize: str | os.PathLike[str],
+    data: Data | None = None,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    format: str | None = None,
+    overwrite: bool = False,
+    **settings: Any,
+) -> Any:
+    """A new model of the same kind, rounded by the recipe `quantize` to behave like `model`.
+
+    `data` is a file or a list: texts and `{"messages": ...}` records, or an image model's prompts. Without it
+    a language model samples its own. `quantize="fp8-attention"` learns FLUX.1's static attention scales.
+
+    With `out`, the result is written there in `format` with a report beside it, and a run that was killed
+    goes on where it stopped. The settings are `steps`, `block_steps`, `minutes`, `samples`, `batch`, `seed`,
+    `context` for language models, and `height`, `width` and `sampling_steps` for image models.
+    """
+    known = [field.name for field in dataclasses.fields(Settings)]
+    if unknown := sorted(settings.keys() - known):
+        raise JaxqError(f"calibrate has no setting {unknown[0]!r}: choose from {', '.join(known)}")
+    if out is None and format is not None:
+        raise JaxqError(f"format is {format!r}, but there is no file to write: give out too")
+    output = None if out is None else Output.parse(out, format, overwrite)
+    load, _ = run(model, quantize, data, Settings(**settings), output)
+    return load()
+
+
+def run(
+    model: "LanguageModel | ImageModel",
+    quantize: str | os.PathLike[str],
+    data: Data | None,
+    settings: Settings,
+    output: Output | None,
+) -> tuple[Callable[[], Any], Report]:
+    """Gives a function that loads the result, which a command has no use for."""
+    if isinstance(model, LanguageModel):
+        load, report = _language(model, quantize, data, settings, output)
+    elif isinstance(model, jaxq.ImageModel):
+        load, report = _image(model, quantize, data, settings, output)
+    else:
+        raise JaxqError(f"model is {type(model).__name__}: give what jaxq.load returns")
+    if output:
+        report.write(output.report)
+        discard_journal(output.journal)
+    return load, report
+
+
+def _language(
+    model: LanguageModel, quantize: Any, data: Data | None, settings: Settings, output: Output | None
+) -> tuple[Callable[[], Any], Report]:
+    if _wants_attention_scales(quantize):
+        raise JaxqError(f"{ATTENTION_SCALES} is for FLUX.1: give a language model a recipe, such as q4_0")
+    options = dataclasses.replace(model.options, recipe=read_recipe(quantize))
+    format = format_for(str(output.path), output.format) if output else "orbax"
+    calibration = LanguageCalibration(model, options, format, data, settings)
+    if output:
+        # Whether a format can hold a tensor is known only to its writer.
+        rounded = calibration.rounded
+        output.rehearse(rounded.path, lambda path: formats.write_checkpoint(rounded, path, format))
+    checkpoint, report = calibration.run(output.journal if output else None)
+    if output:
+        formats.write_checkpoint(checkpoint, output.path, format, output.overwrite)
+    return lambda: text.load(checkpoint, options), report
+
+
+def _image(
+    model: "ImageModel", quantize: Any, data: Data | None, settings: Settings, output: Output | None
+) -> tuple[Callable[[], Any], Report]:
+    from jaxq.calibration.image import ImageCalibration
+    from jaxq.image import loading
+    from jaxq.image.checkpoint import write_pipeline
+
+    recipe = None if _wants_attention_scales(quantize) else read_recipe(quantize)
+    calibration = ImageCalibration(model, data, settings)
+    if output:
+        if recipe is None and output.format:
+            raise JaxqError(f"attention scales are written as JSON: leave out the format {output.format}")
+        if (format := format_for(str(output.path), output.format)) != "orbax":
+            raise JaxqError(f"{format} cannot hold an image model: use --format orbax")
+        output.rehearse(calibration.checkpoint.path)
+    if recipe:
+        options = dataclasses.replace(calibration.options, recipe=recipe)
+        checkpoint, report = calibration.weights(options, output.journal if output else None)
+        if output:
+            write_pipeline(checkpoint, output.path, overwrite=output.overwrite)
+        return lambda: loading.load(checkpoint, options), report
+    scales, report = calibration.attention_scales(output.journal if output else None)
+    if output:
+        write_quant_params(scales, output.path, overwrite=output.overwrite)
+
+    def load() -> "ImageModel":
+        with tempfile.TemporaryDirectory() as folder:
+            write_quant_params(scales, file := Path(folder) / "quant_params.json")
+            options = dataclasses.replace(calibration.options, attention="float", attention_scales=file)
+            return loading.load(calibration.checkpoint, options)
+
+    return load, report
+
+
+def _wants_attention_scales(quantize: object) -> bool:
+    return str(quantize).strip().lower() == ATTENTION_SCALES

@@ -1,0 +1,1 @@
+"""Hugging Face folders: safetensors beside a `config.json`, in floats or quantized."""

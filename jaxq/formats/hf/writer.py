@@ -1,0 +1,90 @@
+"""Writing a folder for mlx-lm. With no packed tensor it is an ordinary Hugging Face folder."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxq.formats.checkpoint import Checkpoint, read_each
+from jaxq.formats.hf import safetensors
+from jaxq.formats.hf.config import config_json
+from jaxq.formats.hf.mlx import BITS, GROUP_SIZES
+from jaxq.formats.hf.reader import parse_tokenizer
+from jaxq.formats.repack import cannot_hold, repack
+from jaxq.kernels.packed import Code, PackedWeight
+
+# More than a header's entry takes, apart from its name.
+_ENTRY_BYTES = 128
+
+
+def write_mlx(checkpoint: Checkpoint, folder: Path) -> None:
+    config = config_json(checkpoint.config, checkpoint.path) | {"general": dict(checkpoint.about)}
+    folder.mkdir()
+    if packings := _write_weights(checkpoint, folder / "model.safetensors"):
+        usual = Counter(packings.values()).most_common(1)[0][0]
+        others = {layer: _packing(*packing) for layer, packing in packings.items() if packing != usual}
+        config["quantization"] = config["quantization_config"] = _packing(*usual) | others
+    if vocabulary := checkpoint.vocabulary:
+        tokenizer = parse_tokenizer(vocabulary.tokenizer_json, checkpoint.path)
+        ids = {"bos": vocabulary.bos_token_id, "eos": vocabulary.eos_token_id, "pad": vocabulary.pad_token_id}
+        settings = {f"{role}_token": tokenizer.id_to_token(id) for role, id in ids.items() if id is not None}
+        settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": vocabulary.chat_template}
+        token_ids = {f"{role}_token_id": id for role, id in ids.items()} | {
+            "eos_token_id": vocabulary.stop_token_ids
+        }
+        (folder / "tokenizer.json").write_text(vocabulary.tokenizer_json, encoding="utf-8")
+        _write_json(folder / "tokenizer_config.json", settings)
+        _write_json(folder / "generation_config.json", token_ids)
+        config |= token_ids
+    _write_json(folder / "config.json", config)
+
+
+def _packing(group_size: int, bits: int) -> dict[str, Any]:
+    return {"group_size": group_size, "bits": bits}
+
+
+def _write_json(path: Path, values: dict[str, Any]) -> None:
+    path.write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")
+
+
+def _write_weights(checkpoint: Checkpoint, path: Path) -> dict[str, tuple[int, int]]:
+    """Gives each packed layer's group size and bits."""
+    specs, packings = {}, {}
+    # The scales' type depends on their values, so the header goes in last.
+    room = 64 + sum(
+        (len(name) + _ENTRY_BYTES) * (3 if isinstance(t.spec, PackedWeight) else 1)
+        for name, t in checkpoint.tensors.items()
+    )
+    room += -room % 8
+    with path.open("wb") as file:
+        file.seek(room)
+        for name, tensor in read_each(checkpoint.tensors):
+            arrays: dict[str, Any] = {name: tensor}
+            if isinstance(tensor, PackedWeight):
+                layer, weight = name.removesuffix(".weight"), _affine(name, tensor)
+                arrays = {
+                    name: weight.codes,
+                    f"{layer}.scales": weight.scales,
+                    f"{layer}.biases": weight.biases,
+                }
+                packings[layer] = weight.group_size, weight.code.bits
+            for key, array in arrays.items():
+                specs[key] = jax.ShapeDtypeStruct(array.shape, array.dtype)
+                file.write(np.ascontiguousarray(array).view(np.uint8).data)
+        file.seek(0)
+        file.write(safetensors.header_bytes(specs, {"format": "mlx"}, room))
+    return packings
+
+
+def _affine(name: str, weight: PackedWeight) -> PackedWeight:
+    code = Code("unsigned", min(bits for bits in BITS if bits >= weight.code.bits))
+    own = (weight.scales if weight.super_scales is None else weight.super_scales).dtype
+    # float32 scales make MLX compute in float32, so signs from holo go back to their 16 bits.
+    dtypes = [np.float16 if code.bits == 1 and own == np.float32 else own, np.float32]
+    for group_size in GROUP_SIZES:
+        if repacked := repack(weight, code, group_size, dtypes):
+            return repacked
+    raise cannot_hold("MLX", name, weight, f"int{code.bits}" if code.bits in (2, 3, 4) else "int8", 32)

@@ -1,0 +1,1 @@
+"""holo, the content-addressed format that browsers stream."""

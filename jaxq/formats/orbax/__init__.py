@@ -1,0 +1,1 @@
+"""jaxq's own container: an Orbax checkpoint with a description beside it."""

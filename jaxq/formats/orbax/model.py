@@ -1,0 +1,62 @@
+"""A language model in jaxq's own container."""
+
+import dataclasses
+import os
+from typing import Any
+
+from jaxq.formats.checkpoint import Checkpoint, Vocabulary
+from jaxq.formats.files import Fields, brief
+from jaxq.formats.hf.config import architecture, checked
+from jaxq.formats.orbax.store import INDEX, Store, open_store
+from jaxq.models.language.config import DecoderConfig
+from jaxq.models.rope import Divided, Llama3, Yarn
+
+KIND = "language"
+
+_SCALINGS: dict[str, Any] = {"yarn": Yarn, "llama3": Llama3, "divided": Divided}
+_TEXTS = {"tokenizer_json": "tokenizer.json", "chat_template": "chat_template.jinja"}
+
+
+def to_store(checkpoint: Checkpoint) -> Store:
+    config = dataclasses.asdict(checkpoint.config)
+    for kind, scaling in _SCALINGS.items():
+        if isinstance(checkpoint.config.rope_scaling, scaling):
+            config["rope_scaling"]["kind"] = kind
+    tokens = dataclasses.asdict(checkpoint.vocabulary) if checkpoint.vocabulary else {}
+    texts = {file: text for field, file in _TEXTS.items() if (text := tokens.pop(field, None)) is not None}
+    description = {"config": config, "tokens": tokens, "about": checkpoint.about}
+    return Store(kind=KIND, description=description, texts=texts, tensors=checkpoint.tensors)
+
+
+def open_orbax(path: str | os.PathLike[str]) -> Checkpoint:
+    store = open_store(path)
+    description = Fields(store.description, f"{path}/{INDEX}")
+    if store.kind != KIND:
+        raise description.error(f"it holds a model of kind {brief(store.kind)}, not a language model")
+    architecture(description.child("config"), "model_type")
+    try:
+        config = _tuples(description.child("config"))
+        if config["rope_scaling"] is not None:
+            scaling = _tuples(description.child("config").child("rope_scaling"))
+            config["rope_scaling"] = _SCALINGS[scaling.pop("kind")](**scaling)
+        decoder = checked(DecoderConfig(**config), description)
+        texts: dict[str, Any] = {
+            field: store.texts[file] for field, file in _TEXTS.items() if file in store.texts
+        }
+        vocabulary = Vocabulary(**texts, **_tuples(description.child("tokens"))) if texts else None
+    except (KeyError, TypeError) as error:
+        raise description.error(
+            f"it has a setting that this jaxq does not know ({error}); upgrade jaxq"
+        ) from None
+    return Checkpoint(
+        format="orbax",
+        path=str(path),
+        config=decoder,
+        vocabulary=vocabulary,
+        tensors=store.tensors,
+        about=description.child("about").values,
+    )
+
+
+def _tuples(fields: Fields) -> dict[str, Any]:
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in fields.values.items()}

@@ -1,1 +1,0 @@
-"""From a source and its options to a module whose weights are on the device."""

@@ -1,1 +1,0 @@
-"""Several hosts as one: finding each other, agreeing, and keeping in step."""

@@ -1,0 +1,109 @@
+"""One stored tensor onto the devices, in the form that they compute with, and back."""
+
+import dataclasses
+from functools import cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxq.formats.checkpoint import Spec, StoredTensor
+from jaxq.kernels.matmul import arrange
+from jaxq.kernels.mesh import devices_along, mesh_axis
+from jaxq.kernels.packed import PackedWeight
+from jaxq.kernels.split import Split, SplitWeight, divide
+from jaxq.models.layers import Embedding, Linear
+from jaxq.runtime.options import LoadOptions
+
+
+def splits(module: nnx.Module, options: LoadOptions) -> dict[str, Split]:
+    """How the matrices are divided, by their layers' logical axes. The others are whole on each device."""
+    found = {}
+    for path, layer in nnx.iter_modules(module):
+        if options.mesh and isinstance(layer, Linear | Embedding):
+            name = ".".join(map(str, (*path, "weight")))
+            for dimension, axis in layer.axes:
+                if devices_along(options.mesh, axis) > 1:
+                    found[name] = Split(dimension, options.mesh, mesh_axis(axis), layer.sections)
+    return found
+
+
+def place(tensor: StoredTensor, options: LoadOptions, split: Split | None = None) -> Any:
+    if split is None:
+        return to_device(tensor.read(), options)
+    read_rows = tensor.read_rows or partial(_rows_of, cache(tensor.read))
+    return _arranged(divide(tensor.spec, read_rows, split), options)
+
+
+def to_device(value: Any, options: LoadOptions) -> Any:
+    """A stored value, whole on each device."""
+    if options.mesh:
+        # `device_put` would first compare the hosts' values, by gathering them.
+        whole = NamedSharding(options.mesh, P())
+        value = jax.tree.map(
+            lambda a: jax.make_array_from_callback(a.shape, whole, lambda _: np.asarray(a)), value
+        )
+    return _computable(value, options)
+
+
+@cache
+def description(spec: Spec, options: LoadOptions, split: Split | None = None) -> Any:
+    """What `place` would give, without memory. On a mesh its leaves carry their shardings."""
+    if split is None:
+        described = jax.eval_shape(partial(_computable, options=options), spec)
+        return with_sharding(described, NamedSharding(options.mesh, P()) if options.mesh else None)
+    part = description(split.describe(spec), options)
+    parts = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((split.count, *leaf.shape), leaf.dtype), part)
+    return SplitWeight(with_sharding(parts, split.sharding), spec, split)
+
+
+def with_sharding(described: Any, sharding: NamedSharding | None) -> Any:
+    return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), described)
+
+
+def bytes_per_device(tree: Any) -> int:
+    """Of arrays or their descriptions."""
+    return sum(
+        int(np.prod(leaf.sharding.shard_shape(leaf.shape) if leaf.sharding else leaf.shape))
+        * leaf.dtype.itemsize
+        for leaf in jax.tree.leaves(tree)
+    )
+
+
+def device_bytes(spec: Spec, options: LoadOptions, split: Split | None = None) -> int:
+    """What each device needs, but for a kernel's padding. Unlike `description`, it traces nothing."""
+    spec = split.describe(spec) if split else spec
+    if isinstance(spec, PackedWeight):
+        return spec.nbytes
+    return spec.size * _device_dtype(spec, options).itemsize
+
+
+@jax.jit
+def neutral(value: Any) -> jax.Array | PackedWeight:
+    """A placed value as a checkpoint holds it, whole on each device."""
+    return value.neutral() if isinstance(value, PackedWeight | SplitWeight) else value
+
+
+def _computable(value: Any, options: LoadOptions) -> jax.Array | PackedWeight:
+    if isinstance(value, PackedWeight):
+        return arrange(value, options.activations)
+    return jnp.asarray(value, _device_dtype(value, options))
+
+
+@partial(jax.jit, static_argnums=1)
+def _arranged(weight: SplitWeight, options: LoadOptions) -> SplitWeight:
+    parts = weight.split.each_part(partial(_computable, options=options), weight.parts)
+    return dataclasses.replace(weight, parts=parts)
+
+
+def _device_dtype(dense: Any, options: LoadOptions) -> jnp.dtype:
+    """Matrices take the type of the arithmetic. Norms and biases are small, and keep all their bits."""
+    return options.compute_dtype if dense.ndim > 1 else jnp.dtype(dense.dtype)
+
+
+def _rows_of(read: Any, start: int, stop: int) -> Any:
+    return jax.tree.map(lambda leaf: np.asarray(leaf)[start:stop], read())

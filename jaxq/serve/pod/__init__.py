@@ -1,0 +1,1 @@
+"""Serving from several hosts, which process 0 keeps in step."""

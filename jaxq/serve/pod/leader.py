@@ -1,0 +1,126 @@
+"""Serving from several hosts: process 0 orders each piece of device work, and the others do it too."""
+
+import contextlib
+import queue
+import signal
+import threading
+from collections.abc import Callable, Generator, Mapping, Sequence
+from concurrent.futures import CancelledError, Future
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from PIL import Image
+
+from jaxq.engine.runner import Logits, Runner, Step
+from jaxq.errors import HostLostError, JaxqError
+from jaxq.image.model import ImageModel
+from jaxq.kernels.attention.paged import Sequences
+from jaxq.runtime.hosts import from_each_host, lost
+from jaxq.serve.images import ImageJob, Made
+from jaxq.serve.pod.orders import Order
+from jaxq.text.model import LanguageModel
+
+Models = Mapping[str, LanguageModel | ImageModel]
+
+# Collectives time out, so an idle leader keeps giving orders. They also bring it the followers' news.
+_IDLE_SECONDS = 1
+_WANTS_TO_STOP = b"stop"
+
+
+class Leader:
+    """All hosts must launch their programs in one order, so all device work queues for one thread."""
+
+    def __init__(self) -> None:
+        self.failure: HostLostError | None = None
+        self.leaver: int | None = None
+        self._queue: queue.SimpleQueue[tuple[Order, Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
+        self._positions: dict[ImageModel, int] = {}
+
+    def lead(self, models: Models, stop_serving: Callable[[], None]) -> None:
+        for position, model in enumerate(models.values()):
+            if isinstance(model, LanguageModel):
+                model.engine.run_step = partial(self._run_step, position, model.engine.runner)
+            else:
+                self._positions[model] = position
+        threading.Thread(target=self._work, args=(stop_serving,), name="pod", daemon=True).start()
+
+    def run_image(self, model: ImageModel, job: ImageJob, abandoned: threading.Event) -> Made:
+        pictures, pieces = list(map(np.asarray, job.images)), job.pieces(model)
+        self._do(Order("start", self._positions[model], [job.prompts, job.arguments], pictures))
+        while not abandoned.is_set():
+            if made := self._do(Order("advance"), partial(_advance, pieces)):
+                return made
+        raise CancelledError
+
+    def dismiss(self) -> None:
+        """Ends the followers. Raises if the pod has already failed."""
+        self._do(Order("stop"))
+
+    def _run_step(self, position: int, runner: Runner, step: Step) -> Logits:
+        arrays = [step.tokens, *jax.tree.leaves(step.sequences)]
+        order = Order("step", position, [step.wants_last, step.wants_all], arrays)
+        return self._do(order, partial(_run, runner, step))
+
+    def _do(self, order: Order, work: Callable[[], Any] = lambda: None) -> Any:
+        self._queue.put((order, work, result := Future[Any]()))
+        return result.result()
+
+    def _work(self, stop_serving: Callable[[], None]) -> None:
+        dismissed = False
+        while True:
+            try:
+                order, work, result = self._queue.get(timeout=_IDLE_SECONDS)
+            except queue.Empty:
+                order, work, result = Order("idle"), lambda: None, Future()
+            if self.failure or dismissed:
+                result.set_exception(self.failure or HostLostError("the pod has stopped"))
+                continue
+            try:
+                if _WANTS_TO_STOP in (news := from_each_host(order.encode())) and self.leaver is None:
+                    self.leaver = news.index(_WANTS_TO_STOP)
+                    stop_serving()
+                dismissed = order.kind == "stop"
+                result.set_result(work())
+            except JaxqError as error:  # The followers have met it too, so they are still in step.
+                result.set_exception(error)
+            except Exception as error:
+                self.failure = error if isinstance(error, HostLostError) else lost(error)
+                result.set_exception(self.failure)
+                stop_serving()
+
+
+def follow(models: Sequence[Any]) -> None:
+    """Obeys the leader until it says stop. A signal asks it to, so that running requests can finish."""
+    signalled, pieces = threading.Event(), None
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: signalled.set())
+    while True:
+        order = Order.decode(from_each_host(_WANTS_TO_STOP if signalled.is_set() else b"")[0])
+        try:
+            match order:
+                case Order("stop"):
+                    return
+                case Order("step", model, wants, [tokens, page_table, starts, counts]):
+                    sequences = Sequences(page_table, starts, counts)  # type: ignore[arg-type]
+                    _run(models[model].engine.runner, Step(tokens, sequences, *wants))
+                case Order("start", model, [prompts, arguments], pictures):
+                    job = ImageJob(prompts, arguments, list(map(Image.fromarray, pictures)))
+                    pieces = job.pieces(models[model])
+                case Order("advance") if pieces:
+                    with contextlib.suppress(JaxqError):  # The leader tells the client.
+                        _advance(pieces)
+        except Exception as error:
+            raise lost(error) from error
+
+
+def _run(runner: Runner, step: Step) -> Logits:
+    return jax.block_until_ready(runner.run(step))
+
+
+def _advance(pieces: Generator[None, None, Made]) -> Made | None:
+    try:
+        return next(pieces)
+    except StopIteration as stop:
+        return stop.value

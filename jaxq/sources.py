@@ -1,0 +1,113 @@
+"""Any source, to a model or to another checkpoint. Image code is imported only for image models."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+from jax.typing import DTypeLike
+
+from jaxq import formats
+from jaxq.errors import JaxqError
+from jaxq.runtime.hosts import compile_alike
+from jaxq.runtime.meshes import MeshArgument
+from jaxq.runtime.options import LoadOptions
+from jaxq.runtime.random_weights import PREFIX, named_config
+from jaxq.text import loading as text
+
+if TYPE_CHECKING:
+    from jaxq.image.checkpoint import PipelineCheckpoint
+    from jaxq.image.model import ImageModel
+    from jaxq.text.model import LanguageModel
+
+Source = str | os.PathLike[str]
+
+
+def load(
+    source: Source,
+    quantize: str | os.PathLike[str] | None = None,
+    dtype: DTypeLike | None = None,
+    mesh: MeshArgument | None = None,
+    attention: str | None = None,
+    attention_scales: str | os.PathLike[str] | None = None,
+    kv_cache: str | None = None,
+    context: int | None = None,
+) -> Any:
+    """The `LanguageModel` or `ImageModel` in a file, a folder, `owner/name[:file]` or `random:NAME`.
+
+    Quantized weights stay packed, and `quantize`, a scheme's name or a recipe file, rounds them at load.
+    `dtype="float32"` is reference arithmetic: it rounds nothing but what `attention` (`"int8"`, `"fp8"`),
+    `attention_scales` and `kv_cache` (`"int8"`) name. `context` is the most tokens in one request.
+    `mesh` is a `jax.sharding.Mesh` or its sizes, as in `"tensor=4,data=2"`; by default all accelerators.
+    """
+    return load_model(
+        source, LoadOptions.parse(quantize, dtype, attention, attention_scales, kv_cache, context, mesh)
+    )
+
+
+def load_model(source: Source, options: LoadOptions) -> "LanguageModel | ImageModel":
+    return load_opened(open_source(source, options), options)
+
+
+def load_opened(
+    checkpoint: "formats.Checkpoint | PipelineCheckpoint", options: LoadOptions
+) -> "LanguageModel | ImageModel":
+    if isinstance(checkpoint, formats.Checkpoint):
+        return text.load(checkpoint, options)
+    from jaxq.image import loading as image
+
+    return image.load(checkpoint, options)
+
+
+def load_language_model(source: Source, options: LoadOptions) -> "LanguageModel":
+    return text.load(open_language_model(source, options), options)
+
+
+def open_language_model(source: Source, options: LoadOptions) -> formats.Checkpoint:
+    checkpoint = open_source(source, options)
+    if not isinstance(checkpoint, formats.Checkpoint):
+        raise JaxqError(f"{source} is an image model: give a language model, or use `jaxq image`")
+    return checkpoint
+
+
+def open_source(source: Source, options: LoadOptions) -> "formats.Checkpoint | PipelineCheckpoint":
+    """Reads headers only, after fetching what is not here yet."""
+    keep_compilations()
+    compile_alike()
+    if str(source).startswith(PREFIX):
+        name = str(source).removeprefix(PREFIX)
+        if (table := named_config(name))["kind"] == "language":
+            return text.random_checkpoint(str(source), table, options.recipe)
+        from jaxq.image import loading as image
+
+        return image.random_pipeline(name, options)
+    path = formats.locate(source)
+    if not formats.holds_pipeline(path):
+        return formats.open_checkpoint(path)
+    from jaxq.image import loading as image
+
+    return image.open_pipeline(path)
+
+
+def convert(source: Source, out: Source, format: str, options: LoadOptions, overwrite: bool) -> None:
+    """Writes `source` in another format, a tensor at a time."""
+    checkpoint = open_source(source, options)
+    if isinstance(checkpoint, formats.Checkpoint):
+        formats.write_checkpoint(text.quantized_checkpoint(checkpoint, options), out, format, overwrite)
+        return
+    if format != "orbax":
+        raise JaxqError(f"{source} is an image model, which {format} cannot hold: use --format orbax")
+    from jaxq.image import loading as image
+
+    image.convert(checkpoint, out, options, overwrite)
+
+
+def keep_compilations() -> None:
+    """Turns on JAX's persistent compilation cache, unless the user has set it up or turned it off."""
+    if jax.config.jax_compilation_cache_dir is None:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(home / "jaxq" / "xla"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        # JAX decides at its first compilation whether there is a cache.
+        compilation_cache.reset_cache()

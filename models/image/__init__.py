@@ -1,0 +1,1 @@
+"""The networks of image pipelines: denoisers, text encoders and autoencoders."""

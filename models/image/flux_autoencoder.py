@@ -1,0 +1,104 @@
+"""The decoder of FLUX.1's autoencoder, named as diffusers' `AutoencoderKL`."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jaxq.models.image.autoencoder_blocks import Layer, MidBlock, UpBlock, doubled, in_turn
+from jaxq.models.image.layers import Conv
+from jaxq.models.image.token_shares import gathered
+from jaxq.models.layers import Attention, Linear
+from jaxq.models.parameters import described
+
+
+@dataclass(frozen=True, kw_only=True)
+class FluxAutoencoderConfig:
+    latent_channels: int
+    block_out_channels: tuple[int, ...]
+    layers_per_block: int
+    scaling_factor: float
+    shift_factor: float
+    norm_num_groups: int = 32
+
+    def __post_init__(self) -> None:
+        widths, groups = self.block_out_channels, self.norm_num_groups
+        if len(widths) != 4 or any(width % groups for width in widths):
+            raise ValueError(f"block_out_channels {list(widths)} should be four multiples of {groups}")
+
+
+class GroupNorm(nnx.Module):
+    def __init__(self, channels: int, groups: int) -> None:
+        self.weight, self.bias, self.groups = described(channels), described(channels), groups
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        centered = x - self._group_means(x)
+        normed = centered * jax.lax.rsqrt(self._group_means(jnp.square(centered)) + 1e-6)
+        return (normed * self.weight[...] + self.bias[...]).astype(x.dtype)
+
+    def _group_means(self, x: jax.Array) -> jax.Array:
+        """By channel first, so that the picture is never reshaped."""
+        by_group = x.mean((1, 2), jnp.float32).reshape(len(x), 1, 1, self.groups, -1)
+        return jnp.repeat(by_group.mean(-1), by_group.shape[-1], axis=-1)
+
+
+class SelfAttention(nnx.Module):
+    def __init__(self, channels: int, groups: int) -> None:
+        self.group_norm = GroupNorm(channels, groups)
+        self.to_q, self.to_k, self.to_v = (Linear(channels, channels, bias=True) for _ in range(3))
+        self.to_out = nnx.List([Linear(channels, channels, bias=True)])
+        self.attention = Attention()
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = self.group_norm(x)
+        return self.to_out[0](self.attention(self.to_q(x), self.to_k(x), self.to_v(x)))
+
+
+class Upsampler(nnx.Module):
+    def __init__(self, channels: int) -> None:
+        self.conv = Conv(channels, channels, 3)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.conv(doubled(x))
+
+
+class Decoder(nnx.Module):
+    def __init__(self, config: FluxAutoencoderConfig) -> None:
+        widths, groups = config.block_out_channels[::-1], config.norm_num_groups
+        norm, depth = partial(GroupNorm, groups=groups), config.layers_per_block + 1
+        self.conv_in = Conv(config.latent_channels, widths[0], 3)
+        self.mid_block = MidBlock(widths[0], norm, SelfAttention(widths[0], groups))
+        self.up_blocks = nnx.List(
+            UpBlock(
+                widths[max(i - 1, 0)], width, depth, norm, Upsampler(width) if i < len(widths) - 1 else None
+            )
+            for i, width in enumerate(widths)
+        )
+        self.conv_norm_out = norm(widths[-1])
+        self.conv_out = Conv(widths[-1], 3, 3)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        layers: list[Layer] = [
+            self.conv_in,
+            self.mid_block,
+            *self.up_blocks,
+            self.conv_norm_out,
+            jax.nn.silu,
+            self.conv_out,
+        ]
+        return in_turn(layers, x)
+
+
+class FluxAutoencoder(nnx.Module):
+    def __init__(self, config: FluxAutoencoderConfig, dtype: DTypeLike = jnp.float32) -> None:
+        self.config, self.dtype, self.latent_channels = config, jnp.dtype(dtype), config.latent_channels
+        self.decoder = Decoder(config)
+
+    @jax.jit
+    def decode(self, latent: jax.Array) -> jax.Array:
+        """A normalised latent `[batch, channels, h, w]` to pixels `[batch, 8 h, 8 w, 3]`."""
+        raw = jnp.moveaxis(latent, 1, -1) / self.config.scaling_factor + self.config.shift_factor
+        return gathered(self.decoder(raw.astype(self.dtype)))

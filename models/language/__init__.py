@@ -1,0 +1,1 @@
+"""Language models: one decoder, and a file for each family."""

@@ -1,0 +1,63 @@
+"""The sampler against sorting in NumPy."""
+
+import jax
+import numpy as np
+import pytest
+
+from jaxq.engine.sampler import SamplingInputs, choose_tokens
+from jaxq.kernels import dispatch
+
+ROWS = 2000
+LOGITS = np.random.default_rng(0).normal(0, 2, 700).astype(np.float32)
+choose = jax.jit(choose_tokens)
+
+
+def draws(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, rows=ROWS):
+    options = [np.full(rows, value, np.float32) for value in (temperature, top_k, top_p, min_p)]
+    return SamplingInputs(*options, np.linspace(0, 1, rows, dtype=np.float32))
+
+
+def probabilities(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
+    order = np.argsort(-LOGITS)[: top_k or None]
+    weights = np.exp((LOGITS[order] - LOGITS.max()).astype(float) / temperature)
+    before = (np.cumsum(weights) - weights) / weights.sum()
+    kept = ((before < top_p) | (before == 0)) & (weights >= min_p)
+    result = np.zeros(len(LOGITS))
+    result[order[kept]] = weights[kept]
+    return result / result.sum()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"temperature": 0.3},
+        {"temperature": 1e-30},
+        {"top_k": 1},
+        {"top_k": 10_000},
+        {"top_p": 0.0},
+        {"top_p": 0.6},
+        {"min_p": 0.1},
+        {"temperature": 1.7, "top_k": 40, "top_p": 0.8, "min_p": 0.05},
+    ],
+)
+def test_evenly_spread_draws_follow_the_distribution(options):
+    counts = np.bincount(choose(np.tile(LOGITS, (ROWS, 1)), draws(**options)), minlength=len(LOGITS))
+    expected = probabilities(**options)
+    assert np.abs(counts - expected * ROWS).max() < 2
+    assert not counts[expected == 0].any()
+
+
+def test_masked_tokens_are_never_chosen_and_nan_is_reported():
+    logits = np.full((4, 700), -np.inf, np.float32)
+    logits[:3, 300], logits[2, 5] = 0, np.nan
+    for temperature in (0, 1):
+        assert choose(logits, draws(temperature, rows=4)).tolist() == [300, 300, -1, -1]
+
+
+def test_accelerators_choose_the_same_tokens(monkeypatch):
+    draw = draws(top_k=30, top_p=0.9, rows=8)._replace(temperature=np.float32([0, 1] * 4))
+    logits = np.tile(LOGITS, (8, 1))
+    expected = choose(logits, draw)
+    monkeypatch.setattr(dispatch, "target_device_kind", lambda: "TPU v5 lite")
+    np.testing.assert_array_equal(jax.jit(lambda *a: choose_tokens(*a))(logits, draw), expected)

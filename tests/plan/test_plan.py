@@ -1,0 +1,78 @@
+"""`jaxq plan`, with the real compilers. Whole models at full size are in `benchmarks/plans.py`."""
+
+import dataclasses
+import json
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import huggingface_hub.constants
+import pytest
+
+import jaxq
+from jaxq import sources
+from jaxq.formats.hub_headers import headers_of
+from jaxq.plan import planner, targets
+from jaxq.runtime.options import LoadOptions
+from jaxq.runtime.random_weights import named_config
+
+needs_libtpu = pytest.mark.skipif(find_spec("libtpu") is None, reason="the TPU compiler is not installed")
+
+DATA = Path(__file__).parents[1] / "data"
+TINY = DATA / "decoders" / "llama"
+
+
+@needs_libtpu
+def test_bonsais_layers_divide_over_sixteen_chips_and_no_weight_is_gathered(monkeypatch):
+    table = named_config("bonsai-8b")
+    table["config"]["num_hidden_layers"] = 1
+    monkeypatch.setattr(sources, "named_config", lambda name: table)
+    whole = sum(t.nbytes for t in sources.open_source("random:bonsai-8b", LoadOptions()).tensors.values())
+    plan = planner.plan("random:bonsai-8b", LoadOptions(), targets.find_target("v5e-16"))
+    assert plan.fits and plan.mesh == "tensor=16"
+    assert plan.kernels == {"matmul": "tpu", "paged_attention": "tpu"}
+    assert whole / 16 <= plan.weight_bytes < 1.3 * whole / 16
+    decode = plan.steps["decode"]
+    assert decode["pallas_calls"] >= 9 and decode["collectives"]["all-reduce"] >= 3
+    # All but the logits are no larger than the batch's hidden states, and so smaller than any matrix.
+    *states, logits = sorted(decode["exchanged"].values())
+    assert max(states) <= 16 * 4096 * 4 < 1024 * 4096 // 8 and logits < 16 * 152_000 * 4
+
+
+def test_what_does_not_fit_gets_a_suggestion_that_does():
+    options, target = LoadOptions(context=64), targets.find_target("h100")
+    roomy = planner.plan(TINY, options, target)
+    cramped = planner.plan(TINY, options, dataclasses.replace(target, memory=roomy.weight_bytes))
+    assert roomy.fits and roomy.suggestion is None and roomy.kernels["matmul"] == "xla"
+    assert (cramped.fits, cramped.temporary_bytes, cramped.suggestion) == (False, None, "--target h100-2")
+
+
+def test_a_pictures_step_is_planned_with_its_tokens_divided():
+    options = LoadOptions.parse("int8", attention="int8")
+    plan = planner.plan(DATA / "flux-tiny", options, targets.find_target("h100-2"))
+    assert plan.fits and plan.mesh == "sequence=2" and list(plan.steps) == ["encode", "step", "decode"]
+    assert plan.kernels["matmul"] == "gpu" and "gpu" in plan.kernels["attention"]
+    assert plan.steps["step"]["pallas_calls"] and plan.steps["step"]["collectives"]
+
+
+def test_the_command_prints_json_for_an_h100():
+    command = [sys.executable, "-m", "jaxq", "plan", TINY, "--target", " H100", "--context", "64", "--json"]
+    plan = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    assert plan["fits"] and plan["kernels"]["paged_attention"] == "gpu"
+    assert plan["bytes_per_device"] == sum(plan[f"{part}_bytes"] for part in ("weight", "cache", "temporary"))
+
+
+def test_a_hub_model_is_planned_from_its_headers(smollm2, monkeypatch, tmp_path):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    with headers_of("HuggingFaceTB/SmolLM2-135M-Instruct") as folder:
+        copied, real = (sources.open_source(path, LoadOptions()).tensors for path in (folder, smollm2))
+        assert {n: t.spec for n, t in copied.items()} == {n: t.spec for n, t in real.items()}
+        assert not copied["model.norm.weight"].read().any()
+
+
+def test_an_unknown_target_and_a_mesh_that_is_too_large_are_named():
+    with pytest.raises(jaxq.JaxqError, match=r"'v4-8'.*v5e-16"):
+        targets.find_target("v4-8")
+    with pytest.raises(jaxq.JaxqError, match="tensor=16 has 16 devices, but there are 8"):
+        planner.plan(TINY, LoadOptions.parse(mesh="tensor=16"), targets.find_target("h100-8"))

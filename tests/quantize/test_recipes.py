@@ -1,0 +1,93 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jaxq
+from jaxq.formats import open_checkpoint
+from jaxq.kernels import PackedWeight, pack
+from jaxq.quantize import schemes
+from jaxq.quantize.recipes import read_recipe
+from jaxq.runtime.options import LoadOptions
+from jaxq.text.loading import quantized_checkpoint
+
+LLAMA = Path(__file__).parents[1] / "data" / "decoders" / "llama"
+EMBEDDING, UP, DOWN = (
+    f"model.{name}.weight" for name in ("embed_tokens", "layers.0.mlp.up_proj", "layers.0.mlp.down_proj")
+)
+RECIPE = 'default = "int4"\nactivations = "float"\n\n[layers]\n"*.down_proj" = "int8"\n"lm_head" = "keep"\n'
+
+
+def tensors_under(recipe, source=LLAMA):
+    return quantized_checkpoint(open_checkpoint(source), LoadOptions.parse(quantize=recipe)).tensors
+
+
+# The recipe, the bits, the groups of rows of 64 and of 96, and the relative error on Gaussian weights.
+@pytest.mark.parametrize(
+    ("recipe", "bits", "groups", "error"),
+    [
+        ("int8", 8, (64, 96), 0.008),
+        ("fp8", 8, (64, 96), 0.03),
+        ("fp8-fnuz", 8, (64, 96), 0.03),
+        ("int4", 4, (64, 32), 0.1),
+        ("int3", 3, (64, 32), 0.21),
+        ("int2", 2, (64, 32), 0.45),
+        ("1bit", 1, (64, 32), 0.62),
+        ("q8_0", 8, (32, 32), 0.007),
+        ("Q4_0", 4, (32, 32), 0.1),
+    ],
+)
+def test_each_recipe_has_its_bits_groups_and_error(recipe, bits, groups, error):
+    tensors, dense = tensors_under(recipe), open_checkpoint(LLAMA).tensors[UP].read().astype(np.float32)
+    assert (tensors[UP].spec.group_size, tensors[DOWN].spec.group_size) == groups
+    assert (tensors[UP].spec.code.bits, tensors[EMBEDDING].spec.code.bits) == (
+        bits,
+        8 if recipe == "Q4_0" else bits,
+    )
+    assert error / 2 < np.linalg.norm(tensors[UP].read().unpack() - dense) / np.linalg.norm(dense) < error
+
+
+def test_a_large_matrix_is_rounded_in_blocks_to_the_same_values(monkeypatch, one_bit_tiny):
+    monkeypatch.setattr(schemes, "_BLOCK_WEIGHTS", 100 * 256)
+    stored = open_checkpoint(one_bit_tiny / "mlx").tensors[EMBEDDING].read().unpack()
+    np.testing.assert_array_equal(
+        tensors_under("int8", one_bit_tiny / "mlx")[EMBEDDING].read().unpack(), pack(stored, 8).unpack()
+    )
+
+
+def test_a_recipe_file_as_windows_saves_it(tmp_path):
+    path = tmp_path / "My Recipe.TOML"
+    path.write_text(
+        RECIPE.replace("int4", "INT4").replace("default", "Default") + "\n\n", "utf-8-sig", newline="\r\n"
+    )
+    tensors = tensors_under(path)
+    assert (tensors[UP].spec.code.bits, tensors[DOWN].spec.code.bits) == (4, 8)
+    assert not isinstance(tensors["lm_head.weight"].spec, PackedWeight)
+    assert jaxq.load(LLAMA, quantize=path).module.model.layers[0].mlp.up_proj.activations == "float"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "default"),
+        ("default = int4", "not a TOML"),
+        (RECIPE.replace("int4", "int5"), "'int5'"),
+        (RECIPE.replace("activations", "activation"), "'activation'"),
+        (RECIPE.replace("down_proj", "dwon_proj"), "matches no layer"),
+        ('[layers]\nmodel.embed_tokens = "int8"', "in quotes"),
+    ],
+)
+def test_a_mistake_in_a_recipe_is_named(tmp_path, text, message):
+    (tmp_path / "recipe.toml").write_text(text)
+    with pytest.raises(jaxq.JaxqError, match=rf"recipe\.toml.*{message}"):
+        tensors_under(tmp_path / "recipe.toml")
+
+
+def test_sensitive_layers_are_only_ever_raised():
+    rules = {"a": "int8", "b": "keep", "c": "int2"}
+    assert [read_recipe("int4").protecting(rules).scheme_of(layer) for layer in "abcd"] == [
+        "int8",
+        "keep",
+        "int4",
+        "int4",
+    ]

@@ -1,0 +1,144 @@
+"""Real processes on loopback as one server."""
+
+import contextlib
+import json
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import jaxq
+from jaxq.runtime.cluster import Cluster
+from tests.serve.process import Server, wait_for
+
+DATA = Path(__file__).parents[1] / "data"
+ENDLESS = {"prompt": "Count: 1, 2,", "max_tokens": 500, "ignore_eos": True}
+
+
+@pytest.fixture(autouse=True)
+def hosts_compile_quickly(monkeypatch):
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return f"127.0.0.1:{listener.getsockname()[1]}"
+
+
+@contextlib.contextmanager
+def pod(*arguments, follower_arguments=None):
+    flags = "--no-warm-up", "--coordinator", free_address(), "--processes", 2, "--process-id"
+    with contextlib.ExitStack() as stack:
+        hosts = [
+            Server(*own, *flags, i) for i, own in enumerate([arguments, follower_arguments or arguments])
+        ]
+        for host in hosts:
+            stack.push(host)
+        yield hosts
+
+
+def test_two_processes_say_what_one_does_and_end_together(smollm2):
+    prompts = ["The capital of France is", "def add(a, b):", "Once upon a time", "Water boils at"]
+    with pod(smollm2, "--name", "smol", "--dtype", "float32", "--context", 512) as (leader, follower):
+        expected = jaxq.load(smollm2, dtype="float32", context=512).generate(prompts, max_tokens=10)
+
+        def complete(prompt):
+            reply = leader.client.completions.create(
+                model="smol", prompt=prompt, max_tokens=10, temperature=0
+            )
+            return reply.choices[0].text
+
+        with leader, ThreadPoolExecutor(4) as pool:
+            with leader.send_without_reading("/v1/completions", ENDLESS):
+                wait_for(lambda: leader.metric("jaxq_generated_tokens_total"))
+                texts = pool.map(complete, prompts)
+                wait_for(lambda: leader.metric("jaxq_sequences") > 1)
+            assert list(texts) == expected
+            wait_for(lambda: leader.metric("jaxq_kv_pages", state="used") == 0)
+
+            time.sleep(2.5)  # Idle, so that the followers' next order is not a step.
+            running = pool.submit(leader.request, "/v1/completions", ENDLESS)
+            wait_for(lambda: leader.metric("jaxq_sequences"))
+            follower.process.kill()
+            assert leader.process.wait(120) == 1
+            status, _, body = running.result()
+            assert (status, json.loads(body)["error"]["code"]) == (503, "host_lost")
+            assert "a host has failed" in leader.log and "Traceback" not in leader.log
+
+
+def test_pictures_and_text_share_a_pod_which_drains_on_a_signal(one_bit_tiny):
+    models = one_bit_tiny / "mlx", DATA / "flux-tiny", "--name", "text", "--name", "image"
+    with pod(*models, "--mesh", "data=2") as (leader, follower), leader, ThreadPoolExecutor(2) as pool:
+        picture = {"prompt": "a fox", "size": "32x32", "steps": 3, "seed": 1}
+        pictures = [pool.submit(leader.request, "/v1/images/generations", picture) for _ in range(2)]
+        assert leader.request("/v1/completions", ENDLESS | {"max_tokens": 20, "n": 2})[0] == 200
+        first, second = (json.loads(reply.result()[2])["data"] for reply in pictures)
+        assert first == second
+        for host in (follower, leader):
+            host.process.send_signal(signal.SIGTERM)
+        assert [host.process.wait(60) for host in (leader, follower)] == [0, 0]
+
+
+@pytest.mark.parametrize("difference", ["weights", "--context"])
+def test_hosts_that_disagree_refuse_to_start(difference, tmp_path):
+    other = shutil.copytree(DATA / "decoders" / "llama", tmp_path / "llama")
+    data = (other / "model.safetensors").read_bytes()
+    start = 8 + int.from_bytes(data[:8], "little")
+    (other / "model.safetensors").write_bytes(data[:start] + bytes(len(data) - start))
+    own = (other,) if difference == "weights" else (DATA / "decoders" / "llama", "--context", 64)
+    with pod(DATA / "decoders" / "llama", follower_arguments=own) as hosts:
+        assert [host.process.wait(120) for host in hosts] == [2, 2]
+        assert all("disagree" in host.log and difference in host.log for host in hosts)
+
+
+SCRIPT = """
+import sys, jax, jaxq
+address, process, source, out = sys.argv[1:]
+jax.config.update("jax_num_cpu_devices", 1)
+jax.distributed.initialize(
+    address, 2, int(process), cluster_detection_method="deactivate", coordinator_bind_address=address
+)
+model = jaxq.load(source, context=64)
+model.save(out)
+try:
+    model.save(out)
+except jaxq.JaxqError:
+    print(ascii(model.generate("The", max_tokens=8, temperature=1.0, ignore_eos=True)), file=sys.stderr)
+"""
+
+
+def test_hosts_that_run_one_script_sample_alike_and_save_once(one_bit_tiny, tmp_path):
+    address, arguments = free_address(), [one_bit_tiny / "mlx", tmp_path / "saved"]
+    hosts = [
+        subprocess.Popen([sys.executable, "-c", SCRIPT, address, i, *arguments], stderr=subprocess.PIPE)
+        for i in "01"
+    ]
+    try:
+        first, second = (host.communicate(timeout=300)[1].splitlines()[-1] for host in hosts)
+    finally:
+        for host in hosts:
+            host.kill()
+    assert [host.returncode for host in hosts] == [0, 0] and first == second, (first, second)
+    saved, original = (jaxq.load(path, context=64).logits([1, 2]) for path in arguments)
+    assert (saved == original).all()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (("127.0.0.1:1", None, None), "together"),
+        (("127.0.0.1", 2, 0), "HOST:PORT"),
+        (("127.0.0.1:70000", 2, 0), "HOST:PORT"),
+        (("127.0.0.1:1", 2, 2), "the last is 1"),
+    ],
+)
+def test_bad_cluster_flags_are_named(flags, message):
+    with pytest.raises(jaxq.JaxqError, match=message):
+        Cluster.parse(False, *flags)
+    assert Cluster.parse(False, None, None, None) is None
