@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from jaxq.sources import load
     from jaxq.text.model import LanguageModel
 
+__version__ = "0.2.0"
+
 __all__ = ["ImageModel", "JaxqError", "JaxqWarning", "LanguageModel", "calibrate", "kernels", "load"]
 
 # Imported on first use, so that the kernels need none of the formats' packages, and `--help` is quick.

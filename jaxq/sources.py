@@ -1,6 +1,7 @@
 """Any source, to a model or to another checkpoint. Image code is imported only for image models."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,7 @@ from jaxq import formats
 from jaxq.errors import JaxqError
 from jaxq.runtime.hosts import compile_alike
 from jaxq.runtime.meshes import MeshArgument
-from jaxq.runtime.options import LoadOptions
+from jaxq.runtime.options import LoadOptions, Source
 from jaxq.runtime.random_weights import PREFIX, named_config
 from jaxq.text import loading as text
 
@@ -20,8 +21,6 @@ if TYPE_CHECKING:
     from jaxq.image.checkpoint import PipelineCheckpoint
     from jaxq.image.model import ImageModel
     from jaxq.text.model import LanguageModel
-
-Source = str | os.PathLike[str]
 
 
 def load(
@@ -33,6 +32,12 @@ def load(
     attention_scales: str | os.PathLike[str] | None = None,
     kv_cache: str | None = None,
     context: int | None = None,
+    *,
+    revision: str | None = None,
+    adapters: Source | Mapping[str, Source] | None = None,
+    parts: Mapping[str, Source] | None = None,
+    max_batch: int | None = None,
+    cache_memory: int | str | None = None,
 ) -> Any:
     """The `LanguageModel` or `ImageModel` in a file, a folder, `owner/name[:file]` or `random:NAME`.
 
@@ -40,10 +45,26 @@ def load(
     `dtype="float32"` is reference arithmetic: it rounds nothing but what `attention` (`"int8"`, `"fp8"`),
     `attention_scales` and `kv_cache` (`"int8"`) name. `context` is the most tokens in one request.
     `mesh` is a `jax.sharding.Mesh` or its sizes, as in `"tensor=4,data=2"`; by default all accelerators.
+
+    `revision` is a hub repository's. An image model takes LoRA `adapters`, one that always applies or several
+    by name, and `parts` that replace its components. A language model runs at most `max_batch` sequences
+    together, in a KV cache of `cache_memory`: bytes, or a size such as `"20GB"`.
     """
-    return load_model(
-        source, LoadOptions.parse(quantize, dtype, attention, attention_scales, kv_cache, context, mesh)
+    options = LoadOptions.parse(
+        quantize,
+        dtype,
+        attention,
+        attention_scales,
+        kv_cache,
+        context,
+        mesh,
+        revision=revision,
+        adapters=adapters,
+        parts=parts,
+        max_batch=max_batch,
+        cache_memory=cache_memory,
     )
+    return load_model(source, options)
 
 
 def load_model(source: Source, options: LoadOptions) -> "LanguageModel | ImageModel":

@@ -4,8 +4,9 @@ A module is built without memory: its parameters are descriptions, named as in i
 `parameters.assign` gives them values. Layers compute in the type of their input.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import accumulate
 from typing import Any, Literal
 
 import jax
@@ -70,14 +71,16 @@ class Embedding(nnx.Module):
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, features: int, epsilon: float) -> None:
+    """The gain is `offset + weight`: some families store its distance from one."""
+
+    def __init__(self, features: int, epsilon: float, offset: float = 0.0) -> None:
         self.weight = described(features)
-        self.epsilon = epsilon
+        self.epsilon, self.offset = epsilon, offset
 
     def __call__(self, x: jax.Array) -> jax.Array:
         wide = x.astype(jnp.float32)
         normed = wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.epsilon)
-        return (normed * self.weight[...].astype(jnp.float32)).astype(x.dtype)
+        return (normed * (self.offset + self.weight[...].astype(jnp.float32))).astype(x.dtype)
 
 
 class Attention(nnx.Module):
@@ -100,18 +103,22 @@ def fused_projections(x: jax.Array, *layers: Callable[[jax.Array], jax.Array]) -
 
 
 def in_sections(
-    layer: Callable[[jax.Array], jax.Array], *inputs: jax.Array, outputs: int = 1
+    layer: Callable[[jax.Array], jax.Array], *inputs: jax.Array, outputs: int | Sequence[int] = 1
 ) -> list[jax.Array]:
-    """`layer` of the joined `inputs`, cut into equal `outputs`. On a mesh its sections are never joined."""
+    """`layer` of the joined `inputs`, cut into `outputs`: so many equal parts, or parts of these widths.
+
+    On a mesh its sections are never joined.
+    """
+    cuts = outputs if isinstance(outputs, int) else list(accumulate(outputs[:-1]))
     weight = value_of(layer.weight) if isinstance(layer, Linear) else None
     if not (
         isinstance(layer, Linear) and isinstance(weight, SplitWeight) and weight.split.shares(weight.whole)
     ):
-        return jnp.split(layer(jnp.concatenate(inputs, axis=-1)), outputs, axis=-1)
+        return jnp.split(layer(jnp.concatenate(inputs, axis=-1)), cuts, axis=-1)
     ys = weight.multiply_sections(inputs, partial(_project, activations=layer.activations))
     if layer.bias is None:
         return ys
-    return [y + bias.astype(y.dtype) for y, bias in zip(ys, jnp.split(layer.bias[...], outputs), strict=True)]
+    return [y + bias.astype(y.dtype) for y, bias in zip(ys, jnp.split(layer.bias[...], cuts), strict=True)]
 
 
 def packable_layers(module: nnx.Module) -> list[str]:

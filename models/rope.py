@@ -61,23 +61,75 @@ class Divided:
         return np.array(self.factors)
 
 
-RopeScaling = Yarn | Llama3 | Divided
+@dataclass(frozen=True)
+class LongRope:
+    """Two sets of divisors. A model takes one for its whole context, so that cached keys stay valid."""
+
+    short_factor: tuple[float, ...]
+    long_factor: tuple[float, ...]
+    original_context: int
+    attention_factor: float
+
+    def for_context(self, context: int) -> Divided:
+        return Divided(self.long_factor if context > self.original_context else self.short_factor)
 
 
-def frequencies(head_dim: int, base: float, scaling: RopeScaling | None = None) -> np.ndarray:
+RopeScaling = Yarn | Llama3 | Divided | LongRope
+
+# Cosines and sines, `[..., pairs]`.
+Rotation = tuple[jax.Array, jax.Array]
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Turns the first `dim` elements of each head."""
+
+    dim: int
+    base: float
+    scaling: RopeScaling | None = None
+
+    def angles(self, positions: jax.Array, context: int) -> jax.Array:
+        """`[..., dim / 2]`, in a model that was loaded for `context` tokens."""
+        scaling = self.scaling.for_context(context) if isinstance(self.scaling, LongRope) else self.scaling
+        return positions[..., None] * frequencies(self.dim, self.base, scaling)
+
+    def rotation(self, angles: jax.Array) -> Rotation:
+        """What `rotate_halves` takes. YaRN and LongRoPE lengthen it at every position."""
+        cos, sin = rotation(angles)
+        match self.scaling:
+            case Yarn(magnitude=magnitude) | LongRope(attention_factor=magnitude):
+                return cos * magnitude, sin * magnitude
+        return cos, sin
+
+
+def linear_scaling(factor: float, dim: int) -> Divided | None:
+    return None if factor == 1 else Divided((factor,) * (dim // 2))
+
+
+def linear_factor(scaling: RopeScaling | None) -> float | None:
+    """The inverse of `linear_scaling`."""
+    if isinstance(scaling, Divided) and min(scaling.factors) == max(scaling.factors) != 1:
+        return float(scaling.factors[0])
+    return None
+
+
+def frequencies(head_dim: int, base: float, scaling: Yarn | Llama3 | Divided | None = None) -> np.ndarray:
     """Radians a position for each pair, `[head_dim / 2]`."""
     unscaled = base ** (-np.arange(0, head_dim, 2) / head_dim)
     return unscaled if scaling is None else unscaled / scaling.divisors(unscaled, base)
 
 
-def rotation(angles: jax.Array, scaling: RopeScaling | None = None) -> tuple[jax.Array, jax.Array]:
-    """The cosines and sines that `rotate_halves` takes. YaRN lengthens them at every position."""
-    magnitude = scaling.magnitude if isinstance(scaling, Yarn) else 1.0
-    return jnp.cos(angles) * magnitude, jnp.sin(angles) * magnitude
+def rotation(angles: jax.Array) -> Rotation:
+    return jnp.cos(angles), jnp.sin(angles)
 
 
 def rotate_halves(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
-    """Turns element `i` of `x` `[..., heads, d]` with element `i + d / 2`, by angles `[..., d / 2]`."""
-    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+    """Turns element `i` of `x` `[..., heads, d]` with element `i + pairs`, by angles `[..., pairs]`.
+
+    Elements from `2 * pairs` on stay as they are.
+    """
+    pairs = cos.shape[-1]
+    first, second, rest = jnp.split(x.astype(jnp.float32), [pairs, 2 * pairs], axis=-1)
     cos, sin = cos[..., None, :], sin[..., None, :]
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+    turned = [first * cos - second * sin, second * cos + first * sin]
+    return jnp.concatenate([*turned, rest], axis=-1).astype(x.dtype)

@@ -17,6 +17,7 @@ from jaxq.calibration.moments import Moments, Seen, balance, corrected, moments
 from jaxq.calibration.taps import tapped, with_values
 from jaxq.formats.checkpoint import Spec
 from jaxq.kernels.packed import PackedWeight
+from jaxq.models.language.blocks import Source
 from jaxq.models.parameters import named_parameters
 
 # `run(block, state, side)` gives the next state. Being a static argument, it must be hashable.
@@ -35,13 +36,6 @@ class Batch(NamedTuple):
     original: Any
     quantized: Any
     side: Any
-
-
-class Source(NamedTuple):
-    """The norm or layer whose output channel `channels[j]` scales a layer's input `j`, and nothing else."""
-
-    name: str
-    channels: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -96,8 +90,8 @@ def fit_block(
         weight, hessian = corrected(weight, most, rest, has_stream=tap[1] is not None)
         source = wiring.sources.get(group[0])
         if source and _may_balance(source, group, wiring, specs):
-            wanted = balance(weight, hessian, jnp.asarray(source.channels))
-            factors = _divide_source(fitted, source.name, wanted, specs)
+            wanted = balance(weight, hessian, source.channels, specs[f"{source.name}.weight"].shape[0])
+            factors = _divide_source(fitted, source, wanted, specs)
             weight, hessian = _rescaled(weight, hessian, factors[source.channels])
         ends = np.cumsum([specs[name].shape[0] for name in names])
         for name, rows in zip(names, jnp.split(weight, ends[:-1]), strict=True):
@@ -171,16 +165,20 @@ def _may_balance(source: Source, group: Sequence[str], wiring: Wiring, specs: Ma
     return coarse and readers == set(group) and f"{source.name}.weight" in specs
 
 
-def _divide_source(fitted: Fitted, source: str, factors: jax.Array, specs: Mapping[str, Spec]) -> jax.Array:
+def _divide_source(
+    fitted: Fitted, source: Source, factors: jax.Array, specs: Mapping[str, Spec]
+) -> jax.Array:
     """Divides the source's output channels, and gives the factors as its stored type has rounded them."""
-    name, bias = f"{source}.weight", f"{source}.bias"
+    name, bias = f"{source.name}.weight", f"{source.name}.bias"
     before = fitted[name]
     if isinstance(before, Unrounded):
         scales, biases = jax.tree.map(lambda x: x / factors[:, None], (before.scales, before.biases))
         fitted[name] = dataclasses.replace(before, scales=scales, biases=biases)
     else:
-        fitted[name] = after = as_stored(before / factors, specs[name].dtype)  # type: ignore[union-attr]
-        factors = jnp.where(after == 0, 1, before / after)
+        gain = before + source.offset
+        stored = as_stored(gain / factors - source.offset, specs[name].dtype)  # type: ignore[union-attr]
+        fitted[name], new_gain = stored, stored + source.offset
+        factors = jnp.where(new_gain == 0, 1, gain / new_gain)
     if bias in fitted:
         fitted[bias] = as_stored(fitted[bias] / factors, specs[bias].dtype)  # type: ignore[union-attr,operator]
     return factors

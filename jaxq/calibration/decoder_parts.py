@@ -5,13 +5,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxq.calibration.blocks import forward, under
-from jaxq.calibration.closed_form import Source, Wiring
-from jaxq.calibration.taps import unjitted, with_parts, with_values
-from jaxq.models.language.config import DecoderConfig
-from jaxq.models.language.decoder import Block, Decoder, Rotation
+from jaxq.calibration.closed_form import Wiring
+from jaxq.calibration.taps import with_parts, with_values
+from jaxq.models.language.blocks import Block, Context
+from jaxq.models.language.decoder import Decoder
 from jaxq.models.parameters import named_parameters
 
 _BLOCKS = "model.layers."
@@ -46,9 +45,9 @@ class Parts(NamedTuple):
 
     def hidden(self, ids: jax.Array) -> jax.Array:
         """The last block's output."""
-        x, rotation = embed(self.ends, ids)
+        x, context = embed(self.ends, ids)
         for block in self.blocks:
-            x = forward(run_block, block, x, rotation)
+            x = forward(run_block, block, x, context)
         return x
 
 
@@ -57,33 +56,22 @@ def block_prefix(index: int) -> str:
 
 
 @jax.jit
-def embed(ends: Decoder, ids: jax.Array) -> tuple[jax.Array, Rotation]:
-    return ends.model.embed(ids), ends.model.rotation(jnp.arange(ids.shape[1]))
+def embed(ends: Decoder, ids: jax.Array) -> tuple[jax.Array, Context]:
+    return ends.model.begin(ids)
 
 
 def log_probabilities(ends: Decoder, hidden: jax.Array) -> jax.Array:
-    return jax.nn.log_softmax(ends.logits(ends.model.norm(hidden)))
+    return jax.nn.log_softmax(ends.finish(hidden))
 
 
 def divergence(expected: jax.Array, log_probabilities: jax.Array) -> jax.Array:
     return (jnp.exp(expected) * (expected - log_probabilities)).sum(-1).mean()
 
 
-def run_block(block: Block, x: jax.Array, rotation: Rotation) -> jax.Array:
-    return unjitted(block)(x, rotation)[0]
+def run_block(block: Block, x: jax.Array, context: Context) -> jax.Array:
+    """With no jit of its own, which would keep taps from seeing inside the block."""
+    return block(x, context)[0]
 
 
-def wiring(config: DecoderConfig) -> Wiring:
-    width = np.arange(config.hidden_size)
-    kv_heads = np.arange(config.num_key_value_heads * config.head_dim).reshape(-1, config.head_dim)
-    mixed = kv_heads.repeat(config.num_attention_heads // config.num_key_value_heads, axis=0).reshape(-1)
-    return Wiring(
-        run_block,
-        streams={"self_attn.o_proj": "input_layernorm", "mlp.down_proj": "post_attention_layernorm"},
-        sources={
-            **{f"self_attn.{name}_proj": Source("input_layernorm", width) for name in "qkv"},
-            "self_attn.o_proj": Source("self_attn.v_proj", mixed),
-            **{f"mlp.{name}_proj": Source("post_attention_layernorm", width) for name in ("gate", "up")},
-            "mlp.down_proj": Source("mlp.up_proj", np.arange(config.intermediate_size)),
-        },
-    )
+def wiring(block: Block) -> Wiring:
+    return Wiring(run_block, block.streams(), block.sources())

@@ -18,7 +18,8 @@ from jaxq.calibration.decoder_parts import Parts, divergence, embed, log_probabi
 from jaxq.calibration.journal import Journal
 from jaxq.calibration.taps import with_values
 from jaxq.formats.checkpoint import Spec, Tensor
-from jaxq.models.language.decoder import Block, Decoder, Rotation
+from jaxq.models.language.blocks import Block, Context
+from jaxq.models.language.decoder import Decoder
 from jaxq.models.parameters import named_parameters
 
 _STEPS = 40
@@ -69,9 +70,9 @@ def _step(original: Parts, student: Parts, bits: int, state: State, ids: jax.Arr
 
     def loss(offsets: list[learning.Offsets]) -> jax.Array:
         ends = _moved(bits, student.ends, offsets[-1])
-        x, rotation = embed(ends, ids)
+        x, context = embed(ends, ids)
         for block, own in zip(student.blocks, offsets, strict=False):
-            x = _run_moved(bits, block, own, x, rotation)
+            x = _run_moved(bits, block, own, x, context)
         return _divergence(original.ends, target, ends, x)
 
     gradients = jax.grad(loss)([offsets for offsets, _ in state])
@@ -90,8 +91,8 @@ def _moved(bits: int, part: nnx.Module, offsets: learning.Offsets) -> Any:
 
 
 @partial(jax.jit, static_argnums=0)
-def _run_moved(bits: int, block: Block, offsets: learning.Offsets, x: jax.Array, rotation: Rotation) -> Any:
-    return run_block(_moved(bits, block, offsets), x, rotation)
+def _run_moved(bits: int, block: Block, offsets: learning.Offsets, x: jax.Array, context: Context) -> Any:
+    return run_block(_moved(bits, block, offsets), x, context)
 
 
 @jax.jit

@@ -14,8 +14,9 @@ import jax
 import numpy as np
 
 from jaxq.errors import JaxqError
+from jaxq.fields import Fields
 from jaxq.formats.checkpoint import StoredTensor
-from jaxq.formats.files import Fields
+from jaxq.formats.files import read_fields
 
 _RECORD = "run.json"
 _PREFIX = "saved-"
@@ -33,7 +34,7 @@ class Journal:
         if folder is None:
             return
         if (folder / _RECORD).exists():
-            self._resume(Fields.of_file(folder / _RECORD))
+            self._resume(read_fields(folder / _RECORD))
         elif folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise JaxqError(
                 f"{folder} is in the way of the run's checkpoints: move it, or choose another path"

@@ -148,6 +148,7 @@ class LanguageCalibration:
         if self._options.mesh is not None:
             options = dataclasses.replace(self._model.options, mesh=None)
             module = Decoder(module.config, options.compute_dtype)
+            module.model.context = self._model.context
             weights.fill(module, self._checkpoint.tensors, options, self._checkpoint.path)
         return self._devices.copied(Parts.of(module))
 
@@ -174,10 +175,12 @@ def _by_blocks(
         ends = stage.journal.once("ends", of_ends, fit)
     quantized = original.with_values(stage.devices.copied(ends))
     batches = [Batch(embed(original.ends, one)[0], *embed(quantized.ends, one)) for one in ids]
-    wiring, fitted = decoder_parts.wiring(original.ends.config), []
+    fitted = []
     with progress.task("Calibrating blocks", len(original.blocks)) as advance:
         for index, (block, own) in enumerate(zip(original.blocks, of_blocks, strict=True)):
-            tensors, batches = stage.calibrate(f"block-{index}", wiring, block, own, batches)
+            tensors, batches = stage.calibrate(
+                f"block-{index}", decoder_parts.wiring(block), block, own, batches
+            )
             fitted.append(tensors)
             advance(1)
     return original.joined([*fitted, ends])
@@ -213,10 +216,10 @@ def _judge(
         for ids in batches:
             states = {name: embed(parts.ends, ids) for name, parts in models.items()}
             for index in range(len(original.blocks)):
-                for name, (x, rotation) in states.items():
+                for name, (x, context) in states.items():
                     states[name] = (
-                        blocks.forward(run_block, models[name].blocks[index], x, rotation),
-                        rotation,
+                        blocks.forward(run_block, models[name].blocks[index], x, context),
+                        context,
                     )
                     errors[name].append(blocks.relative_error(states[name][0], states[ORIGINAL][0]))
             expected = _log_probabilities(original.ends, states[ORIGINAL][0])

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 # Added to the Hessian as a share of its own diagonal, since a few inputs may dwarf the mean.
 DAMPING = 0.03
@@ -69,18 +70,19 @@ def corrected(
     return weight + move, damped(both.hessian, DAMPING)
 
 
-def balance(weight: jax.Array, hessian: jax.Array, sources: jax.Array) -> jax.Array:
-    """Factors by which to divide the source channels, and multiply the columns that read them.
+def balance(weight: jax.Array, hessian: jax.Array, sources: np.ndarray, count: int) -> jax.Array:
+    """Factors by which to divide the source's `count` channels, and multiply the columns that read them.
 
     A group's step grows with its weights `w` and its loss with its inputs `x`. The product of the two sums
     of squares is least when each column is multiplied by the root of `|x| / |w|`.
     """
-    count = int(sources.max()) + 1
     energy, size = (
         jax.ops.segment_sum(values, sources, count) for values in (jnp.diag(hessian), (weight**2).sum(0))
     )
     logs = jnp.nan_to_num(jnp.log(energy / size), posinf=0, neginf=0) * EXPONENT
-    return jnp.exp(jnp.clip(logs - jnp.median(logs), -2, 2))
+    # A fused projection also has channels that these columns do not read.
+    read = np.unique(sources)
+    return jnp.ones(count).at[read].set(jnp.exp(jnp.clip(logs[read] - jnp.median(logs[read]), -2, 2)))
 
 
 def damped(hessian: jax.Array, share: float) -> jax.Array:

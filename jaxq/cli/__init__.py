@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import typer
 
+from jaxq import __version__
 from jaxq.errors import HostLostError, JaxqError
 from jaxq.progress import showing_progress
 
@@ -30,10 +31,13 @@ _COMMANDS = {
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Runs a command. A user's mistake exits with 2 and one line."""
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if arguments[0] == "--version":
+        print("jaxq", __version__)
+        sys.exit(0)
     # Imports and tracing make millions of objects that last, and the default of 700 keeps walking them.
     gc.set_threshold(100_000)
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-    app.callback(help="Run quantized models with JAX.")(lambda: None)
+    app.callback(help="Run quantized models with JAX. `jaxq --version` prints the version.")(lambda: None)
     # Only the chosen command is imported, so that none needs another's packages.
     for name in [arguments[0]] if arguments[0] in _COMMANDS else _COMMANDS:
         app.command(name)(pkgutil.resolve_name(_COMMANDS[name]))

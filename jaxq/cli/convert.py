@@ -14,7 +14,7 @@ Format = Annotated[str | None, typer.Option(help="orbax, gguf, mlx or holo. By d
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a checkpoint that is at OUT.")]
 
 
-@load_flags("quantize")
+@load_flags("quantize", "revision", "part")
 def convert(
     model: Model, out: Out, options: LoadOptions, format: Format = None, overwrite: Overwrite = False
 ) -> None:

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from jaxq.errors import JaxqError
 from jaxq.quantize.schemes import SCHEMES
 from jaxq.runtime.options import LoadOptions
 
@@ -23,10 +24,28 @@ _LOAD_FLAGS = {
     "kv_cache": (str, "float or int8."),
     "context": (int, "The most tokens in one request."),
     "mesh": (str, "How to divide the devices, as in tensor=4,data=2. By default all are used."),
+    "revision": (str, "The branch, tag or commit of a hub repository."),
+    "max_batch": (int, "The most sequences that run together."),
+    "cache_memory": (str, "The KV cache's size on each device, such as 20GB."),
+    "part": (list[str], "NAME=SOURCE replaces a component of an image pipeline."),
+    "adapter": (
+        list[str],
+        "A LoRA for an image model. NAME=SOURCE names it; one with no name always applies.",
+    ),
 }
 
-LANGUAGE_FLAGS = ("quantize", "dtype", "attention", "kv_cache", "context", "mesh")
-IMAGE_FLAGS = ("quantize", "dtype", "attention", "attention_scales", "mesh")
+LANGUAGE_FLAGS = (
+    "quantize",
+    "dtype",
+    "attention",
+    "kv_cache",
+    "context",
+    "mesh",
+    "revision",
+    "max_batch",
+    "cache_memory",
+)
+IMAGE_FLAGS = ("quantize", "dtype", "attention", "attention_scales", "mesh", "revision", "part", "adapter")
 
 
 def load_flags(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -35,7 +54,12 @@ def load_flags(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(command)
         def with_options(**arguments: Any) -> Any:
-            options = LoadOptions.parse(**{name: arguments.pop(name) for name in names})
+            flags = {name: arguments.pop(name) for name in names}
+            parts, adapters = (
+                _by_name("--part", flags.pop("part", None)),
+                _adapters(flags.pop("adapter", None)),
+            )
+            options = LoadOptions.parse(**flags, parts=parts, adapters=adapters)
             return command(options=options, **arguments)
 
         own = [p for p in inspect.signature(command).parameters.values() if p.name != "options"]
@@ -55,6 +79,22 @@ def print_figures(figures: Mapping[str, Any], as_json: bool) -> None:
     width = max(map(len, figures))
     for name, value in figures.items():
         print(f"{name:{width}}  {value:.6g}" if isinstance(value, float) else f"{name:{width}}  {value}")
+
+
+def _adapters(flags: list[str] | None) -> str | dict[str, str]:
+    if flags and len(flags) == 1 and ("=" not in flags[0] or Path(flags[0]).exists()):
+        return flags[0]
+    return _by_name("--adapter", flags)
+
+
+def _by_name(flag: str, values: list[str] | None) -> dict[str, str]:
+    named: dict[str, str] = {}
+    for value in values or ():
+        name, _, source = (part.strip() for part in value.partition("="))
+        if not name or not source or name in named:
+            raise JaxqError(f"{flag} is {value!r}: give NAME=SOURCE, with a different name each time")
+        named[name] = source
+    return named
 
 
 def _flag(name: str, kind: Any, description: str) -> inspect.Parameter:

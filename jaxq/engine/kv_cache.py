@@ -14,7 +14,7 @@ from jaxq.kernels.attention.paged import PAGE_SIZE, PagedCache
 from jaxq.kernels.mesh import devices_along, partition
 from jaxq.kernels.tiles import cdiv
 from jaxq.models.language.config import DecoderConfig
-from jaxq.models.language.decoder import Block, Rotation, Trunk
+from jaxq.models.language.trunk import Trunk, run_block
 from jaxq.runtime.options import LoadOptions
 from jaxq.runtime.placement import bytes_per_device, with_sharding
 
@@ -43,7 +43,7 @@ class CachePlan:
 
 def plan_cache(config: DecoderConfig, options: LoadOptions, spare: int, source: str) -> CachePlan:
     """The cache for `spare` bytes on each device, or the least that holds the context asked for."""
-    longest = config.max_position_embeddings
+    longest = config.longest_context
     if options.context and options.context > longest:
         raise JaxqError(f"context is {options.context}, but {source} was made for at most {longest} tokens")
     centres_keys = options.kv_cache == "int8" or options.attention != "float"
@@ -93,18 +93,13 @@ def _empty(config: DecoderConfig, plan: CachePlan, sample: jax.Array | None) -> 
 
 
 def _sample_keys(trunk: Trunk, context: int, ids: list[int]) -> list[jax.Array | None]:
-    x = trunk.embed(jnp.resize(jnp.asarray(ids), (1, _SAMPLE_TOKENS)))
+    tokens, positions = jnp.resize(jnp.asarray(ids), (1, _SAMPLE_TOKENS)), jnp.arange(_SAMPLE_TOKENS)
     # The model reads the text as it is. Its keys are then turned as if spread over the context, so that the
     # channels that RoPE turns average out.
-    positions = jnp.arange(_SAMPLE_TOKENS)
-    natural, spread = trunk.rotation(positions), trunk.rotation(positions * context // _SAMPLE_TOKENS)
+    x, natural = trunk.begin(tokens)
+    _, spread = trunk.begin(tokens, positions * context // _SAMPLE_TOKENS)
     samples: list[jax.Array | None] = []
     for block in trunk.layers:
-        samples.append(_keys(block, x, spread)[0])
-        x, _ = block(x, natural)
+        samples.append(run_block(block, x, spread)[1].keys[0])
+        x, _ = run_block(block, x, natural)
     return samples
-
-
-@jax.jit
-def _keys(block: Block, x: jax.Array, rotation: Rotation) -> jax.Array:
-    return block.self_attn.project(block.input_layernorm(x), rotation)[1]

@@ -18,7 +18,10 @@ from jaxq.kernels import dispatch
 from jaxq.kernels.attention.paged import PAGE_SIZE, PagedCache, Sequences
 from jaxq.kernels.mesh import constrain
 from jaxq.kernels.tiles import cdiv
-from jaxq.models.language.decoder import Block, Decoder, LayerCache, Rotation
+from jaxq.models.language.blocks import Block, Context
+from jaxq.models.language.cache import LayerCache
+from jaxq.models.language.decoder import Decoder
+from jaxq.models.language.trunk import run_blocks
 
 _DECODE_ROWS = (1, 2, 4, 8, MAX_BATCH)
 
@@ -140,10 +143,10 @@ class Runner:
             self._ahead = following, self.run(following)
 
     def compute(self, step: Step, caches: Sequence[PagedCache]) -> tuple[Logits, list[PagedCache]]:
-        x, rotation, sequences = self._begin(step.tokens, step.sequences)
+        x, context, sequences = self._begin(step.tokens, step.sequences)
         written: list[PagedCache] = []
         for stage, own in zip(self._stages, itertools.batched(caches, self._stage_size), strict=True):
-            x, own = stage(own, x, rotation, sequences)
+            x, own = stage(own, x, context, sequences)
             written += own
         last = self._last_logits(x, sequences.counts) if step.wants_last else None
         return Logits(last, self._all_logits(x) if step.wants_all else None), written
@@ -185,38 +188,29 @@ def _program(function: Callable[..., Any], structure: Any, donate: tuple[int, ..
     return jax.jit(program, donate_argnums=donate, compiler_options=_SAME_IN_ANY_BATCH)
 
 
-def _begin(
-    decoder: Decoder, tokens: jax.Array, sequences: Sequences
-) -> tuple[jax.Array, Rotation, Sequences]:
+def _begin(decoder: Decoder, tokens: jax.Array, sequences: Sequences) -> tuple[jax.Array, Context, Sequences]:
     positions = sequences.starts[:, None] + jnp.arange(tokens.shape[1])
-    return (
-        constrain(decoder.model.embed(tokens), "batch", "tokens"),
-        decoder.model.rotation(positions),
-        sequences,
-    )
+    return *decoder.model.begin(tokens, positions), sequences
 
 
 def _run_blocks(
     blocks: Sequence[Block],
     caches: Sequence[PagedCache],
     x: jax.Array,
-    rotation: Rotation,
+    context: Context,
     sequences: Sequences,
 ) -> tuple[jax.Array, tuple[PagedCache, ...]]:
-    written = []
-    for block, cache in zip(blocks, caches, strict=True):
-        x, cache = block(x, rotation, LayerCache(cache, sequences))
-        written.append(cache)
-    return constrain(x, "batch", "tokens"), tuple(written)
+    x, written = run_blocks(blocks, x, context, [LayerCache(cache, sequences) for cache in caches])
+    return x, tuple(written)
 
 
 def _last_logits(decoder: Decoder, hidden: jax.Array, counts: jax.Array) -> jax.Array:
     last = jax.vmap(lambda row, count: row[count - 1])(hidden, counts)
-    return constrain(decoder.logits(decoder.model.norm(last)))
+    return constrain(decoder.finish(last))
 
 
 def _all_logits(decoder: Decoder, hidden: jax.Array) -> list[jax.Array]:
-    return list(constrain(decoder.logits(decoder.model.norm(hidden))))
+    return list(constrain(decoder.finish(hidden)))
 
 
 @functools.partial(jax.jit, compiler_options=_SAME_IN_ANY_BATCH)

@@ -12,7 +12,8 @@ import numpy as np
 
 from jaxq import progress
 from jaxq.errors import JaxqError
-from jaxq.formats.files import brief, read_array
+from jaxq.fields import brief
+from jaxq.formats.files import read_array
 from jaxq.kernels.packed import PackedWeight
 from jaxq.models.language.config import DecoderConfig
 

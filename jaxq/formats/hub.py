@@ -9,7 +9,8 @@ from typing import Any
 
 from jaxq import progress
 from jaxq.errors import JaxqError
-from jaxq.formats.files import brief, inside
+from jaxq.fields import brief
+from jaxq.formats.files import inside
 from jaxq.formats.shards import PICKLES, choose_weights, shard_names, shard_sets
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+))?")

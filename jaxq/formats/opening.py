@@ -9,10 +9,11 @@ from pathlib import Path
 import jax.numpy as jnp
 
 from jaxq.errors import JaxqError
+from jaxq.fields import brief
 from jaxq.formats.checkpoint import Checkpoint, StoredTensor, Tensor, check_tensors, require_finite
-from jaxq.formats.files import Fields, brief, opened
+from jaxq.formats.files import opened, read_fields
 from jaxq.formats.gguf import header as gguf_header
-from jaxq.formats.gguf.model import gguf_name
+from jaxq.formats.gguf.names import gguf_name
 from jaxq.formats.gguf.reader import open_gguf
 from jaxq.formats.hf import safetensors
 from jaxq.formats.hf.reader import open_huggingface
@@ -25,6 +26,7 @@ from jaxq.formats.shards import shard_sets
 from jaxq.kernels.packed import PackedWeight
 from jaxq.models.language.config import DecoderConfig
 from jaxq.models.language.decoder import Decoder
+from jaxq.models.language.families import FAMILIES
 from jaxq.models.parameters import named_parameters
 
 
@@ -49,7 +51,9 @@ def holds_pipeline(path: str | os.PathLike[str]) -> bool:
 
 
 def check_decoder(checkpoint: Checkpoint) -> None:
-    stored_name = {"gguf": gguf_name, "holo": holo_manifest.holo_name}.get(checkpoint.format, str)
+    in_gguf = partial(gguf_name, form=FAMILIES[checkpoint.config.model_type].gguf)
+    stored_names: dict[str, Callable[[str], str]] = {"gguf": in_gguf, "holo": holo_manifest.holo_name}
+    stored_name = stored_names.get(checkpoint.format, str)
     check_tensors(decoder_shapes(checkpoint.config), checkpoint.tensors, checkpoint.path, stored_name)
 
 
@@ -99,7 +103,7 @@ def _reader(path: Path) -> Callable[[Path], Checkpoint]:
 
 
 def _is_holo(manifest: Path) -> bool:
-    return str(Fields.of_file(manifest).values.get("format")).startswith("holo-")
+    return str(read_fields(manifest).values.get("format")).startswith("holo-")
 
 
 def _guarded(name: str, tensor: StoredTensor) -> StoredTensor:

@@ -6,7 +6,8 @@ from collections.abc import Collection
 from pathlib import Path
 
 from jaxq.errors import JaxqError
-from jaxq.formats.files import Fields, brief, inside
+from jaxq.fields import brief
+from jaxq.formats.files import inside, read_fields
 
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 _SHARD = re.compile(r"(.+)-([0-9]{1,6})-of-(0*[1-9][0-9]{0,3})(\..+)")
@@ -20,7 +21,7 @@ def weight_files(folder: Path) -> list[Path]:
     """
     for usual in _USUAL_NAMES:
         if (index := folder / f"{usual}.index.json").exists():
-            names = Fields.of_file(index).child("weight_map").values.values()
+            names = read_fields(index).child("weight_map").values.values()
             listed = sorted({inside(folder, name, index) for name in names})
             if any(path.exists() for path in listed):
                 return _all_present(listed)

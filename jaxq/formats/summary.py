@@ -10,8 +10,9 @@ import jax
 import numpy as np
 
 from jaxq.errors import JaxqError
+from jaxq.fields import Fields, brief
 from jaxq.formats.checkpoint import Spec, spec_bytes
-from jaxq.formats.files import Fields, brief, inside, opened, parse_json, read_text
+from jaxq.formats.files import inside, opened, parse_json, read_text
 from jaxq.formats.hf import brevitas, mlx
 from jaxq.formats.hf.safetensors import DTYPES_BY_NAME
 from jaxq.formats.holo import manifest as holo_manifest

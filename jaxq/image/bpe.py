@@ -7,7 +7,8 @@ from typing import Any
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from jaxq.errors import JaxqError
-from jaxq.formats.files import Fields, brief, read_json, read_text
+from jaxq.fields import brief
+from jaxq.formats.files import read_fields, read_json, read_text
 
 CLIP_START, CLIP_END = "<|startoftext|>", "<|endoftext|>"
 
@@ -41,7 +42,7 @@ def qwen_tokenizer(folder: Path) -> Tokenizer:
     words = pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated")
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
-    declared = Fields.of_file(folder / "tokenizer_config.json").child("added_tokens_decoder", {})
+    declared = read_fields(folder / "tokenizer_config.json").child("added_tokens_decoder", {})
     for id in sorted(declared.values, key=lambda digits: (len(digits), digits)):
         entry = declared.child(id)
         tokenizer.add_tokens(

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from jaxq.fields import Fields
 from jaxq.formats.checkpoint import StoredTensor
-from jaxq.formats.files import Fields
 from jaxq.formats.orbax.store import Store, open_store, write_store
 
 

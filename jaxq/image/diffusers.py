@@ -9,8 +9,9 @@ from typing import Any, get_args
 import jax
 import numpy as np
 
+from jaxq.fields import Fields, brief
 from jaxq.formats.checkpoint import StoredTensor
-from jaxq.formats.files import Fields, brief, read_json
+from jaxq.formats.files import read_fields, read_json
 from jaxq.formats.hf import mlx
 
 # Far past any real model. It keeps a corrupt config from taking minutes to refuse.
@@ -19,7 +20,7 @@ _DEPTH = re.compile(r"depth|layers|blocks")
 
 
 def pipeline_class(folder: Path) -> str | None:
-    return Fields.of_file(folder / "model_index.json", optional=True).text("_class_name", None)
+    return read_fields(folder / "model_index.json", optional=True).text("_class_name", None)
 
 
 def read_configs(folder: Path, *networks: str) -> dict[str, Any]:
@@ -32,9 +33,9 @@ def read_network(
 ) -> dict[str, StoredTensor]:
     """A network's tensors under its name, packed if MLX quantized them. `rename` gives None to drop one."""
     if (manifest := folder / "quantization.json").exists():
-        quantization: Fields | None = mlx.snapshot_quantization(Fields.of_file(manifest), network)
+        quantization: Fields | None = mlx.snapshot_quantization(read_fields(manifest), network)
     else:
-        quantization = mlx.config_quantization(Fields.of_file(folder / network / "config.json"))
+        quantization = mlx.config_quantization(read_fields(folder / network / "config.json"))
     tensors = mlx.open_tensors(folder / network, quantization)
     return {f"{network}.{new}": tensor for name, tensor in tensors.items() if (new := rename(name))}
 

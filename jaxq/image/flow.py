@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq.formats.files import Fields
+from jaxq.fields import Fields
 from jaxq.image.diffusers import parse_config
 from jaxq.image.pipeline import Pipeline
 from jaxq.image.request import MAX_SIDE, Request, checked_integer, checked_side

@@ -13,7 +13,8 @@ from jax.typing import DTypeLike
 from PIL import Image
 
 from jaxq.errors import JaxqError
-from jaxq.formats.files import Fields, brief, read_text
+from jaxq.fields import Fields, brief
+from jaxq.formats.files import read_text
 from jaxq.formats.hf.brevitas import read_quant_params
 from jaxq.image import bpe, diffusers, prompts
 from jaxq.image.checkpoint import PipelineCheckpoint

@@ -9,8 +9,9 @@ from importlib import resources
 from typing import Any
 
 from jaxq.errors import JaxqError
+from jaxq.fields import brief
 from jaxq.formats.checkpoint import check_tensors
-from jaxq.formats.files import Fields, brief
+from jaxq.formats.files import read_fields
 from jaxq.formats.orbax.store import is_store
 from jaxq.image import meshes, weights
 from jaxq.image.checkpoint import PipelineCheckpoint, open_stored_pipeline, write_pipeline
@@ -35,7 +36,7 @@ def open_pipeline(path: Any) -> PipelineCheckpoint:
     for family in map(_family, _FAMILIES):
         if family.recognises(path):
             return family.read(path)
-    name = Fields.of_file(path / "model_index.json").text("_class_name")
+    name = read_fields(path / "model_index.json").text("_class_name")
     raise JaxqError(f"{path}: {brief(name)} is not supported; jaxq runs Canter, FLUX.1 and Qwen-Image (Edit)")
 
 

@@ -12,8 +12,9 @@ import numpy as np
 from jax.typing import DTypeLike
 from PIL import Image
 
+from jaxq.fields import Fields, brief
 from jaxq.formats.checkpoint import StoredTensor
-from jaxq.formats.files import Fields, brief, read_json
+from jaxq.formats.files import read_json
 from jaxq.formats.hf.config import decoder_config
 from jaxq.image import bpe, diffusers, notices
 from jaxq.image.checkpoint import PipelineCheckpoint
@@ -161,11 +162,20 @@ def _text_encoder(fields: Fields, edits: bool, dtype: DTypeLike) -> QwenVL:
     plain = {key: value for key, value in rope.values.items() if value != "mrope"}
     config = decoder_config(
         Fields(
-            {**text.values, "model_type": "qwen2", "rope_scaling": None, "rope_parameters": plain}, text.where
+            {
+                **text.values,
+                "model_type": "qwen2",
+                "text_config": None,
+                "rope_scaling": None,
+                "rope_parameters": plain,
+            },
+            text.where,
         )
     )
     if len(sections) != 3 or 2 * sum(sections) != config.head_dim or config.rope_scaling:
         raise text.error(f"RoPE should be unscaled, with {config.head_dim // 2} pairs in three sections")
+    if config.sliding_window:
+        raise text.error("use_sliding_window is not supported in a text encoder")
     vision = parse_config(VisionConfig, fields.child("vision_config"), hidden_act="silu") if edits else None
     return QwenVL(config, sections, vision, dtype)
 

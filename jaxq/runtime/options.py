@@ -1,8 +1,10 @@
 """The arguments of `jaxq.load`, checked."""
 
 import os
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from numbers import Integral
 from pathlib import Path
 from typing import Any, get_args
 
@@ -18,6 +20,8 @@ from jaxq.kernels.matmul import Activations
 from jaxq.quantize.recipes import Recipe, read_recipe
 from jaxq.runtime.meshes import MeshArgument, MeshRequest, build_mesh, parse_mesh
 
+Source = str | os.PathLike[str]
+
 
 @dataclass(frozen=True, kw_only=True)
 class LoadOptions:
@@ -28,6 +32,11 @@ class LoadOptions:
     kv_cache: str = "float"
     context: int | None = None
     mesh_request: MeshRequest | None = None
+    revision: str | None = None
+    parts: tuple[tuple[str, str], ...] = ()  # A pipeline's components, each with the source that replaces it.
+    adapters: tuple[tuple[str | None, str], ...] = ()  # Names and sources. One with no name always applies.
+    max_batch: int | None = None
+    cache_memory: int | None = None  # In bytes, on each device.
     mesh: Mesh | None = None  # Set by `on_devices`, once the kind of model is known.
 
     @classmethod
@@ -40,9 +49,16 @@ class LoadOptions:
         kv_cache: str | None = None,
         context: int | None = None,
         mesh: MeshArgument | None = None,
+        *,
+        revision: str | None = None,
+        parts: Mapping[str, Source] | None = None,
+        adapters: Source | Mapping[str, Source] | None = None,
+        max_batch: int | None = None,
+        cache_memory: int | str | None = None,
     ) -> "LoadOptions":
-        if context is not None and (not isinstance(context, int) or context < 2):
-            raise JaxqError(f"context is {context!r}: give a number of tokens, at least 2")
+        if revision is not None and not (isinstance(revision, str) and revision.strip()):
+            raise JaxqError(f"revision is {revision!r}: give a branch, a tag or a commit")
+        is_one_adapter = isinstance(adapters, str | os.PathLike)
         dtype = dtype if dtype is None or isinstance(dtype, str) else jnp.dtype(dtype).name
         return cls(
             recipe=None if quantize is None else read_recipe(quantize),
@@ -50,8 +66,13 @@ class LoadOptions:
             attention=_choice("attention", attention, get_args(Precision)) or "float",
             attention_scales=None if attention_scales is None else Path(attention_scales).expanduser(),
             kv_cache=_choice("kv_cache", kv_cache, ("float", "int8")) or "float",
-            context=context,
+            context=_count("context", context, "tokens", least=2),
             mesh_request=None if mesh is None else parse_mesh(mesh),
+            revision=revision and revision.strip(),
+            parts=_named_sources("parts", parts),
+            adapters=((None, str(adapters)),) if is_one_adapter else _named_sources("adapters", adapters),
+            max_batch=_count("max_batch", max_batch, "sequences", least=1),
+            cache_memory=None if cache_memory is None else _byte_count("cache_memory", cache_memory),
         )
 
     def on_devices(
@@ -82,6 +103,37 @@ class LoadOptions:
     @property
     def cache_dtype(self) -> jnp.dtype:
         return jnp.dtype("int8" if self.kv_cache == "int8" else self.dtype or "bfloat16")
+
+
+def _count(name: str, value: object, unit: str, least: int) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise JaxqError(f"{name} is {value!r}: give a number of {unit}, at least {least}")
+    return int(value)
+
+
+def _byte_count(name: str, value: object) -> int:
+    """A number of bytes, or a size such as `20GB` or `1.5 GiB`."""
+    size = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]{0,18})?)\s*(?:([kmgt])(i?))?b?", str(value).strip().lower())
+    power = "kmgt".index(size[2]) + 1 if size and size[2] else 0
+    count = int(float(size[1]) * (1024 if size[3] else 1000) ** power) if size else 0
+    if not count:
+        raise JaxqError(f"{name} is {value!r}: give a number of bytes, or a size such as 20GB or 512MiB")
+    return count
+
+
+def _named_sources(argument: str, sources: object) -> tuple[tuple[str, str], ...]:
+    if sources is None:
+        return ()
+    if not isinstance(sources, Mapping) or not all(
+        isinstance(name, str) and name and isinstance(source, str | os.PathLike)
+        for name, source in sources.items()
+    ):
+        raise JaxqError(
+            f"{argument} is {sources!r}: give a dict from names to files, folders or repositories"
+        )
+    return tuple((name, str(source)) for name, source in sources.items())
 
 
 def _choice(name: str, value: str | None, choices: Collection[str]) -> Any:

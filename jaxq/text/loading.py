@@ -6,9 +6,9 @@ from typing import Any
 
 from jaxq.engine.kv_cache import described_caches, plan_cache
 from jaxq.errors import JaxqError
+from jaxq.fields import Fields
 from jaxq.formats import Checkpoint
 from jaxq.formats.checkpoint import StoredTensor
-from jaxq.formats.files import Fields
 from jaxq.formats.hf.config import decoder_config
 from jaxq.models.language.decoder import Decoder
 from jaxq.quantize.recipes import Recipe, read_recipe
@@ -26,6 +26,7 @@ def load(checkpoint: Checkpoint, options: LoadOptions) -> LanguageModel:
     divided = splits(module, options)
     weight_bytes = sum(device_bytes(t.spec, options, divided.get(name)) for name, t in tensors.items())
     plan = plan_cache(config, options, memory.free_bytes(options.mesh) - weight_bytes, checkpoint.path)
+    module.model.context = plan.context
     memory.require_memory(
         weight_bytes + bytes_per_device(described_caches(config, plan)),
         f"{checkpoint.path} with a context of {plan.context} tokens",
@@ -41,6 +42,9 @@ def prepare(checkpoint: Checkpoint, options: LoadOptions) -> tuple[Decoder, Mapp
     """The module without memory, and its tensors as the recipe rounds them."""
     if options.attention_scales:
         raise JaxqError(f"attention_scales are for FLUX, and {checkpoint.path} is a language model")
+    if options.parts or options.adapters:
+        argument = "parts" if options.parts else "adapters"
+        raise JaxqError(f"{argument} are for image models, and {checkpoint.path} is a language model")
     module = Decoder(checkpoint.config, options.compute_dtype)
     return module, weights.quantized(module, checkpoint.tensors, options)
 

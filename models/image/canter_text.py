@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxq.models import rope
 from jaxq.models.image.canter_layers import EPSILON, MLP, Rotate, SelfAttention
 from jaxq.models.language.config import DecoderConfig
-from jaxq.models.language.decoder import Trunk
+from jaxq.models.language.trunk import Trunk, run_block
 from jaxq.models.layers import Linear, RMSNorm
 from jaxq.models.parameters import described
 from jaxq.models.stacking import Blocks
@@ -41,8 +41,8 @@ class TextEncoder(Trunk):
 
         Attention is causal, so padding on the right needs no mask.
         """
-        rotation = rope.rotation(self.angles(jnp.arange(ids.shape[1])))
-        _, streams = self.layers.scan(lambda block, x, _: (block(x, rotation)[0],) * 2, self.embed(ids))
+        x, context = self.begin(ids)
+        _, streams = self.layers.scan(lambda block, x, _: (run_block(block, x, context)[0],) * 2, x)
         third = len(streams) // 3
         return streams[third - 1 :: third]
 

@@ -12,8 +12,9 @@ from jax.typing import DTypeLike
 from jaxq.kernels.tiles import cdiv
 from jaxq.models import rope
 from jaxq.models.image.layers import Rotation
-from jaxq.models.language.config import DecoderConfig
-from jaxq.models.language.decoder import GatedMLP, Trunk
+from jaxq.models.language.blocks import Context, GatedMLP
+from jaxq.models.language.config import FULL_ATTENTION, DecoderConfig
+from jaxq.models.language.trunk import Trunk, run_block
 from jaxq.models.layers import Attention, Linear, RMSNorm, in_sections
 from jaxq.models.stacking import Blocks
 
@@ -150,6 +151,7 @@ class QwenVL(nnx.Module):
         if pictures:
             x = x.at[:, slots].set(jnp.concatenate([grid.reshape(-1, x.shape[-1]) for grid in pictures]))
         axes = np.repeat(np.arange(3), self.sections)
-        rotation = rope.rotation(trunk.angles(positions)[axes, :, np.arange(len(axes))].T)
-        x, _ = trunk.layers.scan(lambda block, x, _: block(x, rotation), x)  # type: ignore[attr-defined]
+        angles = trunk.config.rope().angles(positions, trunk.context)[axes, :, np.arange(len(axes))].T
+        context = Context({FULL_ATTENTION: rope.rotation(angles)})
+        x, _ = trunk.layers.scan(lambda block, x, _: (run_block(block, x, context)[0], None), x)  # type: ignore[attr-defined]
         return trunk.norm(x)

@@ -1,16 +1,22 @@
-"""The sizes and options of a Llama, Qwen2 or Qwen3 decoder, named as in Hugging Face's `config.json`."""
+"""The sizes and options that all decoders have, named as in Hugging Face's `config.json`."""
 
 from dataclasses import dataclass
-from typing import Literal
 
-from jaxq.models.rope import RopeScaling
+from jaxq.errors import JaxqError
+from jaxq.models.rope import LongRope, Rope, RopeScaling, Yarn
 
-Architecture = Literal["llama", "qwen2", "qwen3"]
+FULL_ATTENTION = "full_attention"
+SLIDING_ATTENTION = "sliding_attention"
+
+# Far past any real model. They keep a corrupt config from taking minutes to refuse.
+LIMITS = {"num_hidden_layers": 1024, "head_dim": 16384}
 
 
 @dataclass(frozen=True, kw_only=True)
 class DecoderConfig:
-    model_type: Architecture
+    """A family with more settings subclasses it. Orbax stores the fields by name, so none is ever renamed."""
+
+    model_type: str
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -22,11 +28,58 @@ class DecoderConfig:
     rms_norm_eps: float
     rope_theta: float
     rope_scaling: RopeScaling | None = None
+    rotary_dim: int | None = None  # Left out, RoPE turns the whole head.
     tie_word_embeddings: bool = False
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
+    sliding_window: int | None = None  # The keys that a query sees, its own included.
+    layer_types: tuple[str, ...] = ()  # Left out, all layers are alike: sliding, if there is a window.
+    final_logit_softcapping: float | None = None
+
+    def layer_type(self, layer: int) -> str:
+        if self.layer_types:
+            return self.layer_types[layer]
+        return SLIDING_ATTENTION if self.sliding_window else FULL_ATTENTION
+
+    def window(self, layer: int) -> int | None:
+        return self.sliding_window if self.layer_type(layer) == SLIDING_ATTENTION else None
+
+    def rope(self, layer_type: str = FULL_ATTENTION) -> Rope:
+        return Rope(self.rotary_dim or self.head_dim, self.rope_theta, self.rope_scaling)
 
     @property
-    def qk_norm(self) -> bool:
-        return self.model_type == "qwen3"
+    def longest_context(self) -> int:
+        """Model cards advise adding YaRN to a config without raising its `max_position_embeddings`."""
+        scaling = self.rope_scaling
+        stretched = int(scaling.factor * scaling.original_context) if isinstance(scaling, Yarn) else 0
+        return max(self.max_position_embeddings, stretched)
+
+    def check(self) -> None:
+        """Raises unless the sizes can make a model."""
+        for key, limit in LIMITS.items():
+            if getattr(self, key) > limit:
+                raise JaxqError(f"{key} is {getattr(self, key)}, past the limit of {limit}")
+        heads, kv_heads = self.num_attention_heads, self.num_key_value_heads
+        if heads % kv_heads:
+            raise JaxqError(f"{kv_heads} key/value heads do not divide {heads} heads")
+        if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
+            raise JaxqError(f"{len(self.layer_types)} layer_types for {self.num_hidden_layers} layers")
+        if SLIDING_ATTENTION in self.layer_types and not self.sliding_window:
+            raise JaxqError(f"layer_types has {SLIDING_ATTENTION!r}, but there is no sliding_window")
+        for layer_type in self.layer_types or [FULL_ATTENTION]:
+            _check_rope(self.rope(layer_type))
+        if (self.rotary_dim or 0) > self.head_dim:
+            raise JaxqError(f"RoPE cannot turn {self.rotary_dim} elements in heads of {self.head_dim}")
+
+
+def _check_rope(rope: Rope) -> None:
+    if rope.dim % 2 or not rope.dim:
+        raise JaxqError(f"RoPE needs an even head size, not {rope.dim}")
+    if rope.base <= 1:
+        raise JaxqError(f"RoPE's base should be above 1, not {rope.base}")
+    if isinstance(rope.scaling, LongRope):
+        for name in ("short_factor", "long_factor"):
+            factors = getattr(rope.scaling, name)
+            if len(factors) != rope.dim // 2 or not all(0 < factor < 1e38 for factor in factors):
+                raise JaxqError(f"LongRoPE's {name} should be {rope.dim // 2} positive numbers")

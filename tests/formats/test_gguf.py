@@ -6,8 +6,8 @@ import pytest
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
+from jaxq.fields import Fields
 from jaxq.formats import open_checkpoint, write_checkpoint
-from jaxq.formats.files import Fields
 from jaxq.formats.gguf.blocks import BLOCK_TYPES as TYPES_BY_ID
 from jaxq.formats.gguf.tokenizer import read_vocabulary, vocabulary_metadata
 from jaxq.formats.host_bits import pack_bytes, unpack_bytes

@@ -7,7 +7,7 @@ import pytest
 from blake3 import blake3
 
 from jaxq.formats import open_checkpoint, write_checkpoint
-from jaxq.formats.files import Fields
+from jaxq.formats.files import read_fields
 from jaxq.formats.holo import manifest as holo
 from jaxq.formats.holo.reader import open_holo_manifest
 from jaxq.formats.opening import decoder_shapes
@@ -63,7 +63,7 @@ def single_file(folder, path, **changes):
 
 def test_the_bonsai_manifest(shared):
     path = shared / "manifests/bonsai-8b-holo.json"
-    manifest = Fields.of_file(path)
+    manifest = read_fields(path)
     checkpoint = open_holo_manifest(manifest)
     shapes = {name: tensor.spec.shape for name, tensor in checkpoint.tensors.items()}
     assert len(shapes) == 399

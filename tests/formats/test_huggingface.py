@@ -11,9 +11,9 @@ from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
 
 from jaxq.errors import JaxqError
+from jaxq.fields import Fields
 from jaxq.formats import open_checkpoint, write_checkpoint
 from jaxq.formats.checkpoint import require_finite
-from jaxq.formats.files import Fields
 from jaxq.formats.hf import mlx
 from jaxq.models.rope import Yarn
 from tests.formats.samples import (
@@ -191,7 +191,6 @@ def test_tokenizer_settings(folder):
     [
         ({"model_type": "mamba"}, "unknown architecture 'mamba'"),
         ({"hidden_act": "gelu"}, "gelu"),
-        ({"use_sliding_window": True, "max_window_layers": 1}, "use_sliding_window"),
         ({"layer_types": ["sliding_attention"] * 2}, "sliding_attention"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_scaling": {"factor": 2}}, "no rope_type"),

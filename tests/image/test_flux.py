@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 import jaxq
 from jaxq import JaxqError, JaxqWarning
 from jaxq.formats import check_tensors
-from jaxq.formats.files import Fields
+from jaxq.formats.files import read_fields
 from jaxq.formats.hf import mlx
 from jaxq.image import loading
 from jaxq.image.diffusers import parse_config
@@ -133,7 +133,7 @@ def test_a_config_that_cannot_be_honoured_is_refused(tmp_path, file, changes, me
 
 def test_t5_agrees_with_transformers_on_flan_t5_small():
     folder = snapshot_download("google/flan-t5-small", allow_patterns=["config.json", "model.safetensors"])
-    encoder = T5Encoder(parse_config(T5Config, Fields.of_file(Path(folder) / "config.json")))
+    encoder = T5Encoder(parse_config(T5Config, read_fields(Path(folder) / "config.json")))
     tensors = {t5_name(name): tensor for name, tensor in mlx.open_tensors(folder).items() if t5_name(name)}
     check_tensors({name: p.shape for name, p in named_parameters(encoder).items()}, tensors, folder)
     assign(encoder, {name: tensor.read() for name, tensor in tensors.items()})

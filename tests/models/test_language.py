@@ -9,6 +9,7 @@ from flax import nnx
 from safetensors.numpy import load_file
 
 import jaxq
+from jaxq.engine import kv_cache
 from jaxq.kernels import PackedWeight
 from jaxq.models.parameters import named_parameters
 from jaxq.runtime import memory

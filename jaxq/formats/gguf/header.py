@@ -12,7 +12,8 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from jaxq.errors import JaxqError
-from jaxq.formats.files import MAX_TEXT_BYTES, Fields, brief, file_size, opened, truncated
+from jaxq.fields import Fields, brief
+from jaxq.formats.files import MAX_TEXT_BYTES, file_size, opened, truncated
 
 MAGIC = b"GGUF"
 ALIGNMENT = 32

@@ -1,8 +1,7 @@
 """Opening a GGUF file, whole or split."""
 
-import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -10,9 +9,8 @@ import jax
 import numpy as np
 
 from jaxq.errors import JaxqError
+from jaxq.fields import brief
 from jaxq.formats.checkpoint import (
-    EMBEDDING,
-    HEAD,
     Checkpoint,
     StoredTensor,
     Tensor,
@@ -21,25 +19,19 @@ from jaxq.formats.checkpoint import (
     require_finite,
     stored_array,
 )
-from jaxq.formats.files import Fields, brief, file_size, read_array, truncated
+from jaxq.formats.files import file_size, read_array, truncated
 from jaxq.formats.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES, BlockType
+from jaxq.formats.gguf.config import find_family, read_about, read_config
 from jaxq.formats.gguf.header import Header, TableEntry, aligned, read_header
-from jaxq.formats.gguf.model import (
-    CONFIG_KEYS,
-    ROPE_DIVISORS,
-    is_reordered,
-    model_name,
-    read_about,
-    read_rope_scaling,
-    reorder_rows,
-)
+from jaxq.formats.gguf.names import conversion_of, model_name
+from jaxq.formats.gguf.rope import ROPE_TENSORS
 from jaxq.formats.gguf.tokenizer import read_vocabulary
-from jaxq.formats.hf.config import architecture, checked
 from jaxq.formats.host_bits import slabs
+from jaxq.formats.left_out import language_tensors
 from jaxq.formats.shards import shards_of
 from jaxq.kernels.packed import PackedWeight
 from jaxq.models.language.config import DecoderConfig
-from jaxq.models.rope import Divided, Yarn
+from jaxq.models.language.family import GgufForm
 
 # Newer than the `gguf` package, or only in PrismML's fork of llama.cpp.
 _OTHER_TYPES = {42: "Q2_0", 142: "PQ2_0", 143: "PTQ1_0"}
@@ -52,77 +44,39 @@ def open_gguf(path: Path) -> Checkpoint:
         if len(headers) != count:
             raise JaxqError(f"{path}: one of {count} shards; keep them together under their published names")
     metadata = next(iter(headers.values())).metadata
-    architecture(metadata, "general.architecture")
+    family = find_family(metadata)
     stored: dict[str, StoredTensor] = {}
     for shard, header in headers.items():
         for name, tensor in _tensors(shard, header):
             if stored.setdefault(name, tensor) is not tensor:
                 raise JaxqError(f"{shard}: tensor {brief(name)} is also in {stored[name].file}")
-    divisors = stored.pop(ROPE_DIVISORS, None)
-    tensors = {model_name(name, tensor.file): tensor for name, tensor in stored.items()}
-    config = _config(metadata, tensors)
-    if divisors:
-        config = _with_divisors(config, divisors)
+    stored = language_tensors(stored, path)
+    config = read_config(metadata, family, stored)
+    tensors = {
+        model_name(name, family.gguf, tensor.file): tensor
+        for name, tensor in stored.items()
+        if name not in ROPE_TENSORS
+    }
     return Checkpoint(
         format="gguf",
         path=str(path),
         config=config,
         vocabulary=read_vocabulary(metadata),
-        tensors={name: _in_order(name, tensor, config) for name, tensor in tensors.items()},
+        tensors={name: _converted(name, tensor, family.gguf, config) for name, tensor in tensors.items()},
         about=read_about(metadata),
     )
 
 
-def _in_order(name: str, tensor: StoredTensor, config: DecoderConfig) -> StoredTensor:
-    if not is_reordered(name, config):
+def _converted(name: str, tensor: StoredTensor, form: GgufForm, config: DecoderConfig) -> StoredTensor:
+    if (conversion := conversion_of(name, form)) is None:
         return tensor
+    if len(tensor.spec.shape) > 1:
+        return StoredTensor(tensor.spec, lambda: conversion.read(tensor.read(), config), tensor.file)
+    # A conversion may shift a vector's values, which 16 bits would round.
+    spec = jax.ShapeDtypeStruct(tensor.spec.shape, np.float32)
     return StoredTensor(
-        tensor.spec, lambda: reorder_rows(name, tensor.read(), config, to_gguf=False), tensor.file
+        spec, lambda: conversion.read(np.asarray(tensor.read(), np.float32), config), tensor.file
     )
-
-
-def _config(metadata: Fields, tensors: Mapping[str, StoredTensor]) -> DecoderConfig:
-    model_type = architecture(metadata, "general.architecture")
-    key = {field: f"{model_type}.{name}" for field, name in CONFIG_KEYS.items()}
-    if EMBEDDING not in tensors:
-        raise metadata.error("missing tensor 'token_embd.weight'")
-    width, heads = metadata.size(key["hidden_size"]), metadata.size(key["num_attention_heads"])
-    head_dim, context = (
-        metadata.size(key["head_dim"], width // heads),
-        metadata.size(key["max_position_embeddings"]),
-    )
-    rows = len(metadata.items("tokenizer.ggml.tokens", str, [])) or tensors[EMBEDDING].spec.shape[0]
-    config = DecoderConfig(
-        model_type=model_type,
-        vocab_size=rows,
-        hidden_size=width,
-        intermediate_size=metadata.size(key["intermediate_size"]),
-        num_hidden_layers=metadata.size(key["num_hidden_layers"]),
-        num_attention_heads=heads,
-        num_key_value_heads=metadata.size(key["num_key_value_heads"], heads),
-        head_dim=head_dim,
-        max_position_embeddings=context,
-        rms_norm_eps=metadata.number(key["rms_norm_eps"]),
-        rope_theta=metadata.number(key["rope_theta"], 10000.0),
-        rope_scaling=read_rope_scaling(metadata, model_type, head_dim, context),
-        tie_word_embeddings=HEAD not in tensors,
-        qkv_bias=model_type == "qwen2" or "model.layers.0.self_attn.q_proj.bias" in tensors,
-        output_bias="model.layers.0.self_attn.o_proj.bias" in tensors,
-        mlp_bias="model.layers.0.mlp.up_proj.bias" in tensors,
-    )
-    return checked(config, metadata)
-
-
-def _with_divisors(config: DecoderConfig, stored: StoredTensor) -> DecoderConfig:
-    if isinstance(config.rope_scaling, Yarn):
-        raise JaxqError(f"{stored.file}: {ROPE_DIVISORS} together with YaRN is not supported")
-    pairs = config.head_dim // 2
-    divisors = np.asarray(stored.read(), np.float64) if stored.spec.shape == (pairs,) else np.zeros(1)
-    if not np.all(np.isfinite(divisors) & (divisors > 0)):
-        raise JaxqError(f"{stored.file}: corrupt: {ROPE_DIVISORS} should be {pairs} positive numbers")
-    if isinstance(config.rope_scaling, Divided):
-        divisors *= config.rope_scaling.factors
-    return dataclasses.replace(config, rope_scaling=Divided(tuple(divisors.tolist())))
 
 
 def _tensors(path: Path, header: Header) -> Iterator[tuple[str, StoredTensor]]:

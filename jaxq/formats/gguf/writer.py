@@ -11,27 +11,32 @@ import numpy as np
 from jaxq.errors import JaxqError, JaxqWarning
 from jaxq.formats.checkpoint import Checkpoint, Tensor, read_each
 from jaxq.formats.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES, BlockType
+from jaxq.formats.gguf.config import model_metadata
 from jaxq.formats.gguf.header import TableEntry, aligned, header_bytes
-from jaxq.formats.gguf.model import ROPE_DIVISORS, gguf_name, model_metadata, reorder_rows, rope_divisors
+from jaxq.formats.gguf.names import conversion_of, gguf_name
+from jaxq.formats.gguf.rope import DIVISORS, rope_tensors
 from jaxq.formats.host_bits import rows_of, slabs
 from jaxq.formats.repack import cannot_hold, exactly, repack, with_super_scales
 from jaxq.kernels.packed import Code, PackedWeight
+from jaxq.models.language.families import FAMILIES
 
 _FILE_TYPES = {0: 0, 1: 1, 30: 32} | {id: kind.file_type for id, kind in BLOCK_TYPES.items()}
 
 
 def write_gguf(checkpoint: Checkpoint, path: Path) -> None:
     config, metadata = checkpoint.config, model_metadata(checkpoint)
-    divisors = rope_divisors(config)
-    if config.model_type != "llama" and (divisors is not None or config.output_bias or config.mlp_bias):
+    form, extra = FAMILIES[config.model_type].gguf, rope_tensors(config)
+    if not form.optional_tensors and (DIVISORS in extra or config.output_bias or config.mlp_bias):
         raise JaxqError(
             f"{checkpoint.path}: GGUF has its RoPE scaling or its biases only for Llama; use --format orbax"
         )
-    table = [] if divisors is None else [TableEntry(ROPE_DIVISORS, divisors.shape, 0, 0)]
-    planned = [TableEntry(gguf_name(name), t.spec.shape, 0, 0) for name, t in checkpoint.tensors.items()]
+    planned = [TableEntry(name, values.shape, 0, 0) for name, values in extra.items()]
+    planned += [
+        TableEntry(gguf_name(name, form), t.spec.shape, 0, 0) for name, t in checkpoint.tensors.items()
+    ]
     # A tensor's type can depend on its values, so the header goes in last. Until then this is no GGUF file.
-    data_start = len(header_bytes(metadata | {"general.file_type": 0}, table + planned))
-    widened = []
+    data_start = len(header_bytes(metadata | {"general.file_type": 0}, planned))
+    table, widened = [], []
     with path.open("wb") as file:
 
         def append(parts: Iterable[np.ndarray]) -> None:
@@ -39,12 +44,16 @@ def write_gguf(checkpoint: Checkpoint, path: Path) -> None:
             file.write(bytes(aligned(file.tell()) - file.tell()))
 
         file.seek(data_start)
-        append([] if divisors is None else [divisors])
+        for name, values in extra.items():
+            table.append(TableEntry(name, values.shape, 0, file.tell() - data_start))
+            append([values])
         for name, tensor in read_each(checkpoint.tensors):
             if checkpoint.format == "mlx" and isinstance(tensor, PackedWeight):
                 tensor = _without_biases(tensor)
-            type_id, parts = _encoded(name, reorder_rows(name, tensor, config, to_gguf=True))
-            table.append(TableEntry(gguf_name(name), tensor.shape, type_id, file.tell() - data_start))
+            if conversion := conversion_of(name, form):
+                tensor = conversion.write(tensor, config)
+            type_id, parts = _encoded(name, tensor)
+            table.append(TableEntry(gguf_name(name, form), tensor.shape, type_id, file.tell() - data_start))
             append(parts)
             if isinstance(tensor, PackedWeight) and BLOCK_TYPES[type_id].code.bits > tensor.code.bits:
                 widened.append(f"{name} ({tensor.code.bits}-bit) as {BLOCK_TYPES[type_id].name}")

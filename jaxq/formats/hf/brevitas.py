@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from jaxq.errors import JaxqError
-from jaxq.formats.files import Fields, brief
+from jaxq.fields import Fields, brief
+from jaxq.formats.files import read_fields
 from jaxq.formats.staging import staged
 from jaxq.kernels.fp8 import LARGEST_FNUZ, AttentionScales
 
@@ -46,7 +47,7 @@ class QuantParams:
 
 
 def read_quant_params(path: Path | str) -> QuantParams:
-    return _parse(Fields.of_file(Path(path)))
+    return _parse(read_fields(Path(path)))
 
 
 def write_quant_params(params: QuantParams, path: Path | str, *, overwrite: bool = False) -> None:

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from jaxq.errors import JaxqError
+from jaxq.fields import Fields, brief
 from jaxq.formats import shards
 from jaxq.formats.checkpoint import StoredTensor, Tensor, by_rows, require_finite
-from jaxq.formats.files import Fields, brief
 from jaxq.formats.hf import safetensors
 from jaxq.kernels.packed import Code, PackedWeight
 

@@ -8,18 +8,21 @@ import numpy as np
 from tokenizers import AddedToken, Tokenizer, processors
 
 from jaxq.errors import JaxqError
+from jaxq.fields import Fields, brief, is_count
 from jaxq.formats.checkpoint import EMBEDDING, HEAD, Checkpoint, StoredTensor, Vocabulary
-from jaxq.formats.files import Fields, brief, is_count, read_text
+from jaxq.formats.files import read_fields, read_text
 from jaxq.formats.hf import mlx
 from jaxq.formats.hf.config import decoder_config
+from jaxq.formats.left_out import language_tensors
 
 
 def open_huggingface(path: Path) -> Checkpoint:
     """Opens a folder, or one of its safetensors files."""
     folder = path if path.is_dir() else path.parent
-    fields = Fields.of_file(folder / "config.json")
+    fields = read_fields(folder / "config.json")
     config, quantization = decoder_config(fields), mlx.config_quantization(fields)
-    tensors = mlx.open_tensors(path, quantization)
+    stored = language_tensors(mlx.open_tensors(path, quantization), path)
+    tensors = {_model_name(name): tensor for name, tensor in stored.items()}
     # Old exports hold RoPE's frequencies, which transformers too recomputes from the config.
     tensors = {name: tensor for name, tensor in tensors.items() if not name.endswith("rotary_emb.inv_freq")}
     if config.tie_word_embeddings and HEAD in tensors:
@@ -38,6 +41,11 @@ def open_huggingface(path: Path) -> Checkpoint:
         tensors=tensors,
         about=_about(folder, fields),
     )
+
+
+def _model_name(name: str) -> str:
+    """A multimodal model has its decoder under `language_model`, before `model` or after it."""
+    return name.removeprefix("language_model.").replace("model.language_model.", "model.", 1)
 
 
 def _are_equal(first: StoredTensor, second: StoredTensor) -> bool:
@@ -80,7 +88,7 @@ def _vocabulary(folder: Path, config: Fields, rows: int) -> Vocabulary | None:
     tokenizer.no_truncation()
     tokenizer.no_padding()
     settings, special_map, generation = (
-        Fields.of_file(folder / f"{name}.json", optional=True)
+        read_fields(folder / f"{name}.json", optional=True)
         for name in ("tokenizer_config", "special_tokens_map", "generation_config")
     )
     _add_declared_tokens(tokenizer, settings.child("added_tokens_decoder", {}))
@@ -140,7 +148,7 @@ def _chat_template(folder: Path, settings: Fields) -> str | None:
     if (path := folder / "chat_template.jinja").exists():
         return read_text(path)
     if "chat_template" not in settings:
-        settings = Fields.of_file(folder / "chat_template.json", optional=True)
+        settings = read_fields(folder / "chat_template.json", optional=True)
     if isinstance(settings.values.get("chat_template"), list):
         named = {entry.text("name"): entry.text("template") for entry in settings.children("chat_template")}
         return named.get("default")

@@ -10,16 +10,9 @@ import ml_dtypes
 import numpy as np
 
 from jaxq.errors import JaxqError
+from jaxq.fields import Fields, brief
 from jaxq.formats.checkpoint import StoredTensor, stored_array
-from jaxq.formats.files import (
-    MAX_TEXT_BYTES,
-    Fields,
-    brief,
-    file_size,
-    opened,
-    parse_json,
-    truncated,
-)
+from jaxq.formats.files import MAX_TEXT_BYTES, file_size, opened, parse_json, truncated
 
 DTYPES: dict[str, np.dtype] = {
     "BOOL": np.dtype(bool),

@@ -11,10 +11,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxq.fields import Fields, brief
 from jaxq.formats.checkpoint import Spec
-from jaxq.formats.files import Fields, brief
-from jaxq.formats.gguf.model import translate
-from jaxq.formats.hf.config import checked
+from jaxq.formats.configs import checked
+from jaxq.formats.gguf.names import translate
 from jaxq.kernels.packed import Code, PackedWeight
 from jaxq.models.language.config import DecoderConfig
 from jaxq.models.rope import Yarn
@@ -26,6 +26,7 @@ MANIFEST = "manifest.json"
 GGUF_HEADER = "tokenizer.gguf"
 SIGNS = Code("sign", 1)
 GROUP_SIZE = 128
+MODEL_TYPES = ("llama", "qwen2", "qwen3")
 
 # In the manifest's order.
 _NAMES = {
@@ -209,8 +210,8 @@ def make_manifest(name: str, config: DecoderConfig, blocks: Mapping[str, Block])
         **{key: getattr(config, field) for field, key in SIZE_KEYS.items()},
         "rope_base": int(config.rope_theta) if config.rope_theta % 1 == 0 else config.rope_theta,
         "attn_bias": config.qkv_bias,
-        "qk_norm": config.qk_norm,
-        "qk_norm_dim": config.head_dim if config.qk_norm else 0,
+        "qk_norm": "l0.q_norm" in blocks,
+        "qk_norm_dim": config.head_dim if "l0.q_norm" in blocks else 0,
         "tied": config.tie_word_embeddings,
         "tensors": {
             name: {

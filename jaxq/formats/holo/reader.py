@@ -14,12 +14,13 @@ import numpy as np
 from blake3 import blake3
 
 from jaxq.errors import JaxqError
+from jaxq.fields import Fields, brief
 from jaxq.formats.checkpoint import Checkpoint, StoredTensor, Tensor, require_finite
-from jaxq.formats.files import MAX_TEXT_BYTES, Fields, brief, file_size, inside, opened, parse_json, truncated
+from jaxq.formats.files import MAX_TEXT_BYTES, file_size, inside, opened, parse_json, read_fields, truncated
+from jaxq.formats.gguf.config import CONFIG_KEYS, find_family, read_about, read_rotary_dim, refuse_unread
 from jaxq.formats.gguf.header import Header, read_header
-from jaxq.formats.gguf.model import CONFIG_KEYS, ROPE_DIVISORS, read_about, read_rope_scaling
+from jaxq.formats.gguf.rope import ROPE_TENSORS, read_rope_scaling
 from jaxq.formats.gguf.tokenizer import read_vocabulary
-from jaxq.formats.hf.config import architecture
 from jaxq.formats.holo import manifest as holo
 from jaxq.formats.holo.manifest import Block
 from jaxq.models.language.config import DecoderConfig
@@ -29,7 +30,7 @@ _MAX_RATIO = 1040
 
 
 def open_holo_folder(manifest_path: Path) -> Checkpoint:
-    folder, manifest = manifest_path.parent, Fields.of_file(manifest_path)
+    folder, manifest = manifest_path.parent, read_fields(manifest_path)
     config, blocks = holo.manifest_config(manifest), holo.folder_blocks(manifest)
     source = manifest.text("source", holo.GGUF_HEADER)
     # A URL is never fetched. The publisher's reader too prefers the copy beside the manifest.
@@ -139,26 +140,25 @@ def _completed(config: DecoderConfig, header: Header) -> DecoderConfig:
     metadata = header.metadata
     if "general.architecture" not in metadata:
         return config
-    model_type = architecture(metadata, "general.architecture")
-    key = {field: f"{model_type}.{name}" for field, name in CONFIG_KEYS.items()}
+    family = find_family(metadata)
+    if family.model_type not in holo.MODEL_TYPES:
+        raise metadata.error(f"holo holds only {', '.join(holo.MODEL_TYPES)}, not {family.model_type}")
+    keys = metadata.under(f"{family.gguf.architecture}.")
     for field in (*holo.SIZE_KEYS, "rope_theta"):
-        if not math.isclose(
-            value := metadata.number(key[field], getattr(config, field)), getattr(config, field), rel_tol=1e-7
-        ):
-            raise metadata.error(
-                f"{key[field]} is {value:.10g}, but the manifest has {getattr(config, field)}"
-            )
-    if any(entry.name == ROPE_DIVISORS for entry in header.table):
-        raise metadata.error(
-            f"missing tensor {ROPE_DIVISORS!r}, for which holo has no place; use the GGUF file"
-        )
-    context = metadata.size(key["max_position_embeddings"], config.max_position_embeddings)
-    scaling = read_rope_scaling(metadata, model_type, config.head_dim, context)
+        key, expected = CONFIG_KEYS[field], getattr(config, field)
+        if not math.isclose(value := keys.number(key, expected), expected, rel_tol=1e-7):
+            raise keys.error(f"{keys.prefix}{key} is {value:.10g}, but the manifest has {expected}")
+    if missing := [entry.name for entry in header.table if entry.name in ROPE_TENSORS]:
+        raise keys.error(f"missing tensor {missing[0]!r}, for which holo has no place; use the GGUF file")
+    context = keys.size("context_length", config.max_position_embeddings)
+    scaling = read_rope_scaling(keys, {}, read_rotary_dim(keys, family.gguf, config.head_dim), context)
+    epsilon = keys.number(CONFIG_KEYS["rms_norm_eps"], config.rms_norm_eps)
+    refuse_unread(metadata, keys)
     return dataclasses.replace(
         config,
-        model_type=model_type,
+        model_type=family.model_type,
         max_position_embeddings=context,
-        rms_norm_eps=metadata.number(key["rms_norm_eps"], config.rms_norm_eps),
+        rms_norm_eps=epsilon,
         rope_scaling=config.rope_scaling or scaling,
     )
 

@@ -13,12 +13,15 @@ from blake3 import blake3
 from jaxq.errors import JaxqError
 from jaxq.formats.checkpoint import Checkpoint, Tensor, read_each
 from jaxq.formats.gguf.blocks import BLOCK_TYPES
+from jaxq.formats.gguf.config import model_metadata
 from jaxq.formats.gguf.header import TableEntry, aligned, header_bytes
-from jaxq.formats.gguf.model import gguf_name, model_metadata, rope_divisors
+from jaxq.formats.gguf.names import gguf_name
+from jaxq.formats.gguf.rope import rope_tensors
 from jaxq.formats.holo import manifest as holo
 from jaxq.formats.holo.manifest import Block
 from jaxq.formats.repack import cannot_hold, exactly, repack
 from jaxq.kernels.packed import PackedWeight
+from jaxq.models.language.families import FAMILIES
 
 _Q1_0 = next(kind for kind in BLOCK_TYPES.values() if kind.code == holo.SIGNS)
 
@@ -77,16 +80,20 @@ def _name(checkpoint: Checkpoint) -> str:
 def _gguf_header(checkpoint: Checkpoint) -> bytes:
     """The header that the model would have as Q1_0. Also refuses what holo has no place for."""
     config = checkpoint.config
-    if config.output_bias or config.mlp_bias or rope_divisors(config) is not None:
+    if config.model_type not in holo.MODEL_TYPES:
+        raise JaxqError(
+            f"{checkpoint.path}: holo holds only {', '.join(holo.MODEL_TYPES)}; use --format gguf"
+        )
+    if config.output_bias or config.mlp_bias or rope_tensors(config):
         raise JaxqError(
             f"{checkpoint.path}: holo has no place for its biases or its RoPE scaling; use --format gguf"
         )
-    table, offset = [], 0
+    table, offset, form = [], 0, FAMILIES[config.model_type].gguf
     for name, tensor in checkpoint.tensors.items():
         shape, is_packed = tensor.spec.shape, isinstance(tensor.spec, PackedWeight)
         if len(shape) == 2 and not is_packed:
             raise cannot_hold("holo", name, tensor.spec, "1bit", holo.GROUP_SIZE)
-        table.append(TableEntry(gguf_name(name), shape, _Q1_0.id if is_packed else 0, offset))
+        table.append(TableEntry(gguf_name(name, form), shape, _Q1_0.id if is_packed else 0, offset))
         offset += aligned(_Q1_0.describe(*shape).nbytes if is_packed else 4 * shape[0])
     return header_bytes(model_metadata(checkpoint) | {"general.file_type": _Q1_0.file_type}, table)
 

@@ -4,16 +4,16 @@ import dataclasses
 import os
 from typing import Any
 
+from jaxq.fields import Fields, brief
 from jaxq.formats.checkpoint import Checkpoint, Vocabulary
-from jaxq.formats.files import Fields, brief
-from jaxq.formats.hf.config import architecture, checked
+from jaxq.formats.configs import make_config, unknown_architecture
 from jaxq.formats.orbax.store import INDEX, Store, open_store
-from jaxq.models.language.config import DecoderConfig
-from jaxq.models.rope import Divided, Llama3, Yarn
+from jaxq.models.language.families import FAMILIES
+from jaxq.models.rope import Divided, Llama3, LongRope, Yarn
 
 KIND = "language"
 
-_SCALINGS: dict[str, Any] = {"yarn": Yarn, "llama3": Llama3, "divided": Divided}
+_SCALINGS: dict[str, Any] = {"yarn": Yarn, "llama3": Llama3, "divided": Divided, "longrope": LongRope}
 _TEXTS = {"tokenizer_json": "tokenizer.json", "chat_template": "chat_template.jinja"}
 
 
@@ -33,13 +33,14 @@ def open_orbax(path: str | os.PathLike[str]) -> Checkpoint:
     description = Fields(store.description, f"{path}/{INDEX}")
     if store.kind != KIND:
         raise description.error(f"it holds a model of kind {brief(store.kind)}, not a language model")
-    architecture(description.child("config"), "model_type")
+    if (model_type := description.child("config").text("model_type")) not in FAMILIES:
+        raise unknown_architecture(description, model_type, FAMILIES)
     try:
         config = _tuples(description.child("config"))
         if config["rope_scaling"] is not None:
             scaling = _tuples(description.child("config").child("rope_scaling"))
             config["rope_scaling"] = _SCALINGS[scaling.pop("kind")](**scaling)
-        decoder = checked(DecoderConfig(**config), description)
+        decoder = make_config(FAMILIES[model_type], config, description)
         texts: dict[str, Any] = {
             field: store.texts[file] for field, file in _TEXTS.items() if file in store.texts
         }

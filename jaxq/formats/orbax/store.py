@@ -19,8 +19,9 @@ import numpy as np
 from etils import epath
 
 from jaxq.errors import JaxqError
+from jaxq.fields import Fields, brief
 from jaxq.formats.checkpoint import Spec, StoredTensor, Tensor, read_each, require_finite
-from jaxq.formats.files import MAX_TEXT_BYTES, Fields, brief, parse_json
+from jaxq.formats.files import MAX_TEXT_BYTES, parse_json
 from jaxq.formats.hf.safetensors import DTYPES_BY_NAME
 from jaxq.formats.hub import is_remote
 from jaxq.formats.staging import staged

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from PIL import Image
 
 from jaxq.errors import JaxqError
-from jaxq.formats.files import Fields
+from jaxq.fields import Fields
 from jaxq.formats.hf.config import decoder_config
 from jaxq.image import prompts, solvers
 from jaxq.image.canter import decoding

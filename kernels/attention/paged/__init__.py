@@ -31,14 +31,19 @@ def paged_attention(
     sequences: Sequences,
     precision: Precision = "float",
     implementation: Implementation | None = None,
+    *,
+    scale: float | None = None,
+    window: int | None = None,
 ) -> jax.Array:
     """`q` `[sequences, tokens, heads, head_dim]` over a cache that already holds this step's tokens.
 
     `"int8"` and `"fp8"` round the queries, and the keys of a float cache. Padding tokens give zeros.
+    With a `window`, a query sees so many keys at most, its own included.
     """
     if not len(q) == len(sequences.page_table) == len(sequences.starts) == len(sequences.counts):
         raise ValueError(f"q has {len(q)} sequences, and so must page_table, starts and counts")
-    return _attend(q, cache, sequences, precision, paged_implementation(q, cache, precision, implementation))
+    chosen = paged_implementation(q, cache, precision, implementation, window)
+    return _attend(q, cache, sequences, precision, chosen, scale or cache.head_dim**-0.5, window)
 
 
 def paged_implementation(
@@ -46,11 +51,14 @@ def paged_implementation(
     cache: PagedCache,
     precision: Precision = "float",
     implementation: Implementation | None = None,
+    window: int | None = None,
 ) -> Implementation:
     """The implementation that `paged_attention` takes for these arrays, or their shapes."""
     kv_heads, width = cache.heads.kv_heads, cache.keys.shape[-1]
 
     def why_unsupported(name: Implementation) -> str | None:
+        if window:
+            return "it takes no sliding window"
         if width % HEAD_MULTIPLES[name]:
             return f"the cache's heads of {width} were laid out for another device"
         return dispatch.backend(__name__, name).why_unsupported(q, cache, precision)
@@ -64,19 +72,21 @@ def paged_implementation(
     return dispatch.choose("paged_attention", implementation, why_unsupported)
 
 
-@partial(jax.jit, static_argnums=(3, 4))
+@partial(jax.jit, static_argnums=(3, 4, 5, 6))
 def _attend(
     q: jax.Array,
     cache: PagedCache,
     sequences: Sequences,
     precision: Precision,
     implementation: Implementation,
+    scale: float,
+    window: int | None,
 ) -> jax.Array:
     backend = dispatch.backend(__name__, implementation)
 
     def on_device(q: jax.Array, cache: PagedCache, sequences: Sequences) -> jax.Array:
         count, tokens, _, head_dim = q.shape
-        queries = prepare(q, cache, sequences, precision, backend.ROW_MULTIPLE)
+        queries = prepare(q, cache, sequences, precision, backend.ROW_MULTIPLE, scale, window)
         rows = backend.attend(queries, cache)[:, :, : tokens * queries.group, :head_dim]
         mixed = rows.reshape(count, -1, tokens, queries.group, head_dim).swapaxes(1, 2).reshape(q.shape)
         real = jnp.arange(tokens) < sequences.counts[:, None]

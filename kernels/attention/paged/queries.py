@@ -28,10 +28,17 @@ class Queries:
     lengths: jax.Array  # int32 [sequences]: the keys in use, this step's included; 0 for a padding row
     group: int = field(metadata={"static": True})
     precision: Precision = field(metadata={"static": True})
+    window: int | None = field(metadata={"static": True})
 
 
 def prepare(
-    q: jax.Array, cache: PagedCache, sequences: Sequences, precision: Precision, row_multiple: int
+    q: jax.Array,
+    cache: PagedCache,
+    sequences: Sequences,
+    precision: Precision,
+    row_multiple: int,
+    scale: float,
+    window: int | None,
 ) -> Queries:
     count, tokens, heads, head_dim = q.shape
     pages, kv_heads, page_size, width = cache.keys.shape
@@ -49,7 +56,7 @@ def prepare(
     capacity = sequences.page_table.shape[1] * page_size
     return Queries(
         rows=rows,
-        scales=scales * head_dim**-0.5,
+        scales=scales * scale,
         page_table=jnp.clip(sequences.page_table, 0, pages - 1),
         starts=sequences.starts,
         lengths=jnp.where(
@@ -57,4 +64,5 @@ def prepare(
         ),
         group=heads // kv_heads,
         precision=precision,
+        window=window,
     )

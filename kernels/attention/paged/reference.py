@@ -45,6 +45,8 @@ def attend(queries: Queries, cache: PagedCache) -> jax.Array:
             keys, key_scales = to_levels(keys.astype(jnp.float32), queries.precision)
         logits = product("shrd,shkd->shrk", rows, product_operand(keys)) * queries.scales * key_scales.mT
         logits = jnp.where(positions < jnp.minimum(ends, lengths), logits, -jnp.inf)
+        if queries.window:
+            logits = jnp.where(positions >= ends - queries.window, logits, -jnp.inf)
 
         peak, total, mixed = state
         new_peak = jnp.maximum(peak, logits.max(-1, keepdims=True))

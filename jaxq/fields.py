@@ -1,0 +1,106 @@
+"""Typed access to the settings in a checkpoint's files. Every failure names the file and the key."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxq.errors import JaxqError
+
+LARGEST_SIZE = 2**31 - 1
+_REQUIRED: Any = object()
+
+
+def brief(value: object) -> str:
+    """A value from a file, made fit for a one-line message."""
+    text = repr(value)
+    return text if len(text) <= 120 else text[:117] + "..."
+
+
+@dataclass(frozen=True)
+class Fields:
+    """Typed access to a parsed object. A null counts as absent, and a field with no default is required."""
+
+    values: Mapping[str, Any]
+    where: str
+    prefix: str = ""
+    _asked: set[str] = field(default_factory=set, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.values, Mapping):
+            raise self.error(f"should be a JSON object, not {brief(self.values)}")
+
+    def __contains__(self, key: str) -> bool:
+        self._asked.add(key)
+        return self.values.get(key) is not None
+
+    def unread(self) -> list[str]:
+        """The keys that nobody has asked for."""
+        return [key for key in self.values if key not in self._asked]
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Fields":
+        """A key that is there, even as a null, outranks its default."""
+        return Fields({**defaults, **self.values}, self.where)
+
+    def under(self, prefix: str) -> "Fields":
+        """The keys that start with `prefix`, without it. Errors still give their whole names."""
+        own = {
+            key.removeprefix(prefix): value for key, value in self.values.items() if key.startswith(prefix)
+        }
+        return Fields(own, self.where, self.prefix + prefix)
+
+    def require(self, key: str, *supported: Any) -> None:
+        """Refuses a setting that would change the result, unless it is absent or has one of these values."""
+        if key in self and self.values[key] not in supported:
+            only = f", only {brief(supported[0])}" if supported else ""
+            raise self.error(f"{self.prefix}{key} {brief(self.values[key])} is not supported{only}")
+
+    def error(self, cause: str) -> JaxqError:
+        return JaxqError(f"{self.where}: {cause}")
+
+    def size(self, key: str, default: Any = _REQUIRED) -> int:
+        return self._get(key, default, "a positive integer", lambda v: is_count(v) and 0 < v <= LARGEST_SIZE)
+
+    def count(self, key: str, default: Any = _REQUIRED) -> int:
+        return self._get(key, default, "an integer of 0 or more", is_count)
+
+    def number(self, key: str, default: Any = _REQUIRED) -> float:
+        value = self._get(
+            key, default, "a positive number", lambda v: type(v) in (int, float) and 0 < v < 1e38
+        )
+        return value and float(value)
+
+    def flag(self, key: str, default: Any = False) -> bool:
+        return self._get(key, default, "true or false", lambda v: isinstance(v, bool))
+
+    def text(self, key: str, default: Any = _REQUIRED) -> str:
+        return self._get(key, default, "a string", lambda v: isinstance(v, str))
+
+    def items(self, key: str, kind: type, default: Any = _REQUIRED) -> list[Any]:
+        wanted = f"a list of {kind.__name__}"
+        return self._get(key, default, wanted, lambda v: isinstance(v, list) and set(map(type, v)) <= {kind})
+
+    def shape(self, key: str) -> tuple[int, ...]:
+        sizes = self.items(key, int)
+        if len(sizes) > 8 or min(sizes, default=0) < 0 or math.prod(filter(None, sizes)) >= 2**56:
+            raise self.error(f"{key} {brief(sizes)} is not a tensor's shape")
+        return tuple(sizes)
+
+    def child(self, key: str, default: Any = _REQUIRED) -> "Fields":
+        return Fields(self._get(key, default, "", lambda v: True), f"{self.where}: {brief(key)}")
+
+    def children(self, key: str) -> list["Fields"]:
+        return [Fields(v, f"{self.where}: {key}[{i}]") for i, v in enumerate(self.items(key, dict))]
+
+    def _get(self, key: str, default: Any, wanted: str, is_valid: Any) -> Any:
+        if key not in self:
+            if default is _REQUIRED:
+                raise self.error(f"{self.prefix}{key} is missing")
+            return default
+        if not is_valid(self.values[key]):
+            raise self.error(f"{self.prefix}{key} should be {wanted}, not {brief(self.values[key])}")
+        return self.values[key]
+
+
+def is_count(value: object) -> bool:
+    return type(value) is int and 0 <= value < 2**63

@@ -1,0 +1,152 @@
+"""A decoder's config as GGUF's keys, and back. No key that could change the arithmetic goes unread."""
+
+import warnings
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from jaxq.errors import JaxqError, JaxqWarning
+from jaxq.fields import Fields, brief
+from jaxq.formats.checkpoint import Checkpoint, StoredTensor
+from jaxq.formats.configs import limited_size, make_config, unknown_architecture
+from jaxq.formats.gguf import rope
+from jaxq.formats.gguf.tokenizer import vocabulary_metadata
+from jaxq.models.language.config import DecoderConfig
+from jaxq.models.language.families import FAMILIES
+from jaxq.models.language.family import Family, GgufForm
+
+# The keys, after the architecture's name, of the config's fields.
+CONFIG_KEYS = {
+    "num_hidden_layers": "block_count",
+    "max_position_embeddings": "context_length",
+    "hidden_size": "embedding_length",
+    "intermediate_size": "feed_forward_length",
+    "num_attention_heads": "attention.head_count",
+    "num_key_value_heads": "attention.head_count_kv",
+    "head_dim": "attention.key_length",
+    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+    "rope_theta": "rope.freq_base",
+    "vocab_size": "vocab_size",
+}
+
+# Keys that published files hold, and that cannot change a decoder's logits.
+_HARMLESS_KEYS = (
+    "vocab_size",
+    "tensor_data_layout",
+    "use_parallel_residual",
+    "pooling_type",
+    "attention.layer_norm_epsilon",
+    "rope.scaling.finetuned",
+    "classifier.*",
+    "vision.*",
+    "audio.*",
+    "mm.*",
+    "*_token_id",
+)
+
+# Outside the architecture's keys, these namespaces change how the weights are to be used.
+_ARITHMETIC_NAMESPACES = ("prism.", "adapter.")
+
+
+def find_family(metadata: Fields) -> Family:
+    name = metadata.text("general.architecture")
+    sharing = [family for family in FAMILIES.values() if family.gguf.architecture == name]
+    if not sharing:
+        raise unknown_architecture(metadata, name, (family.gguf.architecture for family in FAMILIES.values()))
+    marked = [f for f in sharing if f.gguf.marker and metadata.values.get(f"{name}.{f.gguf.marker}")]
+    return marked[-1] if marked else sharing[0]
+
+
+def read_config(metadata: Fields, family: Family, tensors: Mapping[str, StoredTensor]) -> DecoderConfig:
+    """`tensors` have GGUF's names."""
+    keys = metadata.under(f"{family.gguf.architecture}.")
+    if "token_embd.weight" not in tensors:
+        raise metadata.error("missing tensor 'token_embd.weight'")
+    width, heads = keys.size("embedding_length"), keys.size("attention.head_count")
+    head_dim = limited_size(keys, "attention.key_length", "head_dim", width // heads)
+    rotary_dim = read_rotary_dim(keys, family.gguf, head_dim)
+    context = keys.size("context_length")
+    tokens = metadata.items("tokenizer.ggml.tokens", str, [])
+    settings = {
+        "vocab_size": len(tokens) or tensors["token_embd.weight"].spec.shape[0],
+        "hidden_size": width,
+        "intermediate_size": keys.size("feed_forward_length"),
+        "num_hidden_layers": limited_size(keys, "block_count", "num_hidden_layers"),
+        "num_attention_heads": heads,
+        "num_key_value_heads": keys.size("attention.head_count_kv", heads),
+        "head_dim": head_dim,
+        "max_position_embeddings": context,
+        "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon"),
+        "rope_theta": keys.number("rope.freq_base", 10000.0),
+        "rope_scaling": rope.read_rope_scaling(keys, tensors, rotary_dim, context),
+        "rotary_dim": None if rotary_dim == head_dim else rotary_dim,
+        "tie_word_embeddings": "output.weight" not in tensors,
+        "qkv_bias": "blk.0.attn_q.bias" in tensors,
+        "output_bias": "blk.0.attn_output.bias" in tensors,
+        "mlp_bias": "blk.0.ffn_up.bias" in tensors,
+    }
+    config = make_config(family, settings | family.gguf.read(keys), metadata)
+    refuse_unread(metadata, keys)
+    return config
+
+
+def read_rotary_dim(keys: Fields, form: GgufForm, head_dim: int) -> int:
+    """Also refuses values of another width than the keys'."""
+    keys.require("attention.value_length", head_dim)
+    if not form.partial_rotary:
+        keys.require("rope.dimension_count", head_dim)
+    return limited_size(keys, "rope.dimension_count", "head_dim", head_dim)
+
+
+def refuse_unread(metadata: Fields, keys: Fields) -> None:
+    """Refuses by name the keys that might change the arithmetic, and that nothing has read."""
+    keys.require("attention.causal", True)
+    # Zero and false turn a feature off.
+    unread = [
+        keys.prefix + key
+        for key in keys.unread()
+        if keys.values[key] not in (0, [])
+        and not any(fnmatchcase(key, harmless) for harmless in _HARMLESS_KEYS)
+    ]
+    unread += [key for key in metadata.unread() if key.startswith(_ARITHMETIC_NAMESPACES)]
+    if unread:
+        raise metadata.error(
+            f"the key {brief(unread[0])} is not supported, and may change the model's results"
+        )
+
+
+def read_about(metadata: Fields) -> dict[str, str]:
+    general = metadata.under("general.").values
+    return {key: value for key, value in general.items() if key != "architecture" and isinstance(value, str)}
+
+
+def model_metadata(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Every key but `general.file_type`, which depends on the tensors."""
+    config, form = checkpoint.config, FAMILIES[checkpoint.config.model_type].gguf
+    own = {key: getattr(config, field) for field, key in CONFIG_KEYS.items()}
+    own |= {"attention.value_length": config.head_dim, "rope.dimension_count": config.rope().dim}
+    for field in ("rms_norm_eps", "rope_theta"):
+        own[CONFIG_KEYS[field]] = float(getattr(config, field))
+    try:
+        own |= rope.rope_keys(config) | form.write(config)
+    except JaxqError as error:
+        raise JaxqError(f"{checkpoint.path}: {error}") from None
+    _warn_of_ignored(own, form)
+    return {
+        **{f"general.{key}": value for key, value in checkpoint.about.items()},
+        "general.architecture": form.architecture,
+        "general.quantization_version": 2,
+        **{f"{form.architecture}.{key}": value for key, value in own.items()},
+        **vocabulary_metadata(checkpoint.vocabulary, config.vocab_size, checkpoint.path),
+    }
+
+
+def _warn_of_ignored(keys: Mapping[str, Any], form: GgufForm) -> None:
+    ignored = [key for key in rope.IGNORED_BY_LLAMA_CPP if key in keys]
+    ignored += [key for key in form.ignored_by_llama_cpp if keys.get(key)]
+    if ignored:
+        named = ", ".join(f"{key} = {keys[key]}" for key in ignored)
+        flags = "; give it --yarn-beta-fast and --yarn-beta-slow" if "yarn_beta" in named else ""
+        warnings.warn(
+            f"jaxq reads {named} from the file, but llama.cpp does not{flags}", JaxqWarning, stacklevel=2
+        )

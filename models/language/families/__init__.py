@@ -1,0 +1,13 @@
+"""The table of families. `docs/extending.md` says how to add one."""
+
+from jaxq.models.language.families import llama, qwen
+from jaxq.models.language.family import Family
+
+FAMILIES: dict[str, Family] = {
+    family.model_type: family
+    for family in (
+        llama.LLAMA,
+        qwen.QWEN2,
+        qwen.QWEN3,
+    )
+}

@@ -1,0 +1,80 @@
+"""All that is particular to a family of decoders: its arithmetic, and how each format writes it down.
+
+The formats read the settings that all families share, and ask the family for the rest.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from jaxq.fields import Fields
+from jaxq.models.language.config import FULL_ATTENTION, SLIDING_ATTENTION, DecoderConfig
+from jaxq.models.language.trunk import Trunk
+
+# Fields of a config by name, or keys of a file.
+Settings = dict[str, Any]
+
+
+def no_settings(source: Any) -> Settings:
+    return {}
+
+
+class Conversion(NamedTuple):
+    """How a format's tensor differs from the model's. Each function takes the tensor and the config."""
+
+    read: Callable[[Any, Any], Any]
+    write: Callable[[Any, Any], Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class HuggingFaceForm:
+    """`read` gives the config's own fields from `config.json`, and `write` is its inverse.
+
+    `defaults` are transformers' for absent keys. `aliases` are other values of `model_type`, such as that of
+    a multimodal model whose `text_config` this is.
+    """
+
+    class_name: str
+    aliases: tuple[str, ...] = ()
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    read: Callable[[Fields], Settings] = no_settings
+    write: Callable[[Any], Settings] = no_settings
+    partial_rotary: bool = False  # Whether transformers heeds `partial_rotary_factor` for it.
+    rope_aliases: Mapping[str, str] = field(default_factory=dict)  # Its older names of RoPE types.
+
+
+@dataclass(frozen=True, kw_only=True)
+class GgufForm:
+    """`read` gives the config's own fields from the keys after `architecture`, and `write` is its inverse.
+
+    `names` has GGUF's name for each layer, with `#` for the block's number. `conversions` go by the first
+    pattern that matches the model's name for a tensor.
+    """
+
+    architecture: str
+    names: Mapping[str, str]
+    conversions: Mapping[str, Conversion] = field(default_factory=dict)
+    read: Callable[[Fields], Settings] = no_settings
+    write: Callable[[Any], Settings] = no_settings
+    marker: str | None = None  # Where families share an architecture, the key that sets this one apart.
+    partial_rotary: bool = False
+    optional_tensors: bool = False  # Whether llama.cpp reads RoPE divisors and every layer's bias for it.
+    ignored_by_llama_cpp: tuple[str, ...] = ()  # Keys that jaxq honours, and that writing warns of.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    model_type: str
+    config: type[DecoderConfig] = DecoderConfig
+    trunk: type[Trunk] = Trunk
+    hf: HuggingFaceForm
+    gguf: GgufForm
+
+
+def read_layer_types(fields: Fields, *known: str) -> tuple[str, ...]:
+    """The `layer_types` of a `config.json`, if it has them. By default, full and sliding are `known`."""
+    known = known or (FULL_ATTENTION, SLIDING_ATTENTION)
+    layer_types = tuple(fields.items("layer_types", str, []))
+    if unknown := set(layer_types) - set(known):
+        raise fields.error(f"layer_types {min(unknown)[:80]!r} is not supported, only {', '.join(known)}")
+    return layer_types

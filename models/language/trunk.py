@@ -1,0 +1,72 @@
+"""The one forward pass of every family: `begin`, the blocks, and the final norm."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jaxq.kernels.mesh import constrain
+from jaxq.models.language.blocks import Block, Context, SelfAttention
+from jaxq.models.language.cache import LayerCache
+from jaxq.models.language.config import DecoderConfig
+from jaxq.models.layers import Embedding, RMSNorm
+
+
+class Trunk(nnx.Module):
+    """A decoder without its output layer. A family overrides `make_block`, and what else it changes.
+
+    `context` is the most tokens in a sequence. Loading sets it, and LongRoPE chooses its factors by it.
+    """
+
+    def __init__(self, config: DecoderConfig, dtype: DTypeLike = jnp.float32) -> None:
+        self.config, self.dtype, self.context = config, jnp.dtype(dtype), config.longest_context
+        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
+        self.layers = nnx.List([self.make_block(layer) for layer in range(config.num_hidden_layers)])
+        self.norm = self.make_norm(config.hidden_size)
+
+    def make_block(self, layer: int) -> Block:
+        return Block(self.config, SelfAttention(self.config, layer))
+
+    def make_norm(self, width: int) -> RMSNorm:
+        return RMSNorm(width, self.config.rms_norm_eps)
+
+    def __call__(self, ids: jax.Array) -> jax.Array:
+        """`[batch, tokens]` to the normed hidden states."""
+        x, _ = run_blocks(self.layers, *self.begin(ids))
+        return self.norm(x)
+
+    def begin(self, ids: jax.Array, positions: jax.Array | None = None) -> tuple[jax.Array, Context]:
+        """The first block's input, and what all blocks read. Left out, `positions` count from zero."""
+        if positions is None:
+            positions = jnp.arange(ids.shape[1])
+        config, rotations = self.config, {}
+        for layer_type in dict.fromkeys(map(config.layer_type, range(config.num_hidden_layers))):
+            rope = config.rope(layer_type)
+            rotations[layer_type] = rope.rotation(rope.angles(positions, self.context))
+        return constrain(self.embed(ids), "batch", "tokens"), Context(rotations)
+
+    def embed(self, ids: jax.Array) -> jax.Array:
+        return self.embed_tokens(ids, self.dtype)
+
+
+# Blocks are not stacked, since files mix types by layer. With a jit, those alike are traced once.
+@jax.jit
+def run_block(
+    block: Block, x: jax.Array, context: Context, cache: LayerCache | None = None
+) -> tuple[jax.Array, Any]:
+    return block(x, context, cache)
+
+
+def run_blocks(
+    blocks: Iterable[Block], x: jax.Array, context: Context, caches: Sequence[LayerCache] | None = None
+) -> tuple[jax.Array, list[Any]]:
+    """The hidden states after consecutive `blocks`, and the next state of each that has a cache."""
+    states = []
+    for index, block in enumerate(blocks):
+        x, state = run_block(block, x, context, caches[index] if caches else None)
+        if caches:
+            states.append(state)
+    return constrain(x, "batch", "tokens"), states
