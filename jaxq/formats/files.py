@@ -81,6 +81,10 @@ def read_json(path: Path | str) -> dict[str, Any]:
     return dict(Fields(parse_json(read_text(Path(path)), path), str(path)).values)
 
 
+def write_json(path: Path, values: dict[str, Any]) -> None:
+    path.write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")
+
+
 def read_fields(path: Path, *, optional: bool = False) -> Fields:
     return Fields({} if optional and not path.exists() else read_json(path), str(path))
 

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from jaxq.errors import JaxqError, JaxqWarning
 from jaxq.fields import Fields, brief
 from jaxq.formats.checkpoint import Vocabulary
-from jaxq.formats.hf.reader import parse_tokenizer, surround
+from jaxq.formats.hf.vocabulary import parse_tokenizer, surround
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
 _KEY = "tokenizer.ggml."

@@ -1,6 +1,5 @@
 """Writing a folder for mlx-lm. With no packed tensor it is an ordinary Hugging Face folder."""
 
-import json
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -9,10 +8,11 @@ import jax
 import numpy as np
 
 from jaxq.formats.checkpoint import Checkpoint, read_each
+from jaxq.formats.files import write_json
 from jaxq.formats.hf import safetensors
 from jaxq.formats.hf.config import config_json
 from jaxq.formats.hf.mlx import BITS, GROUP_SIZES
-from jaxq.formats.hf.reader import parse_tokenizer
+from jaxq.formats.hf.vocabulary import write_vocabulary
 from jaxq.formats.repack import cannot_hold, repack
 from jaxq.kernels.packed import Code, PackedWeight
 
@@ -27,27 +27,13 @@ def write_mlx(checkpoint: Checkpoint, folder: Path) -> None:
         usual = Counter(packings.values()).most_common(1)[0][0]
         others = {layer: _packing(*packing) for layer, packing in packings.items() if packing != usual}
         config["quantization"] = config["quantization_config"] = _packing(*usual) | others
-    if vocabulary := checkpoint.vocabulary:
-        tokenizer = parse_tokenizer(vocabulary.tokenizer_json, checkpoint.path)
-        ids = {"bos": vocabulary.bos_token_id, "eos": vocabulary.eos_token_id, "pad": vocabulary.pad_token_id}
-        settings = {f"{role}_token": tokenizer.id_to_token(id) for role, id in ids.items() if id is not None}
-        settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": vocabulary.chat_template}
-        token_ids = {f"{role}_token_id": id for role, id in ids.items()} | {
-            "eos_token_id": vocabulary.stop_token_ids
-        }
-        (folder / "tokenizer.json").write_text(vocabulary.tokenizer_json, encoding="utf-8")
-        _write_json(folder / "tokenizer_config.json", settings)
-        _write_json(folder / "generation_config.json", token_ids)
-        config |= token_ids
-    _write_json(folder / "config.json", config)
+    if checkpoint.vocabulary:
+        config |= write_vocabulary(checkpoint.vocabulary, folder, checkpoint.path)
+    write_json(folder / "config.json", config)
 
 
 def _packing(group_size: int, bits: int) -> dict[str, Any]:
     return {"group_size": group_size, "bits": bits}
-
-
-def _write_json(path: Path, values: dict[str, Any]) -> None:
-    path.write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")
 
 
 def _write_weights(checkpoint: Checkpoint, path: Path) -> dict[str, tuple[int, int]]:
