@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+from jax.typing import DTypeLike
 
 from jaxq.kernels.attention.paged import Sequences
+from jaxq.kernels.mesh import Axis
 
 
 @dataclass(frozen=True)
@@ -17,11 +19,36 @@ class KVCacheSpec:
     window: int | None = None
 
 
-CacheSpec = KVCacheSpec
+@dataclass(frozen=True)
+class ArraySpec:
+    """One sequence's part of an array of state. `axes` are the logical names of its leading axes."""
+
+    shape: tuple[int, ...]
+    dtype: DTypeLike
+    axes: tuple[Axis | None, ...] = ()
+
+
+@dataclass(frozen=True)
+class RecurrentSpec:
+    """State whose size does not grow with the sequence. `arrays` is a tuple, named or not, of `ArraySpec`s.
+
+    The block gets that tuple with arrays `[replicas * slots, *shape]`. Each sequence reads the slot
+    `page_table[:, 0]`, or zeros if its `starts` is 0, and writes the slot `page_table[:, 1]`, unless its
+    `counts` is 0. Like pages, slots are counted within a replica's share. No other slot may change.
+    """
+
+    arrays: Any
+
+
+# None is for a block that keeps nothing, as when it reads the pages of an earlier one.
+CacheSpec = KVCacheSpec | RecurrentSpec | None
 
 
 class LayerCache(NamedTuple):
-    """One block's state, as its `CacheSpec` describes it, and where in it this step's sequences lie."""
+    """One block's state, as its `CacheSpec` describes it, and where in it this step's sequences lie.
+
+    A block that keeps nothing gets None for its `state`, and the `sequences` of full attention.
+    """
 
     state: Any
     sequences: Sequences
