@@ -1,5 +1,6 @@
 """`jaxq generate` and `jaxq chat`."""
 
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Annotated
@@ -17,6 +18,11 @@ Temperature = Annotated[float, typer.Option(help="0 takes the likeliest token.")
 TopP = Annotated[float, typer.Option(help="Keep the likeliest tokens that add up to this.")]
 TopK = Annotated[int, typer.Option(help="Keep this many tokens; 0 keeps all.")]
 Seed = Annotated[int | None, typer.Option(help="Makes sampling repeat.")]
+
+_CHAT_HELP = """/help   show this
+/reset  forget the conversation
+/exit   leave, as Ctrl-D does
+Ctrl-C ends a reply."""
 
 
 @load_flags(*LANGUAGE_FLAGS)
@@ -51,15 +57,20 @@ def chat(
     top_k: TopK = 0,
     seed: Seed = None,
 ) -> None:
-    """Talk to a model. Ctrl-C ends a reply, /reset forgets the conversation, and /exit or Ctrl-D leaves."""
+    """Talk to a model. /help lists the commands."""
     sampling = Sampling(max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed)
     loaded = load_language_model(model, options)
     messages = opening = [{"role": "system", "content": system}] if system else []
     for line in _typed_lines():
-        if line.lower() == "/exit":
-            return
-        if line.lower() == "/reset":
-            messages = opening
+        if re.fullmatch(r"/(\w+|\?)", command := line.lower()):
+            if command == "/exit":
+                return
+            if command == "/reset":
+                messages = opening
+            elif command in ("/help", "/?"):
+                print(_CHAT_HELP)
+            else:
+                print(f"jaxq: there is no command {line}: /help lists them", file=sys.stderr)
             continue
         asked = [*messages, {"role": "user", "content": line}]
         try:

@@ -6,13 +6,13 @@ import json
 import re
 import secrets
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
-
-import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from jaxq.errors import JaxqError
 from jaxq.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    import jinja2
 
 Message = Mapping[str, Any]
 
@@ -70,11 +70,14 @@ class ChatTemplate:
         return [self._marked(item) for item in value] if isinstance(value, list | tuple) else value
 
     @functools.cached_property
-    def _template(self) -> jinja2.Template:
+    def _template(self) -> "jinja2.Template":
+        # Imported here, so that a model which is given no messages runs without Jinja.
+        import jinja2.sandbox
+
         if not self.source:
             raise JaxqError("this model has no chat template: give it a plain prompt")
         # The dialect that transformers gives its templates.
-        environment = ImmutableSandboxedEnvironment(
+        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
@@ -88,7 +91,7 @@ class ChatTemplate:
 
 
 def _refuse(reason: str) -> NoReturn:
-    raise jinja2.TemplateError(reason)
+    raise JaxqError(reason)
 
 
 def _check(messages: Sequence[Message]) -> None:

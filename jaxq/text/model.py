@@ -3,7 +3,6 @@
 import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -14,12 +13,14 @@ from jaxq.engine.engine import Engine
 from jaxq.engine.kv_cache import CachePlan
 from jaxq.engine.request import Request, Sampling
 from jaxq.engine.runner import Runner
+from jaxq.formats.writing import format_for
 from jaxq.models.language.decoder import Decoder
 from jaxq.runtime.hosts import agreed_seed, write_on_first_host
 from jaxq.runtime.options import LoadOptions
 from jaxq.runtime.weights import stored_tensors
 from jaxq.text.detokenizer import Detokenizer
-from jaxq.text.prompts import Prompt, Prompts, token_ids
+from jaxq.text.options import parse_sampling
+from jaxq.text.prompts import Prompt, Prompts, is_batch, token_ids
 from jaxq.text.tokenizer import Tokenizer, byte_vocabulary
 
 _KEY_SAMPLE = (
@@ -69,9 +70,9 @@ class LanguageModel:
         `presence_penalty`, `frequency_penalty`, `logit_bias`, `seed`, `stop`, `ignore_eos`, and
         `enable_thinking` for the chat template. With no `max_tokens` the reply may fill the context.
         """
-        prompts: Any = prompt
-        single = isinstance(prompts, str) or (len(prompts) and isinstance(prompts[0], Integral | Mapping))
-        requests = [self._request(one, max_tokens, **options) for one in ([prompts] if single else prompts)]
+        single = not is_batch(prompt)
+        prompts: Any = [prompt] if single else prompt
+        requests = [self._request(one, max_tokens, options) for one in prompts]
         pieces: list[list[str]] = [[] for _ in requests]
         for index, delta in self.engine.run(requests):
             pieces[index].append(delta.text)
@@ -80,16 +81,19 @@ class LanguageModel:
 
     def stream(self, prompt: Prompt, max_tokens: int | None = None, **options: Any) -> Iterator[str]:
         """What `generate` gives for one prompt, piece by piece."""
-        deltas = self.engine.run([self._request(prompt, max_tokens, **options)])
+        deltas = self.engine.run([self._request(prompt, max_tokens, options)])
         return (delta.text for _, delta in deltas if delta.text)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Writes an Orbax checkpoint of the module's present weights, to a local path or `gs://`."""
+        """Writes the module's present weights: as GGUF or holo if `path` ends so, and otherwise as Orbax.
+
+        An Orbax checkpoint may also go to `gs://`.
+        """
         checkpoint = self.to_checkpoint()
 
         def write(tensors: Mapping[str, formats.StoredTensor]) -> None:
             formats.write_checkpoint(
-                dataclasses.replace(checkpoint, tensors=tensors), path, "orbax", overwrite
+                dataclasses.replace(checkpoint, tensors=tensors), path, format_for(path), overwrite
             )
 
         write_on_first_host(write, checkpoint.tensors)
@@ -99,13 +103,13 @@ class LanguageModel:
         tensors = stored_tensors(self.module, like=self._checkpoint.tensors)
         return dataclasses.replace(self._checkpoint, tensors=tensors)
 
-    def _request(
-        self, prompt: Prompt, max_tokens: int | None, enable_thinking: bool | None = None, **options: Any
-    ) -> Request:
-        variables = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
+    def _request(self, prompt: Prompt, max_tokens: int | None, options: Mapping[str, Any]) -> Request:
+        options = {**options, "max_tokens": max_tokens}
+        thinking = options.pop("enable_thinking", None)
         if options.get("seed") is None:
             options["seed"] = agreed_seed()
-        ids, sampling = self.prompts.encode(prompt, **variables), Sampling(max_tokens=max_tokens, **options)
+        sampling = parse_sampling(options, others=["enable_thinking"])
+        ids = self.prompts.encode(prompt, **({} if thinking is None else {"enable_thinking": thinking}))
         request = Request(ids, sampling, reader=Detokenizer(self.tokenizer, sampling))
         self.engine.check(request)
         return request

@@ -1,0 +1,58 @@
+"""The keyword options of `generate`, `stream` and `chat`, checked by name."""
+
+import dataclasses
+import difflib
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxq.engine.request import Sampling
+from jaxq.errors import JaxqError
+
+# jaxq's words for the options of transformers, llama.cpp, Ollama, mlx-lm, vLLM and the HTTP APIs.
+_INSTEAD_OF = {
+    name: remedy
+    for remedy, names in {
+        "max_tokens": "max_new_tokens max_length max_completion_tokens max_output_tokens max_gen_len "
+        "n_predict num_predict",
+        "min_tokens": "min_new_tokens min_length",
+        "temperature (0 takes the likeliest token)": "temp do_sample greedy",
+        "stop": "stop_strings stop_sequences stop_words stopping_criteria",
+        "stop_token_ids": "eos_token_id",
+        "repetition_penalty": "repeat_penalty",
+        "seed": "random_seed generator key rng",
+        "logit_bias": "sequence_bias suppress_tokens bad_words_ids",
+        "a list that repeats the prompt": "n num_return_sequences",
+        "model.stream": "stream streamer",
+        "model.chat, which takes tools and schema": "tools schema response_format guided_json json_schema",
+    }.items()
+    for name in names.split()
+}
+
+
+def parse_sampling(options: Mapping[str, Any], others: Collection[str] = ()) -> Sampling:
+    """None is an option's default. `others` are the caller's own options, which an error may suggest."""
+    names = [field.name for field in dataclasses.fields(Sampling)]
+    for name in options:
+        if name not in names:
+            raise JaxqError(f"there is no option {name}: {_remedy(name, [*names, *others])}")
+    return Sampling(**{name: _plain(value) for name, value in options.items() if value is not None})
+
+
+def _remedy(name: str, known: list[str]) -> str:
+    if name in _INSTEAD_OF:
+        return f"use {_INSTEAD_OF[name]}"
+    if close := difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.8):
+        return f"use {close[0]}"
+    return f"choose from {', '.join(known)}"
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's and JAX's numbers and arrays, as Python's own."""
+    if isinstance(value, np.generic | np.ndarray | jax.Array):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    return value
