@@ -1,79 +1,210 @@
-"""Which implementation of an operation runs: the one named, or the best for the target device."""
+"""Which back end of an operation runs: the first in its list that the chip has and that takes the call."""
 
+import dataclasses
 import importlib
-import re
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 import jax
+
+from jaxq.kernels import chips
+from jaxq.kernels.chips import Chip, Feature
 
 Implementation = Literal["xla", "tpu", "gpu", "cpu"]
 
 # JAX user contexts are part of jit's cache key, so a change of either takes effect in traced functions.
 
-# `with assume_device("tpu"):` makes automatic choices as on that device, for the interpreters.
+# `with assume_device("a100"):` makes choices as on that chip of `configs/chips.toml`, for the interpreters.
+# An implementation's name stands for a chip that has it.
 assume_device = jax.make_user_context(None)
+_STAND_INS = {"gpu": "h100", "tpu": "v5e"}
 
-# `with without_kernels(frozenset({"matmul"})):` keeps automatic choices off those operations' kernels.
+# `with without_kernels(frozenset({"matmul"})):` keeps automatic choices off some kernels. An entry is an
+# operation's name, a back end's, or a back end's name and one of its variants, as a pair.
 without_kernels = jax.make_user_context(frozenset())
 
-_record: ContextVar[dict[str, set[str]] | None] = ContextVar("record", default=None)
+_SWITCH = {"on": True, "1": True, "true": True, "off": False, "0": False, "false": False}
+
+
+@dataclass(frozen=True)
+class Backend:
+    """A module in an operation's package, and what it `needs` of the chip. It can be static under `jit`."""
+
+    file: str
+    needs: Feature | None
+    operation: str = ""
+    package: str = ""
+
+    @property
+    def name(self) -> str:
+        return f"{self.operation}.{self.file}"
+
+    @property
+    def implementation(self) -> Implementation:
+        """Its public name, which several back ends may share."""
+        if self.needs is None:
+            return "xla"
+        return self.needs if self.needs in ("cpu", "tpu") else "gpu"
+
+    @property
+    def module(self) -> Any:
+        """Imported late, since Pallas takes long to import."""
+        return importlib.import_module(f"{self.package}.{self.file}")
+
+
+class Operation:
+    """An operation's back ends, best first. The package's `reference` comes last, and takes every call."""
+
+    def __init__(self, name: str, package: str, backends: Sequence[Backend]) -> None:
+        self.name = name
+        self.backends = [dataclasses.replace(each, operation=name, package=package) for each in backends]
+        self.reference = Backend("reference", None, name, package)
+
+    def choose(
+        self,
+        requested: Implementation | None,
+        why_unsupported: Callable[[Backend], str | None] = lambda backend: None,
+        variant: str = "",
+    ) -> Backend:
+        """The back end for one call. A `requested` implementation is never replaced: its refusal is raised.
+
+        `why_unsupported` says why a back end cannot take the call, or None if it can. `variant` names the
+        code that a kernel generates for it, such as the weight's type: a failed self-check turns off no more.
+        """
+        if requested is not None:
+            return self._requested(requested, why_unsupported, variant)
+        allowed = (each for each in self._on_target() if kernels_are_on() and not _is_off(each, variant))
+        chosen = next((each for each in allowed if why_unsupported(each) is None), self.reference)
+        if (record := _record.get()) is not None:
+            record.choices.setdefault(self.name, set()).add(chosen.implementation)
+        return chosen
+
+    def record_call(self, **arguments: Any) -> None:
+        """Notes one device's arguments, so that the self-check can run the kernel at these very shapes."""
+        if (record := _record.get()) is not None:
+            call = Call(self.name, jax.tree.map(_described, arguments))
+            if call not in record.calls:
+                record.calls.append(call)
+
+    def _on_target(self) -> list[Backend]:
+        chip = target_chip()
+        return [each for each in self.backends if each.needs is None or chip.has(each.needs)]
+
+    def _requested(
+        self, requested: Implementation, why_unsupported: Callable[[Backend], str | None], variant: str
+    ) -> Backend:
+        if requested not in get_args(Implementation):
+            raise ValueError(f"unknown implementation {requested!r}: choose from {get_args(Implementation)}")
+        # On another platform the caller is laying weights out for the kernel, or interpreting it.
+        chip = target_chip()
+        backends = self._on_target() if chip.platform == requested else self.backends
+        candidates = [each for each in (*backends, self.reference) if each.implementation == requested]
+        reason = f"it has no such kernel for {chip.kind}"
+        for each in sorted(candidates, key=lambda each: each != self.reference and _is_off(each, variant)):
+            if each == self.reference or (refusal := why_unsupported(each)) is None:
+                return each
+            reason = refusal
+        raise NotImplementedError(f"{self.name} cannot run with implementation={requested!r}: {reason}")
+
+
+@dataclass(frozen=True)
+class Call:
+    """An operation's arguments, with descriptions in place of arrays."""
+
+    operation: str
+    arguments: dict[str, Any]
+
+
+@dataclass
+class Record:
+    """The implementations that each operation chose by itself, and the distinct calls."""
+
+    choices: dict[str, set[str]] = field(default_factory=dict)
+    calls: list[Call] = field(default_factory=list)
+
+
+_record: ContextVar[Record | None] = ContextVar("record", default=None)
 
 
 @contextmanager
-def recording() -> Iterator[dict[str, set[str]]]:
-    """The automatic choices that traces make meanwhile, by operation."""
-    token = _record.set(record := dict[str, set[str]]())
+def _recording() -> Iterator[Record]:
+    token = _record.set(record := Record())
     try:
         yield record
     finally:
         _record.reset(token)
 
 
+@contextmanager
+def recording() -> Iterator[dict[str, set[str]]]:
+    """The automatic choices that traces make meanwhile, by operation."""
+    with _recording() as record:
+        yield record.choices
+
+
+def calls_of(trace: Callable[[], object]) -> list[Call]:
+    """The distinct calls of operations in what `trace` traces."""
+    with _recording() as record:
+        trace()
+    return record.calls
+
+
+def kernels_are_on() -> bool:
+    """`JAXQ_KERNELS=off` keeps every automatic choice on XLA."""
+    setting = os.environ.get("JAXQ_KERNELS", "").strip().lower() or "on"
+    if setting not in _SWITCH:
+        raise ValueError(f"JAXQ_KERNELS is {setting!r}: set it to on or off")
+    return _SWITCH[setting]
+
+
 def target_device_kind() -> str:
     """The device that the current trace is for, which need not be present."""
+    return _target_device().device_kind
+
+
+def target_chip() -> Chip:
+    """The chip whose kernels the current trace takes."""
+    if assumed := assume_device.value:
+        name = _STAND_INS.get(assumed, assumed)
+        return chips.named(name) if name in chips.table() else Chip(assumed, assumed)
+    return chips.of_device(_target_device())
+
+
+def _target_device() -> Any:
     if device := jax.sharding.get_abstract_mesh().abstract_device:
-        return device.device_kind
+        return device
     default = jax.config.jax_default_device
-    return (default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]).device_kind
+    return default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
+
+
+def _is_off(backend: Backend, variant: str) -> bool:
+    return not without_kernels.value.isdisjoint({backend.operation, backend.name, (backend.name, variant)})
+
+
+def _described(leaf: Any) -> Any:
+    is_array = hasattr(leaf, "shape") and not isinstance(leaf, type)
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if is_array else leaf
+
+
+# The three functions below serve the operations that do not yet have an `Operation`.
 
 
 def target_implementation() -> Implementation:
-    """The family of kernels that the target device runs."""
-    if assume_device.value:
-        return assume_device.value
-    kind = target_device_kind()
-    if kind == "cpu":
-        return "cpu"
-    if kind.startswith("TPU"):
-        return "tpu"
-    # Only Hopper has wgmma, and Mosaic GPU aborts the process on what it cannot compile.
-    return "gpu" if re.search(r"\bG?H(20|100|200|800)\b", kind) else "xla"
+    chip = target_chip()
+    return "cpu" if chip.has("cpu") else "tpu" if chip.has("tpu") else "gpu" if chip.has("wgmma") else "xla"
 
 
 def choose(
     operation: str, requested: Implementation | None, why_unsupported: Callable[[Implementation], str | None]
 ) -> Implementation:
-    """`requested`, or else the target's kernel, or else `"xla"`.
-
-    `why_unsupported` says why an implementation cannot take the call, or None if it can. A requested
-    implementation is never replaced: its why_unsupported is raised.
-    """
-    if requested is None:
-        best = "xla" if operation in without_kernels.value else target_implementation()
-        chosen = best if best == "xla" or why_unsupported(best) is None else "xla"
-        if (record := _record.get()) is not None:
-            record.setdefault(operation, set()).add(chosen)
-        return chosen
-    if requested not in get_args(Implementation):
-        raise ValueError(f"unknown implementation {requested!r}: choose from {get_args(Implementation)}")
-    if requested != "xla" and (reason := why_unsupported(requested)):
-        raise NotImplementedError(f"{operation} cannot run with implementation={requested!r}: {reason}")
-    return requested
+    backends = [Backend("cpu", "cpu"), Backend("tpu", "tpu"), Backend("gpu", "wgmma")]
+    chosen = Operation(operation, "", backends).choose(requested, lambda b: why_unsupported(b.implementation))
+    return chosen.implementation
 
 
 def backend(package: str, implementation: Implementation) -> Any:
-    """An operation's module for one implementation. Imported late, since Pallas takes long to import."""
     return importlib.import_module(f"{package}.{'reference' if implementation == 'xla' else implementation}")

@@ -16,7 +16,12 @@ from jaxq.runtime.random_weights import PREFIX
 @load_flags(*dict.fromkeys(LANGUAGE_FLAGS + IMAGE_FLAGS))
 def plan(
     model: Model,
-    target: Annotated[str, typer.Option(help="A slice such as v5e-16, v5p-8 or v6e-4, or h100 or h100-8.")],
+    target: Annotated[
+        str,
+        typer.Option(
+            help="A slice, such as v5e-16, v5p-8 or v6e-4, or h100, a100, rtx4090, rtx5090, h100-8."
+        ),
+    ],
     options: LoadOptions,
     as_json: Json = False,
 ) -> None:

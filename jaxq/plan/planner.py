@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax.sharding import Mesh
 
 from jaxq import progress, sources
 from jaxq.formats import Checkpoint
@@ -71,7 +70,7 @@ def _alternatives(options: LoadOptions, target: Target) -> Iterator[tuple[str, L
 
 def _workload(source: sources.Source, options: LoadOptions, target: Target) -> Workload:
     # Types and layouts follow the device that is traced for.
-    with jax.sharding.use_abstract_mesh(Mesh(target.devices[:1], ("device",)).abstract_mesh):
+    with target.compiling():
         checkpoint = sources.open_source(source, options)
         if isinstance(checkpoint, Checkpoint):
             return language.workload(checkpoint, options, target)
@@ -116,7 +115,7 @@ def _compile_steps(workload: Workload, target: Target) -> dict[str, StepCompiler
     jax.clear_caches()
     compilers = {name: StepCompiler() for name in workload.steps}
     with (
-        jax.sharding.use_abstract_mesh(workload.mesh.abstract_mesh),
+        target.compiling(workload.mesh),
         progress.task(f"Compiling for {target.name}", len(compilers)) as advance,
     ):
         for name, step in workload.steps.items():

@@ -1,19 +1,22 @@
-"""The slices of `configs/slices.toml`, as devices that can be compiled for but not run."""
+"""The slices of `configs/chips.toml`, as devices that can be compiled for but not run."""
 
 import importlib.util
 import os
-import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache, cached_property
-from importlib import resources
 from typing import Any
+from unittest import mock
 
 import jax
 from jax.experimental import topologies
+from jax.sharding import Mesh
 
 from jaxq.errors import JaxqError
+from jaxq.kernels import chips
 
-_COMPILERS = {"tpu": "libtpu", "cuda": "jax_cuda13_plugin"}
+_COMPILERS = {"tpu": "libtpu", "gpu": "jax_cuda13_plugin"}
 
 # Without these libtpu asks the cloud's metadata server what it runs on, and locks the machine's chips.
 _NO_TPU_HERE = {
@@ -37,11 +40,10 @@ class Target:
     platform: str
     memory: int
     bandwidth: float
-    target_config: str | None = None
 
     @property
     def name(self) -> str:
-        return "h100" if (self.chip, self.size) == ("h100", 1) else f"{self.chip}-{self.size}"
+        return self.chip if (self.platform, self.size) == ("gpu", 1) else f"{self.chip}-{self.size}"
 
     @cached_property
     def devices(self) -> list[Any]:
@@ -51,9 +53,22 @@ class Target:
             whole = topologies.get_topology_desc(f"{self.chip}:{self.topology}", "tpu")
         else:
             whole = topologies.get_topology_desc(
-                self.chip, self.platform, target_config=self.target_config, topology=self.topology
+                self.chip, "cuda", target_config=_gpu_config(self.chip), topology=self.topology
             )
         return whole.devices[: self.size]
+
+    @contextmanager
+    def compiling(self, mesh: Mesh | None = None) -> Iterator[None]:
+        """Programs are traced and lowered for `mesh`, by default one of this target's devices."""
+        mesh = mesh or Mesh(self.devices[:1], ("device",))
+        # Without the card, Mosaic GPU lowers for Hopper, and the compiler then aborts the process.
+        capability = chips.named(self.chip).compute_capability
+        architecture = mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", lambda: capability)
+        with (
+            architecture if self.platform == "gpu" else nullcontext(),
+            jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
+        ):
+            yield
 
     def larger(self) -> list["Target"]:
         return [other for other in _targets() if other.chip == self.chip and other.size > self.size]
@@ -77,9 +92,41 @@ def leave_accelerators_alone() -> None:
 
 @cache
 def _targets() -> list[Target]:
-    chips = tomllib.loads((resources.files("jaxq") / "configs/slices.toml").read_text(encoding="utf-8"))
     return [
-        Target(chip=chip, size=int(size), topology=topology, **figures)
-        for chip, figures in chips.items()
-        for size, topology in figures.pop("slices").items()
+        Target(
+            chip=chip,
+            size=int(size),
+            topology=topology,
+            platform=figures["platform"],
+            memory=figures["memory"],
+            bandwidth=figures["bandwidth"],
+        )
+        for chip, figures in chips.table().items()
+        for size, topology in figures["slices"].items()
     ]
+
+
+def _gpu_config(name: str) -> str:
+    """The text of XLA's GpuTargetConfigProto."""
+    chip, figures = chips.named(name), chips.table()[name]
+    major, minor = chip.compute_capability
+    extension = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
+    sizes = figures["compiler"] | {
+        "core_count": chip.multiprocessors,
+        "shared_memory_per_block_optin": chip.shared_bytes,
+        "shared_memory_per_core": chip.shared_bytes + 1024,
+        "device_memory_size": figures["memory"] * 4 // 3,
+        "memory_bandwidth": int(figures["bandwidth"]),
+    }
+    return f"""
+        platform_name: "CUDA"
+        device_description_str: "{chip.kind}"
+        dnn_version_info {{ major: 9 minor: 10 }}
+        gpu_device_info {{
+            cuda_compute_capability {{ major: {major} minor: {minor} {extension} }}
+            threads_per_warp: 32 threads_per_block_limit: 1024 shared_memory_per_block: 49152
+            registers_per_block_limit: 65536 registers_per_core_limit: 65536
+            block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+            {" ".join(f"{field}: {size}" for field, size in sizes.items())}
+        }}
+    """

@@ -13,9 +13,10 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
-from jaxq.kernels import dispatch
-from jaxq.kernels.dispatch import Implementation
+from jaxq.kernels.dispatch import Backend, Implementation, Operation
 from jaxq.kernels.tiles import padded_to_tiles
+
+OPERATION = Operation("int8_matmul", __name__, [Backend("tpu", needs="tpu"), Backend("gpu", needs="wgmma")])
 
 
 @partial(jax.jit, static_argnums=4)
@@ -27,7 +28,7 @@ def int8_matmul(
     leading, (depth, columns) = x.shape[:-1], weight.shape
     rows = math.prod(leading)
     x = x.reshape(rows, depth)
-    backend = dispatch.backend(__name__, implementation if x.size and weight.size else "xla")
+    backend = OPERATION.choose(implementation if x.size and weight.size else "xla").module
     row_tile, column_tile, depth_tile = backend.tiles(rows, columns, depth)
     product = backend.matmul(
         padded_to_tiles(x, row_tile, depth_tile), padded_to_tiles(weight.T, column_tile, depth_tile)
@@ -38,11 +39,7 @@ def int8_matmul(
 
 
 def int8_matmul_implementation(implementation: Implementation | None = None) -> Implementation:
-    return dispatch.choose(
-        "int8_matmul",
-        implementation,
-        lambda name: "the CPU runs it on the XLA path" if name == "cpu" else None,
-    )
+    return OPERATION.choose(implementation).implementation
 
 
 def _signed(levels: jax.Array, zero: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -1,10 +1,11 @@
-"""Runs Mosaic GPU kernels in the interpreter, and compiles them for an H100 that is not there."""
+"""Runs Mosaic GPU kernels in the interpreter, and compiles them for cards that are not there."""
 
 import os
 import re
 import tempfile
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -33,8 +34,8 @@ def _end_blocks_together(*, token):
 
 
 @contextmanager
-def interpreted():
-    """Automatic dispatch takes the Hopper kernels, which run on the CPU. A data race fails the test.
+def interpreted(chip="h100"):
+    """Automatic dispatch takes `chip`'s kernels, which run on the CPU. A data race fails the test.
 
     Under `on_gpu.py` there is a card, and they run on that.
     """
@@ -46,7 +47,7 @@ def interpreted():
     with (
         mock.patch.object(gpu_callbacks, "cluster_finished", _end_blocks_together),
         plgpu.force_gpu_interpret_mode(params),
-        dispatch.assume_device("gpu"),
+        dispatch.assume_device(chip),
         compiled_quickly(),
     ):
         try:
@@ -85,6 +86,10 @@ class Compilation:
         return set(re.findall(r"wgmma\.mma_async\.sync\.aligned\.m64n\d+k\d+\.(\S+)", self.ptx))
 
     @property
+    def mma_types(self):
+        return set(re.findall(r"\bmma\.sync\.aligned\.m16n8k\d+\.row\.col\.(\w+\.\w+\.\w+)", self.ptx))
+
+    @property
     def temporary_bytes(self):
         return self.executable.memory_analysis().temp_size_in_bytes
 
@@ -96,19 +101,23 @@ class Compilation:
         assert "setmaxnreg" not in self.ptx or "Used 168 registers" in self.ptxas, self.ptxas
 
 
-def compile_for_h100(function, *shape_trees):
-    """Compiles `function` for trees of arrays or shapes. Automatic dispatch sees an H100."""
+def compile_for(chip, function, *shape_trees):
+    """Compiles `function` for trees of arrays or shapes. Automatic dispatch sees `chip`."""
     pytest.importorskip("jax_cuda13_plugin")
-    mesh = Mesh(find_target("h100").devices, ("device",))
+    target = find_target(chip)
+    mesh = Mesh(target.devices, ("device",))
     whole = NamedSharding(mesh, PartitionSpec())
     arguments = jax.tree.map(
         lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=whole), shape_trees
     )
     with tempfile.TemporaryDirectory() as folder:
         dumps = {"MOSAIC_GPU_DUMP_TO": folder, "MOSAIC_GPU_DUMP_PTX": "1", "MOSAIC_GPU_DUMP_PTXAS": "1"}
-        with mock.patch.dict(os.environ, dumps), jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        with mock.patch.dict(os.environ, dumps), target.compiling(mesh):
             executable = jax.jit(function).lower(*arguments).compile()
         ptx, ptxas = (
             "".join(map(Path.read_text, Path(folder).glob(f"*.{kind}"))) for kind in ("ptx", "ptxas")
         )
     return Compilation(executable, ptx, ptxas)
+
+
+compile_for_h100 = partial(compile_for, "h100")
