@@ -14,6 +14,7 @@ import numpy as np
 from jaxq.errors import JaxqError
 from jaxq.fields import Fields, brief
 from jaxq.formats.files import MAX_TEXT_BYTES, file_size, opened, truncated
+from jaxq.formats.unfinished import is_lfs_pointer, lfs_pointer
 
 MAGIC = b"GGUF"
 ALIGNMENT = 32
@@ -55,7 +56,9 @@ class _Parser:
         self.length, self.position, self.items = min(length, MAX_TEXT_BYTES), 0, 0
 
     def header(self) -> Header:
-        if self.take(4) != MAGIC:
+        if (magic := self.take(4)) != MAGIC:
+            if is_lfs_pointer(magic + self.file.read(60)):
+                raise lfs_pointer(self.path)
             raise self.corrupt("it does not begin with GGUF")
         if (version := self.number("I")) not in (2, 3):
             kind = "big-endian GGUF" if version in (2 << 24, 3 << 24) else f"GGUF version {version}"

@@ -1,7 +1,6 @@
 """The tensors of a GGUF file, whole or split, whatever model they belong to."""
 
 import math
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -22,6 +21,7 @@ from jaxq.formats.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES, BlockType
 from jaxq.formats.gguf.header import Header, TableEntry, aligned, read_header
 from jaxq.formats.host_bits import slabs
 from jaxq.formats.shards import shards_of
+from jaxq.formats.unfinished import Extent, refusing_unfinished
 from jaxq.kernels.packed import PackedWeight
 
 # Newer than the `gguf` package, or only in PrismML's fork of llama.cpp.
@@ -38,18 +38,19 @@ def open_tensors(path: Path) -> tuple[Fields, dict[str, StoredTensor]]:
     metadata = next(iter(headers.values())).metadata
     stored: dict[str, StoredTensor] = {}
     for shard, header in headers.items():
-        for name, tensor in _tensors(shard, header):
+        for name, tensor in _tensors(shard, header).items():
             if stored.setdefault(name, tensor) is not tensor:
                 raise JaxqError(f"{shard}: tensor {brief(name)} is also in {stored[name].file}")
     return metadata, stored
 
 
-def _tensors(path: Path, header: Header) -> Iterator[tuple[str, StoredTensor]]:
+def _tensors(path: Path, header: Header) -> dict[str, StoredTensor]:
     # First, since the size of an unknown type would put the blame on the next tensor's offset.
     for entry in header.table:
         if entry.type_id not in FLOAT_TYPES and entry.type_id not in BLOCK_TYPES:
             raise _unsupported(path, entry)
     size, end = file_size(path), 0
+    tensors, extents = {}, []
     for entry in sorted(header.table, key=lambda entry: entry.offset):
         what, start = f"tensor {brief(entry.name)}", header.data_start + entry.offset
         if entry.offset != aligned(end, header.alignment):
@@ -66,7 +67,9 @@ def _tensors(path: Path, header: Header) -> Iterator[tuple[str, StoredTensor]]:
             tensor = stored_array(path, start, jax.ShapeDtypeStruct(entry.shape, dtype), what)
         if header.data_start + end > size:
             raise truncated(path, what)
-        yield entry.name, tensor
+        tensors[entry.name] = tensor
+        extents.append(Extent(start, header.data_start + end, entry.name, entry.shape))
+    return refusing_unfinished(tensors, path, extents)
 
 
 def _read_blocks(

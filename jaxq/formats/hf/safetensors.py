@@ -13,12 +13,14 @@ from jaxq.errors import JaxqError
 from jaxq.fields import Fields, brief
 from jaxq.formats.checkpoint import StoredTensor, stored_array
 from jaxq.formats.files import MAX_TEXT_BYTES, file_size, opened, parse_json, truncated
+from jaxq.formats.unfinished import Extent, is_lfs_pointer, lfs_pointer, refusing_unfinished
 
 DTYPES: dict[str, np.dtype] = {
     "BOOL": np.dtype(bool),
     "BF16": np.dtype(ml_dtypes.bfloat16),
     "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
     "F8_E4M3FNUZ": np.dtype(ml_dtypes.float8_e4m3fnuz),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
     "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
     **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
     **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
@@ -32,8 +34,10 @@ def is_safetensors(start: bytes) -> bool:
 
 
 def unrecognised(path: Path, start: bytes, wanted: str) -> JaxqError:
-    if start.startswith(b"version https://git-lfs"):
-        return JaxqError(f"{path}: a Git LFS pointer, not the weights; run `git lfs pull`")
+    if start and not any(start):
+        return JaxqError(f"{path}: an unfinished download: it begins with zeros; download it again")
+    if is_lfs_pointer(start):
+        return lfs_pointer(path)
     return JaxqError(f"{path}: truncated, corrupt or not a checkpoint: it does not begin as {wanted}")
 
 
@@ -47,18 +51,29 @@ def open_files(paths: Iterable[Path]) -> dict[str, StoredTensor]:
     return tensors
 
 
-def _open_file(path: Path) -> dict[str, StoredTensor]:
-    size = file_size(path)
+def read_metadata(path: Path) -> Fields:
+    """The header's `__metadata__`, which is empty if the file has none."""
+    header, _ = _read_header(path)
+    return header.child("__metadata__", {})
+
+
+def _read_header(path: Path) -> tuple[Fields, int]:
+    """The header, and the position of the first tensor."""
     with opened(path) as file:
         start = file.read(64)
         if not is_safetensors(start):
             raise unrecognised(path, start, "a safetensors file")
         data_start = 8 + int.from_bytes(start[:8], "little")
-        if data_start > min(size, MAX_TEXT_BYTES):
+        if data_start > min(file_size(path), MAX_TEXT_BYTES):
             raise truncated(path, "its header")
         file.seek(8)
-        header = Fields(parse_json(file.read(data_start - 8), path), str(path))
-    tensors, spans = {}, []
+        return Fields(parse_json(file.read(data_start - 8), path), str(path)), data_start
+
+
+def _open_file(path: Path) -> dict[str, StoredTensor]:
+    header, data_start = _read_header(path)
+    size = file_size(path)
+    tensors, extents = {}, []
     for name in header.values:
         if name == "__metadata__":
             continue
@@ -70,12 +85,13 @@ def _open_file(path: Path) -> dict[str, StoredTensor]:
             raise entry.error(f"corrupt: the offsets {brief(span)} do not fit {dtype} {list(shape)}")
         if data_start + span[1] > size:
             raise truncated(path, what)
-        tensors[name] = stored_array(path, data_start + span[0], jax.ShapeDtypeStruct(shape, dtype), what)
-        spans.append(span)
-    spans.sort()
-    if [0, *(end for _, end in spans)] != [*(begin for begin, _ in spans), size - data_start]:
+        start, end = data_start + span[0], data_start + span[1]
+        tensors[name] = stored_array(path, start, jax.ShapeDtypeStruct(shape, dtype), what)
+        extents.append(Extent(start, end, name, shape))
+    extents.sort()
+    if [data_start, *(extent.end for extent in extents)] != [*(extent.start for extent in extents), size]:
         raise JaxqError(f"{path}: corrupt: its tensors overlap or leave gaps; download it again")
-    return tensors
+    return refusing_unfinished(tensors, path, extents)
 
 
 def header_bytes(specs: Mapping[str, jax.ShapeDtypeStruct], metadata: Mapping[str, str], size: int) -> bytes:

@@ -125,6 +125,13 @@ def sha256(data: bytes | memoryview) -> str:
     return f"sha256:{hashlib.sha256(data).hexdigest()}"
 
 
+def blake3(data: bytes | memoryview) -> str:
+    # Only single files need the package, which a machine that runs benchmarks alone may lack.
+    from blake3 import blake3 as hasher
+
+    return f"blake3:{hasher(data).hexdigest()}"
+
+
 def root_hash(kappas: Mapping[str, str]) -> str:
     return sha256("\n".join(f"{name}:{kappas[name]}" for name in sorted(kappas)).encode(errors="replace"))
 

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from blake3 import blake3
 
 from jaxq.errors import JaxqError
 from jaxq.fields import Fields, brief
@@ -172,9 +171,7 @@ def _stored(
         with opened(path) as file:
             file.seek(offset)
             data = file.read(length)
-        actual = (
-            holo.sha256(data) if block.kappa.startswith("sha256") else f"blake3:{blake3(data).hexdigest()}"
-        )
+        actual = holo.sha256(data) if block.kappa.startswith("sha256") else holo.blake3(data)
         if actual != block.kappa:
             raise JaxqError(f"{path}: wrong hash: {what} has {actual}, not {block.kappa}; download it again")
         on_read(data)

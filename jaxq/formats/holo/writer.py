@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from blake3 import blake3
 
 from jaxq.errors import JaxqError
 from jaxq.formats.checkpoint import Checkpoint, Tensor, read_each
@@ -47,7 +46,7 @@ def write_holo_file(checkpoint: Checkpoint, path: Path) -> None:
         def append(block: Block, data: bytes) -> None:
             if block.kappa not in spans:
                 spans[block.kappa] = {
-                    "kappa": f"blake3:{blake3(data).hexdigest()}",
+                    "kappa": holo.blake3(data),
                     "off": file.tell(),
                     "len": len(data),
                 }
