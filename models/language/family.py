@@ -7,12 +7,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jaxq.fields import Fields
 from jaxq.models.language.config import FULL_ATTENTION, SLIDING_ATTENTION, DecoderConfig
 from jaxq.models.language.trunk import Trunk
 
 # Fields of a config by name, or keys of a file.
 Settings = dict[str, Any]
+
+SLIDING_WINDOW_KEYS = ("attention.sliding_window", "attention.sliding_window_pattern")
 
 
 def no_settings(source: Any) -> Settings:
@@ -78,3 +82,44 @@ def read_layer_types(fields: Fields, *known: str) -> tuple[str, ...]:
     if unknown := set(layer_types) - set(known):
         raise fields.error(f"layer_types {min(unknown)[:80]!r} is not supported, only {', '.join(known)}")
     return layer_types
+
+
+def alternating(layers: int, period: int, usual: str = SLIDING_ATTENTION) -> tuple[str, ...]:
+    """Layer types of which every `period`-th is full attention."""
+    return tuple(usual if (layer + 1) % period else FULL_ATTENTION for layer in range(layers))
+
+
+def read_gguf_flags(keys: Fields, key: str) -> list[bool]:
+    """A flag for each layer, which llama.cpp takes as booleans or as integers."""
+    is_numeric = any(type(flag) is int for flag in keys.values[key])
+    return list(map(bool, keys.items(key, int if is_numeric else bool)))
+
+
+def read_gguf_window(keys: Fields, period: int | None = None) -> Settings:
+    """GGUF's window, and its pattern: a flag for each layer, or a period. With neither, all layers slide."""
+    window_key, pattern_key = SLIDING_WINDOW_KEYS
+    window = keys.count(window_key, 0) or None
+    if isinstance(keys.values.get(pattern_key), list):
+        flags = read_gguf_flags(keys, pattern_key)
+        layer_types = tuple(SLIDING_ATTENTION if slides else FULL_ATTENTION for slides in flags)
+    else:
+        period = keys.count(pattern_key, period)
+        layer_types = alternating(keys.size("block_count"), period) if period else ()
+    return {"sliding_window": window, "layer_types": layer_types if window else ()}
+
+
+def write_gguf_window(config: DecoderConfig) -> Settings:
+    """The inverse of `read_gguf_window`."""
+    window_key, pattern_key = SLIDING_WINDOW_KEYS
+    if not config.sliding_window:
+        return {}
+    flags = [layer_type == SLIDING_ATTENTION for layer_type in config.layer_types]
+    return {window_key: config.sliding_window} | ({pattern_key: flags} if flags else {})
+
+
+def shifted_norm(offset: float = 1.0) -> Conversion:
+    """For a format that stores a norm's whole gain, where the model has its distance from `offset`."""
+    return Conversion(
+        read=lambda gain, config: gain - np.float32(offset),
+        write=lambda weight, config: np.asarray(weight, np.float32) + np.float32(offset),
+    )

@@ -1,0 +1,147 @@
+"""Every family against transformers, in every format and with every feature.
+
+A family joins by having a tiny model in `tests/data/decoders`.
+"""
+
+import dataclasses
+
+import gguf
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import jaxq
+from jaxq import formats
+from jaxq.engine.request import Request, Sampling
+from jaxq.models.parameters import assign, named_parameters
+from jaxq.plan import planner, targets
+from jaxq.runtime.options import LoadOptions
+from jaxq.text.tokenizer import byte_vocabulary
+from tests.models import tiny
+from tests.models.tiny import DECODERS, error, whole_pass
+
+pytestmark = pytest.mark.filterwarnings("ignore:jaxq reads .* but llama.cpp does not")
+
+
+def each_family(in_ci=tiny.FAMILIES, mark=pytest.mark.heavy):
+    """The families that are not `in_ci` are left to `-m slow`."""
+    cases = [pytest.param(name, marks=mark if name in in_ci else pytest.mark.slow) for name in tiny.FAMILIES]
+    return pytest.mark.parametrize("name", cases)
+
+
+@each_family(mark=())
+@pytest.mark.parametrize(("ending", "key"), [("", "logits"), (".gguf", "gguf_logits")])
+def test_logits_are_transformers(name, ending, key):
+    model, expected = jaxq.load(DECODERS / f"{name}{ending}", dtype="float32"), tiny.expected(name)
+    assert error(whole_pass(model, expected["ids"]), expected[key]) < 1e-4
+
+
+@each_family()
+def test_the_engine_gives_those_logits_and_decodes_as_whole_passes_do(name):
+    model, expected = tiny.model(name), tiny.expected(name)
+    ids = expected["ids"].tolist()
+    assert error(model.logits(ids), expected["logits"]) < 1e-4
+    # Each crosses a page and the window. The second round finds the first one's prefixes.
+    prompts = [ids[:3], ids[10:45], ids[:70], ids[:105]]
+    for _ in range(2):
+        replies, cached = [[] for _ in prompts], 0
+        for index, delta in model.engine.run([Request(ids, Sampling(max_tokens=40)) for ids in prompts]):
+            replies[index].append(delta.token)
+            cached = max(cached, delta.cached_tokens)
+        for prompt, reply in zip(prompts, replies, strict=True):
+            padded = np.resize(prompt + reply, len(ids))
+            assert whole_pass(model, padded).argmax(-1)[len(prompt) - 1 :][:40].tolist() == reply
+    assert cached >= 64
+
+
+@each_family()
+@pytest.mark.parametrize("devices", [pytest.param(2, marks=pytest.mark.slow), 4])
+def test_a_mesh_gives_one_devices_logits(name, devices):
+    ids = tiny.expected(name)["ids"][:60]
+    sharded = jaxq.load(DECODERS / name, dtype="float32", mesh=f"tensor={devices}")
+    assert error(sharded.logits(ids), tiny.model(name).logits(ids)) < 1e-5
+
+
+@each_family(mark=())
+@pytest.mark.parametrize("format", ["gguf", "mlx", pytest.param("orbax", marks=pytest.mark.heavy)])
+def test_converting_keeps_the_logits(name, format, tmp_path):
+    formats.write_checkpoint(formats.open_checkpoint(DECODERS / name), tmp_path / "out", format)
+    model, expected = jaxq.load(tmp_path / "out", dtype="float32"), tiny.expected(name)
+    assert error(whole_pass(model, expected["ids"]), expected["logits"]) < 1e-4
+
+
+@each_family(mark=())
+def test_a_gguf_is_written_as_llama_cpps_converter_writes_it(name, tmp_path):
+    theirs = DECODERS / f"{name}.gguf"
+    formats.write_checkpoint(formats.open_checkpoint(theirs), tmp_path / "ours.gguf", "gguf")
+    ours, theirs = (
+        {tensor.name: tensor.data for tensor in gguf.GGUFReader(path).tensors}
+        for path in (tmp_path / "ours.gguf", theirs)
+    )
+    assert ours.keys() == theirs.keys()
+    for key, values in theirs.items():
+        np.testing.assert_allclose(ours[key], values, rtol=1e-6, atol=1e-7, err_msg=key)
+
+
+@each_family(mark=())
+def test_moving_scale_from_a_source_to_its_readers_changes_nothing(name):
+    """Calibration relies on what each block says of its sources."""
+    model, expected = jaxq.load(DECODERS / name, dtype="float32"), tiny.expected(name)
+    rng = np.random.default_rng(0)
+    for block in model.module.model.layers:
+        values = {key: np.array(value, np.float32) for key, value in named_parameters(block).items()}
+        sources = block.sources()
+        assert sources
+        for source in {source.name: source for source in sources.values()}.values():
+            weight, bias = f"{source.name}.weight", f"{source.name}.bias"
+            factors = np.ones(len(values[weight]), np.float32)
+            factors[source.channels] = rng.uniform(0.5, 2, len(source.channels))
+            values[weight] = ((values[weight].T + source.offset) / factors).T - source.offset
+            if bias in values:
+                values[bias] /= factors
+            for layer in [layer for layer, other in sources.items() if other.name == source.name]:
+                values[f"{layer}.weight"] *= factors[sources[layer].channels]
+        assign(block, values)
+    assert error(whole_pass(model, expected["ids"]), expected["logits"]) < 1e-4
+
+
+@each_family(in_ci=["gemma3"])
+def test_calibration_beats_rounding(name, tmp_path):
+    checkpoint = formats.open_checkpoint(DECODERS / name)
+    formats.write_checkpoint(
+        dataclasses.replace(checkpoint, vocabulary=byte_vocabulary()), tmp_path / "m", "mlx"
+    )
+    original, rounded = (jaxq.load(tmp_path / "m", scheme, "float32") for scheme in (None, "int3"))
+    rng = np.random.default_rng(0)
+    text, unseen = (
+        "".join(rng.choice(list("ABCDEFGH 0123"), 4000)),
+        "".join(rng.choice(list("ABCDEFGH 0123"), 150)),
+    )
+    calibrated = jaxq.calibrate(original, "int3", [text], context=48, samples=32, steps=2)
+    want, before, after = (
+        whole_pass(model, list(unseen.encode())) for model in (original, rounded, calibrated)
+    )
+    assert error(after, want) < 0.8 * error(before, want)
+
+
+@each_family(in_ci=["phi3"])
+def test_gradients_of_a_packed_model_point_downhill(name):
+    model, ids = jaxq.load(DECODERS / name, "int4", "float32"), tiny.expected(name)["ids"][:49]
+
+    @nnx.jit
+    @nnx.value_and_grad
+    def loss(module):
+        return -jax.nn.log_softmax(module(ids[None, :-1])[0])[np.arange(48), ids[1:]].mean()
+
+    before, gradients = loss(model.module)
+    assert all(np.isfinite(g).all() and np.any(g) for g in map(np.float32, jax.tree.leaves(gradients)))
+    state = nnx.state(model.module, nnx.Param)
+    nnx.update(model.module, jax.tree.map(lambda p, g: p - (1e-3 * g).astype(p.dtype), state, gradients))
+    assert loss(model.module)[0] < before
+
+
+@each_family(in_ci=[])
+def test_planning_for_an_h100(name):
+    plan = planner.plan(DECODERS / name, LoadOptions.parse("int8", context=128), targets.find_target("h100"))
+    assert plan.fits and plan.kernels["paged_attention"] == "gpu"

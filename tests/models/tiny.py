@@ -1,0 +1,48 @@
+"""The tiny model of each family, and what transformers computes with it. `make_families.py` wrote them."""
+
+import functools
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import numpy as np
+from safetensors.numpy import load_file
+
+import jaxq
+
+DECODERS = Path(__file__).parents[1] / "data" / "decoders"
+FAMILIES = sorted(path.stem for path in DECODERS.glob("*.gguf"))
+
+
+@functools.cache
+def expected(name):
+    stored = load_file(DECODERS / f"{name}.safetensors")
+    return {"gguf_logits": stored["logits"], **stored}
+
+
+@functools.cache
+def model(name):
+    return jaxq.load(DECODERS / name, dtype="float32")
+
+
+@jax.jit
+def _call(module, ids):
+    return module(ids[None])[0]
+
+
+def whole_pass(model, ids):
+    """The logits without a cache."""
+    return np.asarray(_call(model.module, np.asarray(ids, np.int32)))
+
+
+def error(got, expected):
+    return np.linalg.norm(got - expected) / np.linalg.norm(expected)
+
+
+def copy_with(name, folder, **changes):
+    """A copy of a tiny model, with these keys changed in its config."""
+    copy = Path(shutil.copytree(DECODERS / name, folder / name))
+    config = json.loads((copy / "config.json").read_text(encoding="utf-8"))
+    (copy / "config.json").write_text(json.dumps(config | changes))
+    return copy
