@@ -1,6 +1,6 @@
 """The table of families. `docs/extending.md` says how to add one."""
 
-from jaxq.models.language.families import llama, mistral, qwen
+from jaxq.models.language.families import llama, mistral, phi3, qwen
 from jaxq.models.language.family import Family
 
 FAMILIES: dict[str, Family] = {
@@ -10,5 +10,6 @@ FAMILIES: dict[str, Family] = {
         qwen.QWEN2,
         qwen.QWEN3,
         mistral.MISTRAL,
+        phi3.PHI3,
     )
 }
