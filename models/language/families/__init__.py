@@ -1,6 +1,6 @@
 """The table of families. `docs/extending.md` says how to add one."""
 
-from jaxq.models.language.families import llama, mistral, phi3, qwen
+from jaxq.models.language.families import gemma3, llama, mistral, phi3, qwen
 from jaxq.models.language.family import Family
 
 FAMILIES: dict[str, Family] = {
@@ -11,5 +11,6 @@ FAMILIES: dict[str, Family] = {
         qwen.QWEN3,
         mistral.MISTRAL,
         phi3.PHI3,
+        gemma3.GEMMA3,
     )
 }
