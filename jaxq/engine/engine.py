@@ -24,6 +24,7 @@ class Engine:
 
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
+        self.max_batch = MAX_BATCH * runner.plan.replicas
         self.context, self.vocab_size = runner.plan.context, runner.vocab_size
         # One for each replica along the mesh's data axis, with pages of its own.
         self.schedulers = [

@@ -1,10 +1,10 @@
 """What the engine is asked, and what it answers."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -13,11 +13,29 @@ from jaxq.errors import JaxqError
 MAX_TOP_LOGPROBS = 20
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 256
+MAX_STOP_TOKENS = 1024
+
+# Each number of `Sampling`: its least and greatest value, and its kind.
+_LIMITS: dict[str, tuple[float, float, type]] = {
+    "temperature": (0, 2, Real),
+    "top_p": (0, 1, Real),
+    "top_k": (0, 2**31 - 1, Integral),
+    "min_p": (0, 1, Real),
+    "presence_penalty": (-2, 2, Real),
+    "frequency_penalty": (-2, 2, Real),
+    "repetition_penalty": (0.01, 100, Real),
+    "max_tokens": (0, math.inf, Integral),
+    "min_tokens": (0, math.inf, Integral),
+    "seed": (-(2**63), 2**64 - 1, Integral),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """How tokens are chosen and when to stop. `max_tokens=None` runs to the end of the context."""
+    """How tokens are chosen and when to stop. `max_tokens=None` runs to the end of the context.
+
+    Numbers may be NumPy's or JAX's scalars, and None stands for an empty collection.
+    """
 
     max_tokens: int | None = None
     temperature: float = 0.0
@@ -30,27 +48,28 @@ class Sampling:
     seed: int | None = None
     stop: str | Sequence[str] = ()
     ignore_eos: bool = False
+    repetition_penalty: float = 1.0
+    min_tokens: int = 0
+    stop_token_ids: Sequence[int] = ()
 
     def __post_init__(self) -> None:
-        _check_range("temperature", self.temperature, 0, 2)
-        _check_range("top_p", self.top_p, 0, 1)
-        _check_range("top_k", self.top_k, 0, 2**31 - 1, Integral)
-        _check_range("min_p", self.min_p, 0, 1)
-        _check_range("presence_penalty", self.presence_penalty, -2, 2)
-        _check_range("frequency_penalty", self.frequency_penalty, -2, 2)
-        if self.max_tokens is not None:
-            _check_range("max_tokens", self.max_tokens, 0, math.inf, Integral)
-        if self.seed is not None:
-            _check_range("seed", self.seed, -(2**63), 2**64 - 1, Integral)
-        for token, bias in self.logit_bias.items():
-            _check_range("a token of logit_bias", token, 0, math.inf, Integral)
-            _check_range(f"logit_bias[{token}]", bias, -100, 100)
-        if len(self.stops) > MAX_STOPS or not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in self.stops):
-            raise JaxqError(f"stop takes at most {MAX_STOPS} strings, of 1 to {MAX_STOP_LENGTH} characters")
+        checked = {
+            "logit_bias": _logit_bias(self.logit_bias),
+            "stop": _stops(self.stop),
+            "stop_token_ids": _stop_token_ids(self.stop_token_ids),
+        }
+        for name, limits in _LIMITS.items():
+            value = getattr(self, name)
+            if value is not None or name not in ("max_tokens", "seed"):
+                checked[name] = _number(name, value, *limits)
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise JaxqError(f"min_tokens is {self.min_tokens}: give at most max_tokens, {self.max_tokens}")
 
     @property
     def stops(self) -> tuple[str, ...]:
-        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
+        return tuple(self.stop)
 
 
 class Constraint(Protocol):
@@ -84,7 +103,9 @@ class Request:
     """One sequence to make. Requests that share a seed and differ in `choice` draw different tokens.
 
     `top_logprobs` asks for each token's score and that many alternatives. `prompt_output` asks for the
-    prompt's own scores, or its logits. Without a `reader` the sequence has no text, and runs to its limit.
+    prompt's own scores, its logits, or its final normed hidden states. Without a `reader` the sequence has
+    no text. Sequences with an equal `group` belong to one client's request, and the batch is shared fairly
+    between groups.
     """
 
     prompt: Sequence[int]
@@ -92,8 +113,9 @@ class Request:
     choice: int = 0
     constraint: Constraint | None = None
     top_logprobs: int | None = None
-    prompt_output: Literal["scores", "logits"] | None = None
+    prompt_output: Literal["scores", "logits", "hidden"] | None = None
     reader: TokenReader | None = None
+    group: Hashable | None = None
 
 
 class Score(NamedTuple):
@@ -104,7 +126,7 @@ class Score(NamedTuple):
     top: list[tuple[int, float]]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True, slots=True)
 class Delta:
     """What one step added. `prompt_scores` start at the prompt's second token."""
 
@@ -113,12 +135,49 @@ class Delta:
     score: Score | None = None
     prompt_scores: Sequence[Score] = ()
     prompt_logits: np.ndarray | None = None
+    prompt_hidden: np.ndarray | None = None
     cached_tokens: int = 0
     finish_reason: Literal["stop", "length"] | None = None
 
 
-def _check_range(name: str, value: object, low: float, high: float, kind: type = Real) -> None:
+def _number(name: str, value: Any, low: float, high: float, kind: type = Real) -> Any:
+    """`value` as a Python number, which must lie in the range."""
+    if getattr(value, "shape", None) == ():
+        value = value.item()
     if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high:  # type: ignore[operator]
         number = "a whole number" if kind is Integral else "a number"
         bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
         raise JaxqError(f"{name} is {value!r}: give {number} {bounds}")
+    return value
+
+
+def _logit_bias(biases: object) -> dict[int, float]:
+    if biases is None:
+        return {}
+    if not isinstance(biases, Mapping):
+        raise JaxqError(f"logit_bias is {biases!r:.80}: give a dict from token ids to numbers")
+    tokens = [_number("a token of logit_bias", token, 0, math.inf, Integral) for token in biases]
+    return {token: _number(f"logit_bias[{token}]", biases[token], -100, 100) for token in tokens}
+
+
+def _stops(stop: object) -> tuple[str, ...]:
+    stops = _as_tuple(stop)
+    are_valid = all(isinstance(one, str) and 0 < len(one) <= MAX_STOP_LENGTH for one in stops)
+    if len(stops) > MAX_STOPS or not are_valid:
+        raise JaxqError(f"stop takes at most {MAX_STOPS} strings, of 1 to {MAX_STOP_LENGTH} characters")
+    return stops
+
+
+def _stop_token_ids(ids: object) -> tuple[int, ...]:
+    tokens = _as_tuple(ids)
+    if len(tokens) > MAX_STOP_TOKENS:
+        raise JaxqError(f"stop_token_ids has {len(tokens)} tokens: give at most {MAX_STOP_TOKENS}")
+    return tuple(_number("a token of stop_token_ids", token, 0, math.inf, Integral) for token in tokens)
+
+
+def _as_tuple(items: object) -> tuple[Any, ...]:
+    """A collection's items, or a lone item."""
+    if items is None:
+        return ()
+    is_lone = isinstance(items, str | bytes) or getattr(items, "shape", None) == ()
+    return tuple(items) if isinstance(items, Iterable) and not is_lone else (items,)
