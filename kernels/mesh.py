@@ -7,16 +7,17 @@ import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-MESH_AXES = ("data", "sequence", "tensor")
+MESH_AXES = ("data", "sequence", "tensor", "expert")
 
 # The one map from logical axes to the mesh's. An axis stays whole where it does not divide evenly.
-Axis = Literal["batch", "tokens", "heads", "mlp", "vocabulary"]
+Axis = Literal["batch", "tokens", "heads", "mlp", "vocabulary", "experts"]
 _MESH_AXIS: dict[Axis | None, str] = {
     "batch": "data",
     "tokens": "sequence",
     "heads": "tensor",
     "mlp": "tensor",
     "vocabulary": "tensor",
+    "experts": "expert",
 }
 
 

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxq.kernels.bits import pack_bits
-from jaxq.kernels.packed import Code, PackedWeight
+from jaxq.kernels.codes import Code
+from jaxq.kernels.packed import PackedWeight
 
 Rule = Literal["affine", "symmetric", "sign", "q4_0", "fp8", "fp8-fnuz"]
 
@@ -77,10 +78,10 @@ def _sign(groups: jax.Array, code: Code) -> Rounded:
 
 
 def _float8(groups: jax.Array, code: Code) -> Rounded:
-    largest = float(jnp.finfo(code.kind).max)
+    largest = float(jnp.finfo(code.dtype).max)
     scales = divide(jnp.abs(groups).max(-1, keepdims=True), largest)
     # These types have no infinity: a cast that overflows gives NaN.
-    levels = jnp.clip(groups * _reciprocal(scales), -largest, largest).astype(code.kind)
+    levels = jnp.clip(groups * _reciprocal(scales), -largest, largest).astype(code.dtype)
     return jax.lax.bitcast_convert_type(levels, jnp.uint8), scales, None
 
 

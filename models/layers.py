@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
 from jaxq.kernels.attention import Precision, attention
+from jaxq.kernels.grouped_matmul import grouped_matmul
 from jaxq.kernels.matmul import Activations, quantized_matmul, quantized_matmuls
 from jaxq.kernels.matmul.reference import dense_matmul
 from jaxq.kernels.mesh import Axis, by_token, on_each_device
@@ -29,7 +30,8 @@ Axes = tuple[tuple[Literal["out", "in"], Axis], ...]
 class Linear(nnx.Module):
     """`out_axis` or `in_axis` names the logical axis by which a mesh divides the weight.
 
-    `sections` are the widths, along that axis, of the layers that it holds side by side.
+    `sections` are the widths, along that axis, of the layers that it holds side by side. A recipe leaves a
+    layer that is not `roundable` as it is stored.
     """
 
     def __init__(
@@ -41,8 +43,9 @@ class Linear(nnx.Module):
         in_axis: Axis | None = None,
         out_axis: Axis | None = None,
         sections: tuple[int, ...] = (),
+        roundable: bool = True,
     ) -> None:
-        self.sections = sections
+        self.sections, self.roundable = sections, roundable
         self.axes: Axes = (("out", out_axis),) if out_axis else (("in", in_axis),) if in_axis else ()
         self.weight = described(out_features, in_features)
         self.bias = described(out_features) if bias else None
@@ -55,10 +58,42 @@ class Linear(nnx.Module):
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
 
+class ExpertLinear(Linear):
+    """A linear layer for each of `experts`, stacked by rows in one matrix. Each token takes a few of them.
+
+    A mesh divides the experts along its `expert` axis, and each of them as `out_axis` or `in_axis` says.
+    """
+
+    def __init__(
+        self,
+        experts: int,
+        in_features: int,
+        out_features: int,
+        *,
+        bias: bool = False,
+        in_axis: Axis | None = None,
+        out_axis: Axis | None = None,
+    ) -> None:
+        super().__init__(in_features, experts * out_features, bias=bias, in_axis=in_axis, out_axis=out_axis)
+        self.experts = experts
+
+    def __call__(self, x: jax.Array, chosen: jax.Array) -> jax.Array:  # type: ignore[override]
+        """`[..., k or 1, in]` to `[..., k, out]`. An index in `chosen` `[..., k]` that is -1 gives zeros."""
+        weight, multiply = value_of(self.weight), partial(grouped_matmul, activations=self.activations)
+        if isinstance(weight, SplitWeight):
+            y = weight.multiply_experts(x, chosen, multiply)
+        else:
+            y = multiply(x, weight, chosen, self.experts)
+        if self.bias is None:
+            return y
+        biases = self.bias[...].reshape(self.experts, -1).astype(y.dtype)
+        return y + biases.at[chosen].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
 class Embedding(nnx.Module):
     def __init__(self, rows: int, features: int) -> None:
         self.axes: Axes = (("out", "vocabulary"),)
-        self.sections = ()
+        self.sections, self.roundable = (), True
         self.weight = described(rows, features)
         self.activations: Activations | None = None
 
@@ -122,9 +157,12 @@ def in_sections(
 
 
 def packable_layers(module: nnx.Module) -> list[str]:
-    """The names of the layers whose `weight` may be packed."""
-    layers = nnx.iter_modules(module)
-    return [".".join(map(str, path)) for path, layer in layers if isinstance(layer, Linear | Embedding)]
+    """The names of the layers whose `weight` a recipe may round."""
+    return [
+        ".".join(map(str, path))
+        for path, layer in nnx.iter_modules(module)
+        if isinstance(layer, Linear | Embedding) and layer.roundable
+    ]
 
 
 def _project(x: jax.Array, weight: Any, activations: Activations | None) -> jax.Array:
@@ -145,7 +183,7 @@ def _project_each(x: jax.Array, weights: list[Any], activations: Activations | N
 
 def _look_up(ids: jax.Array, table: Any, dtype: DTypeLike) -> jax.Array:
     if isinstance(table, SplitWeight):
-        return table.look_up(ids, partial(_look_up, dtype=dtype))
+        return table.look_up(ids, _look_up, dtype)
     if not isinstance(table, PackedWeight):
         return table[ids].astype(dtype)
 

@@ -1,7 +1,8 @@
 """The named ways to round one matrix."""
 
-from dataclasses import dataclass
-from functools import cache, partial
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -31,22 +32,34 @@ class Scheme:
         for group_size in self.group_sizes:
             if group_size is None or tensor.shape[1] % group_size == 0:
                 like = tensor.scales if isinstance(tensor, PackedWeight) else tensor
-                scale_dtype = self.scale_dtype or (like.dtype if like.dtype != jnp.int8 else "float16")
+                is_float = jnp.issubdtype(like.dtype, jnp.floating) and like.dtype.itemsize > 1
+                scale_dtype = self.scale_dtype or (like.dtype if is_float else "float16")
                 return _described(tensor.shape, self.rule, self.bits, group_size, scale_dtype)
         return None
 
     def apply(self, name: str, tensor: StoredTensor) -> StoredTensor | None:
-        """`tensor`, rounded when it is read. One that is already of this kind stays as it is."""
+        """`tensor`, rounded when it is read. One that is already of this kind keeps its codes."""
         spec = self.describe(tensor.spec)
         if spec is None:
             return None
+        convert = self._round
         if isinstance(tensor.spec, PackedWeight) and _kind(tensor.spec) == _kind(spec):
-            return tensor
-        read = partial(self._round, name, tensor, spec)
+            # The formats with float16 scales hold no others, and training may have widened them.
+            if self.scale_dtype != "float16" or tensor.spec.scales.dtype == np.float16:
+                return tensor
+            convert = _round_scales
+
+        def read(*span: int) -> PackedWeight:
+            rounded = convert(tensor.read_rows(*span) if span and tensor.read_rows else tensor.read(), spec)
+            if not np.isfinite(rounded.scales).all():
+                raise JaxqError(
+                    f"{tensor.file}: {name} has values that are not finite, or too large to round"
+                )
+            return rounded
+
         return StoredTensor(spec, read, tensor.file, read if tensor.read_rows else None)
 
-    def _round(self, name: str, tensor: StoredTensor, spec: PackedWeight, *span: int) -> PackedWeight:
-        stored = tensor.read_rows(*span) if span and tensor.read_rows else tensor.read()
+    def _round(self, stored: Any, spec: PackedWeight) -> PackedWeight:
         rows, columns = stored.shape
         rounded = empty_rows(spec, rows)
         block_rows = min(rows, max(1, _BLOCK_WEIGHTS // columns))
@@ -64,8 +77,6 @@ class Scheme:
             )
             for whole, leaf in zip(jax.tree.leaves(rounded), jax.tree.leaves(part), strict=True):
                 whole[block] = leaf
-        if not np.isfinite(rounded.scales).all():
-            raise JaxqError(f"{tensor.file}: {name} has values that are not finite, or too large to round")
         return rounded
 
 
@@ -93,7 +104,12 @@ def _described(
 
 
 def _kind(weight: PackedWeight) -> tuple[object, ...]:
-    return weight.code, weight.group_size, weight.super_scales is None
+    return weight.code, weight.group_size, weight.scaling, weight.biases is None, weight.is_transformed
+
+
+def _round_scales(stored: Any, spec: PackedWeight) -> PackedWeight:
+    with np.errstate(over="ignore"):
+        return replace(stored, scales=np.asarray(stored.scales).astype(spec.scales.dtype))
 
 
 @jax.jit

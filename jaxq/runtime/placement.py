@@ -8,15 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxq.formats.checkpoint import Spec, StoredTensor
 from jaxq.kernels.matmul import arrange
 from jaxq.kernels.mesh import devices_along, mesh_axis
 from jaxq.kernels.packed import PackedWeight
+from jaxq.kernels.rows import take_rows
 from jaxq.kernels.split import Split, SplitWeight, divide
-from jaxq.models.layers import Embedding, Linear
+from jaxq.models.layers import Embedding, ExpertLinear, Linear
 from jaxq.runtime.options import LoadOptions
 
 
@@ -25,11 +26,21 @@ def splits(module: nnx.Module, options: LoadOptions) -> dict[str, Split]:
     found = {}
     for path, layer in nnx.iter_modules(module):
         if options.mesh and isinstance(layer, Linear | Embedding):
-            name = ".".join(map(str, (*path, "weight")))
-            for dimension, axis in layer.axes:
-                if devices_along(options.mesh, axis) > 1:
-                    found[name] = Split(dimension, options.mesh, mesh_axis(axis), layer.sections)
+            split = _split_of(layer, options.mesh)
+            if split.count > 1:
+                found[".".join(map(str, (*path, "weight")))] = split
     return found
+
+
+def _split_of(layer: Linear | Embedding, mesh: Mesh) -> Split:
+    split = Split("out", mesh, None)
+    for dimension, axis in layer.axes:
+        if devices_along(mesh, axis) > 1:
+            split = Split(dimension, mesh, mesh_axis(axis), layer.sections)
+    if not isinstance(layer, ExpertLinear):
+        return split
+    expert_axis = mesh_axis("experts") if devices_along(mesh, "experts") > 1 else None
+    return dataclasses.replace(split, experts=layer.experts, expert_axis=expert_axis)
 
 
 def place(tensor: StoredTensor, options: LoadOptions, split: Split | None = None) -> Any:
@@ -58,7 +69,9 @@ def description(spec: Spec, options: LoadOptions, split: Split | None = None) ->
         return with_sharding(described, NamedSharding(options.mesh, P()) if options.mesh else None)
     part = description(split.describe(spec), options)
     parts = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((split.count, *leaf.shape), leaf.dtype), part)
-    return SplitWeight(with_sharding(parts, split.sharding), spec, split)
+    order = spec.order if isinstance(spec, PackedWeight) else None
+    order = with_sharding(order, NamedSharding(split.mesh, P()))
+    return SplitWeight(with_sharding(parts, split.sharding), spec, split, order)
 
 
 def with_sharding(described: Any, sharding: NamedSharding | None) -> Any:
@@ -106,4 +119,4 @@ def _device_dtype(dense: Any, options: LoadOptions) -> jnp.dtype:
 
 
 def _rows_of(read: Any, start: int, stop: int) -> Any:
-    return jax.tree.map(lambda leaf: np.asarray(leaf)[start:stop], read())
+    return take_rows(read(), slice(start, stop))

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from jaxq.errors import JaxqError
@@ -21,6 +22,9 @@ from jaxq.quantize.recipes import KEEP, Recipe
 from jaxq.quantize.schemes import SCHEMES
 
 PREFIX = "random:"
+
+# For the lower of two levels of scale: the first of the stored values, how many, and the size that they mean.
+_SMALL_SCALES = {"two-level": (1, 16, 8), "e8m0": (126, 3, 1), "e4m3": (0x30, 16, 1)}
 
 
 def named_config(name: str) -> dict[str, Any]:
@@ -65,22 +69,27 @@ def _dense(seed: jax.Array, spec: jax.ShapeDtypeStruct) -> jax.Array:
 @partial(jax.jit, static_argnums=(1, 2))
 def _packed(seed: jax.Array, leaves: tuple[jax.ShapeDtypeStruct, ...], structure: Any) -> PackedWeight:
     spec = jax.tree.unflatten(structure, leaves)
-    code, outer = spec.code, spec.scales if spec.super_scales is None else spec.super_scales
-    codes = _words(seed, spec.codes.shape)
+    code, columns = spec.code, spec.shape[1]
+    arrays = {"codes": _words(seed, spec.codes.shape)}
     if code.is_float:
-        codes = codes & jnp.uint32(0xFEFEFEFE) | jnp.uint32(0x08080808)  # No NaN in either type.
-    spread = 100 if code.is_float else code.step * ((4**code.bits - 1) / 12) ** 0.5
-    scales = (_uniform(~seed, outer.shape) + 0.5) / (spread * spec.shape[1] ** 0.5)
-    if code.kind == "centered":
-        scales *= jnp.where(_words(seed + 1, scales.shape) & 1, 1, -1)  # The levels' mean is not zero.
-    arrays = {"scales": scales, "biases": -scales * (2**code.bits - 1) / 2}
+        arrays["codes"] = arrays["codes"] & jnp.uint32(0xBEBEBEBE) | jnp.uint32(0x08080808)  # All are finite.
+    levels = code.level_table()[np.arange(2**code.bits) & 0xBE | 0x08 if code.is_float else slice(None)]
+    outer = spec.scales if spec.super_scales is None else spec.super_scales
+    scales = (_uniform(~seed, outer.shape) + 0.5) / (levels.std() * columns**0.5)
+    if spec.biases is None and spec.zeros is None and levels.mean() != 0:
+        scales *= jnp.where(_words(seed + 1, scales.shape) & 1, 1, -1)
+    arrays |= {"scales": scales, "biases": -scales * levels.mean()}
+    small = _words(seed + 2, spec.scales.shape)
     if spec.super_scales is not None:
-        steps = (_words(seed + 2, spec.scales.shape) & 15) + 1
-        arrays = {f"super_{name}": array / 8 for name, array in arrays.items()} | dict.fromkeys(arrays, steps)
+        first, count, typical = _SMALL_SCALES[spec.scaling]
+        arrays |= {f"super_{name}": arrays[name] / typical for name in ("scales", "biases")}
+        arrays |= dict.fromkeys(("scales", "biases"), first + small % count)
+    arrays["zeros"] = 2 ** (code.bits - 1) - (small & 1)
+    arrays["order"] = jnp.argsort(_words(seed + 3, (columns,)))
     typed = {
         name: a.astype(like.dtype) for name, a in arrays.items() if (like := getattr(spec, name)) is not None
     }
-    return dataclasses.replace(spec, codes=codes, **typed)
+    return dataclasses.replace(spec, **typed)
 
 
 def _uniform(seed: jax.Array, shape: tuple[int, ...]) -> jax.Array:

@@ -1,35 +1,41 @@
 """`x @ weight.T` for a packed weight.
 
-Each back end (`reference`, `cpu`, `tpu`, `gpu`) is a module with three functions:
+Each back end (`reference`, `cpu`, `tpu`, `gpu`) is a module with:
 
-- `why_unsupported(weight, activations)`: why it cannot multiply by this weight, or None.
-  It looks only at static
-  fields and types, and the weight may be in any layout;
+- `ACCEPTS`: the codes and the forms of scale that it reads. It is never given another. Only the
+  reference, which reads any, has no such list;
+- `why_unsupported(weight, activations)`: why it still cannot multiply by this weight, or None. It looks only
+  at static fields and types, and the weight may be in any layout;
 - `layout(weight)`: the layout that its kernel reads;
 - `matmul(x, weight, activations)`: `[tokens, in]` to `[tokens, out]` of the same type, the weight in that
   layout.
 
-The GPU's also has `matmuls`, for several weights in one launch.
+One may also have `matmuls`, for several weights in one launch. No back end sees a weight's permutation or
+rotation, which are applied to `x` here.
 """
 
 import math
 from collections.abc import Sequence
 from functools import partial
 from itertools import groupby
-from operator import itemgetter
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike
 
-from jaxq.kernels import dispatch
-from jaxq.kernels.dispatch import Implementation
+from jaxq.kernels.dispatch import Backend, Implementation, Operation
 from jaxq.kernels.mesh import by_token, on_each_device
-from jaxq.kernels.packed import PackedWeight
+from jaxq.kernels.packed import PackedWeight, transform_inputs
 
 Activations = Literal["float", "int8", "fp8"]
+
+OPERATION = Operation(
+    "matmul",
+    __name__,
+    [Backend("cpu", needs="cpu"), Backend("tpu", needs="tpu"), Backend("gpu", needs="wgmma")],
+)
 
 
 def quantized_matmul(
@@ -63,13 +69,21 @@ def quantized_matmuls(
             raise ValueError(f"x is {list(x.shape)}, but the weight takes {weight.shape[1]} inputs")
     if activations not in (None, *get_args(Activations)):
         raise ValueError(f"unknown activations {activations!r}: choose from {get_args(Activations)}")
-    chosen = [matmul_implementation(weight, activations, implementation) for weight in weights]
+    backends = [matmul_backend(weight, activations, implementation) for weight in weights]
 
     def on_device(x: jax.Array, weights: list[PackedWeight]) -> list[jax.Array]:
+        def launch_of(index: int) -> tuple[Any, ...]:
+            """Neighbours share their input unless it is permuted: a trace cannot compare orders."""
+            return backends[index], weights[index].rotation, None if weights[index].order is None else index
+
         tokens, products = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), []
-        for name, group in groupby(zip(chosen, weights, strict=True), key=itemgetter(0)):
+        for (backend, *_), indices in groupby(range(len(weights)), launch_of):
+            alike = [weights[index] for index in indices]
+            inputs = transform_inputs(tokens, alike[0].order, alike[0].rotation)
+            stored = [weight.untransformed() for weight in alike]
+            OPERATION.record_call(x=inputs, weights=stored, activations=activations)
             products += _multiply(
-                tokens, [weight for _, weight in group], activations, name if len(tokens) else "xla"
+                inputs, stored, activations, backend if len(tokens) else OPERATION.reference
             )
         return [product.reshape(*x.shape[:-1], product.shape[1]) for product in products]
 
@@ -81,10 +95,24 @@ def matmul_implementation(
     weight: PackedWeight, activations: Activations | None = None, implementation: Implementation | None = None
 ) -> Implementation:
     """The implementation that `quantized_matmul` takes for these arguments on the target device."""
-    return dispatch.choose(
-        "matmul",
-        implementation,
-        lambda name: dispatch.backend(__name__, name).why_unsupported(weight, activations),
+    return matmul_backend(weight, activations, implementation).implementation
+
+
+def matmul_backend(
+    weight: PackedWeight, activations: Activations | None = None, implementation: Implementation | None = None
+) -> Backend:
+    def why_unsupported(backend: Backend) -> str | None:
+        module, stored = backend.module, weight.untransformed()
+        return module.ACCEPTS.why_not(stored) or module.why_unsupported(stored, activations)
+
+    return OPERATION.choose(implementation, why_unsupported, matmul_variant(weight, activations))
+
+
+def matmul_variant(weight: PackedWeight, activations: Activations | None) -> str:
+    """Names the code that a kernel generates for this weight, whatever its shape."""
+    groups = "whole rows" if weight.group_size == weight.shape[1] else f"groups of {weight.group_size}"
+    return (
+        f"{weight.code.description}, {groups}, {weight.scaling} scales, {activations or 'open'} activations"
     )
 
 
@@ -92,8 +120,8 @@ def arrange(
     weight: PackedWeight, activations: Activations | None = None, implementation: Implementation | None = None
 ) -> PackedWeight:
     """`weight` in the layout of the kernel that will read it. Any other is re-laid at every product."""
-    backend = dispatch.backend(__name__, matmul_implementation(weight, activations, implementation))
-    return _with_layout(weight, backend.layout(weight))
+    backend = matmul_backend(weight, activations, implementation)
+    return _with_layout(weight, backend.module.layout(weight.untransformed()))
 
 
 _with_layout = jax.jit(PackedWeight.with_layout, static_argnums=1)
@@ -101,29 +129,29 @@ _with_layout = jax.jit(PackedWeight.with_layout, static_argnums=1)
 
 @partial(jax.custom_vjp, nondiff_argnums=(2, 3))
 def _products(
-    x: jax.Array, weights: list[PackedWeight], activations: Activations | None, implementation: Implementation
+    x: jax.Array, weights: list[PackedWeight], activations: Activations | None, backend: Backend
 ) -> list[jax.Array]:
-    backend = dispatch.backend(__name__, implementation)
-    arranged = [weight.with_layout(backend.layout(weight)) for weight in weights]
-    if implementation == "gpu":
-        return backend.matmuls(x, arranged, activations)
-    return [backend.matmul(x, weight, activations) for weight in arranged]
+    module = backend.module
+    arranged = [weight.with_layout(module.layout(weight)) for weight in weights]
+    if hasattr(module, "matmuls"):
+        return module.matmuls(x, arranged, activations)
+    return [module.matmul(x, weight, activations) for weight in arranged]
 
 
 def _forward(
-    x: jax.Array, weights: list[PackedWeight], activations: Activations | None, implementation: Implementation
+    x: jax.Array, weights: list[PackedWeight], activations: Activations | None, backend: Backend
 ) -> tuple[list[jax.Array], tuple[jax.Array, list[PackedWeight]]]:
-    return _products(x, weights, activations, implementation), (x, weights)
+    return _products(x, weights, activations, backend), (x, weights)
 
 
 def _backward(
     activations: Activations | None,
-    implementation: Implementation,
+    backend: Backend,
     operands: tuple[jax.Array, list[PackedWeight]],
     cotangents: list[jax.Array],
 ) -> tuple[jax.Array, list[PackedWeight]]:
     def exact(x: jax.Array, weights: list[PackedWeight]) -> list[jax.Array]:
-        return [dispatch.backend(__name__, "xla").matmul(x, weight, "float") for weight in weights]
+        return [OPERATION.reference.module.matmul(x, weight, "float") for weight in weights]
 
     return jax.vjp(exact, *operands)[1](cotangents)
 

@@ -12,8 +12,9 @@ from jaxq.kernels.bits import word_count
 from jaxq.kernels.matmul import Activations
 from jaxq.kernels.packed import NEUTRAL, Layout, PackedWeight
 from jaxq.kernels.tiles import cdiv
+from jaxq.kernels.weight_types import INTEGER_CODES, Accepts
 
-_FACTOR_TYPES = ("float32", "float16", "bfloat16", "int8")
+ACCEPTS = Accepts(codes=INTEGER_CODES, scalings=("float", "two-level"))
 
 # As in native/kernel.h.
 _LINE_ROWS = 16
@@ -102,13 +103,10 @@ def _words(codes: jax.Array, weight: PackedWeight) -> jax.Array:
 
 
 def why_unsupported(weight: PackedWeight, activations: Activations | None) -> str | None:
-    if weight.code.is_float or activations == "fp8":
+    if activations == "fp8":
         return "the CPU kernel has no fp8 arithmetic"
     if not _groups_hold(weight, _BLOCK_COLUMNS // 2):
         return f"groups of {weight.group_size} are neither a whole row nor a multiple of 16"
-    for leaf in jax.tree.leaves(dataclasses.replace(weight, codes=None)):
-        if leaf.dtype.name not in _FACTOR_TYPES:
-            return f"the CPU kernel reads no {leaf.dtype} scales or biases"
     return native.why_unsupported()
 
 

@@ -21,6 +21,11 @@ from jaxq.kernels.matmul.gpu_kernel import (
 from jaxq.kernels.matmul.gpu_layout import PAIR_COLUMNS, SLAB_COLUMNS, TILE_ROWS, HopperLayout
 from jaxq.kernels.matmul.reference import round_tokens
 from jaxq.kernels.packed import Code, Layout, PackedWeight
+from jaxq.kernels.weight_types import INTEGER_CODES, Accepts
+
+ACCEPTS = Accepts(
+    codes={**INTEGER_CODES, "float8_e4m3fn": [8], "float8_e4m3fnuz": [8]}, scalings=("float", "two-level")
+)
 
 
 class _Form(NamedTuple):

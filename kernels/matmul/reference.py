@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from jaxq.kernels import dispatch
 from jaxq.kernels.matmul import Activations
 from jaxq.kernels.packed import NEUTRAL, Layout, PackedWeight
 from jaxq.kernels.tiles import cdiv
@@ -25,6 +26,10 @@ def matmul(x: jax.Array, weight: PackedWeight, activations: Activations | None) 
         x = (levels.astype(jnp.float32) * scales).astype(x.dtype)
     # Without the barrier XLA may unpack every layer's weights before it needs the first.
     x, weight = jax.lax.optimization_barrier((x, weight))
+    if len(x) == 1 and not dispatch.target_chip().has("cpu"):
+        # XLA fuses the unpacking into a reduction, but writes the operand of a dot out in full.
+        products = weight.unpack(x.dtype).astype(jnp.float32) * x.astype(jnp.float32)
+        return products.sum(-1)[None].astype(x.dtype)
     rows, columns = weight.shape
     blocks = cdiv(rows * columns, _BLOCK_WEIGHTS)
     if blocks == 1:

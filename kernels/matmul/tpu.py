@@ -19,6 +19,9 @@ from jaxq.kernels.matmul.tpu_layout import SLAB, SlabLayout
 from jaxq.kernels.packed import Layout, PackedWeight
 from jaxq.kernels.tiles import round_up
 from jaxq.kernels.tpu_chip import LANES, VMEM_BYTES, block_size, matrix_depth
+from jaxq.kernels.weight_types import INTEGER_CODES, Accepts
+
+ACCEPTS = Accepts(codes=INTEGER_CODES, scalings=("float", "two-level"))
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,13 @@ from etils import epath
 from jaxq.errors import JaxqError
 from jaxq.formats import StoredTensor, holds_pipeline, locate, open_checkpoint
 from jaxq.formats.orbax import store as orbax_store
-from jaxq.formats.orbax.store import Store, open_store, write_store
+from jaxq.formats.orbax.store import Store, open_store, read_index, write_store
 from jaxq.kernels.packed import Code, PackedWeight
+from jaxq.kernels.rows import take_rows
 from jaxq.models.language.config import DecoderConfig
 from jaxq.models.rope import Yarn
 from tests.formats.samples import TINY, assert_refused, dense, edit_json, flip, read_all
+from tests.kernels.weight_cases import random_weight, transformed
 
 VERSION_1 = TINY.parent / "orbax-version-1"
 
@@ -80,6 +82,7 @@ def test_any_tensors_come_back_and_orbax_itself_restores_them(tmp_path, monkeypa
     path = tmp_path / "a {b} c"
     write_store(path, Store(kind="image", description={"a": (1, 2)}, texts={"t5": "é\r\n"}, tensors=tensors))
     store = open_store(path)
+    assert read_index(path).size("version") == 1
     assert (store.kind, store.description, store.texts) == ("image", {"a": [1, 2]}, {"t5": "é\r\n"})
     assert {name: t.spec for name, t in store.tensors.items()} == {
         name: t.spec for name, t in tensors.items()
@@ -93,13 +96,30 @@ def test_any_tensors_come_back_and_orbax_itself_restores_them(tmp_path, monkeypa
     assert_refused(path, "'image'")
 
 
+def test_every_form_of_weight_comes_back(tmp_path):
+    weights = {name: random_weight(name)[0] for name in ("nf4", "mxfp4", "nvfp4", "iq2_xs", "fp8-e5m2")}
+    weights["gptq4"] = transformed(*random_weight("gptq4"))[0]
+    weights["int8"] = transformed(
+        *random_weight("int8"), permuted=False, block=16, kind="regular", signed=False
+    )[0]
+    tensors = {name: in_memory(weight) for name, weight in weights.items()}
+    write_store(tmp_path / "new", Store(kind="image", description={}, texts={}, tensors=tensors))
+    # The release would ignore what is new, and must refuse the checkpoint instead.
+    assert read_index(tmp_path / "new").size("version") == 2
+    for name, tensor in open_store(tmp_path / "new").tensors.items():
+        jax.tree.map(np.testing.assert_array_equal, tensor.read(), weights[name])
+        jax.tree.map(
+            np.testing.assert_array_equal, tensor.read_rows(3, 7), take_rows(weights[name], slice(3, 7))
+        )
+
+
 CHUNK = "model.layers.0.self_attn.q_proj.weight.codes/c/0/0"
 
 
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
-        (lambda path: edit_json(path / "jaxq.json", version=2), ["jaxq.json", "version 2", "upgrade"]),
+        (lambda path: edit_json(path / "jaxq.json", version=99), ["jaxq.json", "version 99", "upgrade"]),
         (lambda path: edit_json(path / "jaxq.json", kind="other"), ["jaxq.json", "wrong hash"]),
         (lambda path: (path / "jaxq.json").unlink(), ["incomplete"]),
         (lambda path: flip(path / "texts/chat_template.jinja", 3), ["chat_template.jinja", "wrong hash"]),

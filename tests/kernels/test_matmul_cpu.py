@@ -214,9 +214,8 @@ def test_objections():
     weight, _ = make_weight(INT8)
     assert cpu.why_unsupported(weight, None) is None
     assert "fp8" in cpu.why_unsupported(weight, "fp8")
-    assert "fp8" in cpu.why_unsupported(dataclasses.replace(weight, code=Code("float8_e4m3fn", 8)), None)
     assert "groups of 8" in cpu.why_unsupported(make_weight(Q4_0._replace(group_size=8))[0], None)
-    assert "float8_e5m2" in cpu.why_unsupported(make_weight(Q4_0._replace(dtype="float8_e5m2"))[0], None)
+    assert "float8_e5m2" in cpu.ACCEPTS.why_not(make_weight(Q4_0._replace(dtype="float8_e5m2"))[0])
 
 
 @pytest.mark.parametrize("name", ["codes", "scales", "biases", "super_scales", "super_biases"])

@@ -25,14 +25,18 @@ from jaxq.formats.files import MAX_TEXT_BYTES, parse_json
 from jaxq.formats.hf.safetensors import DTYPES_BY_NAME
 from jaxq.formats.hub import is_remote
 from jaxq.formats.staging import staged
-from jaxq.kernels.packed import Code, CodeKind, PackedWeight
+from jaxq.kernels.codes import Code, CodeKind
+from jaxq.kernels.packed import ROW_ARRAYS, PackedWeight
+from jaxq.kernels.rotation import Rotation
 from jaxq.kernels.tiles import cdiv
 
 INDEX = "jaxq.json"
-VERSION = 1
+VERSION = 2
 
 _CHUNK_BYTES = 2**24
-_PACKED_ARRAYS = ("codes", "scales", "biases", "super_scales", "super_biases")
+_PACKED_ARRAYS = (*ROW_ARRAYS, "order")
+# A reader of version 1 would pass over these keys of a tensor. A checkpoint with none is still of version 1.
+_KEYS_OF_VERSION_2 = {"table", "scale_code", "zeros", "order", "rotation"}
 _NAME = re.compile(r"\w[\w.-]{0,200}", re.ASCII)
 
 
@@ -115,7 +119,7 @@ def _write(folder: epath.Path, store: Store) -> None:
         (folder / "texts" / name).write_bytes(data := text.encode(errors="replace"))
         hashes[name] = hashlib.sha256(data).hexdigest()
     index = {
-        "version": VERSION,
+        "version": 2 if any(_KEYS_OF_VERSION_2 & entry.keys() for entry in entries.values()) else 1,
         "kind": store.kind,
         "description": store.description,
         "texts": hashes,
@@ -177,13 +181,18 @@ def _entry(tensor: Tensor) -> dict[str, Any]:
     }
     if not isinstance(tensor, PackedWeight):
         return arrays
-    return {
+    rotation = tensor.rotation
+    static = {
         "shape": tensor.shape,
         "code": tensor.code.kind,
         "bits": tensor.code.bits,
+        "table": tensor.code.table,
         "group_size": tensor.group_size,
-        **arrays,
+        "scale_code": tensor.scale_code,
+        "rotation": rotation
+        and {"block": rotation.block, "kind": rotation.kind, "negated": rotation.negated.hex()},
     }
+    return {key: value for key, value in static.items() if value is not None} | arrays
 
 
 def _spec(entry: Fields) -> Spec:
@@ -201,17 +210,33 @@ def _spec(entry: Fields) -> Spec:
     shape, bits, group_size = entry.shape("shape"), entry.size("bits"), entry.size("group_size")
     try:
         rows, columns = shape
-        code = Code(cast(CodeKind, kind), bits)
-        spec = PackedWeight(**cast(Any, arrays), shape=(rows, columns), code=code, group_size=group_size)
+        table = tuple(entry.items("table", float)) if "table" in entry else None
+        spec = PackedWeight(
+            **cast(Any, arrays),
+            shape=(rows, columns),
+            code=Code(cast(CodeKind, kind), bits, table),
+            group_size=group_size,
+            scale_code=cast(Any, entry.text("scale_code", None)),
+            rotation=_rotation(entry.child("rotation")) if "rotation" in entry else None,
+        )
         spec.check()
     except ValueError as error:
         raise entry.error(f"corrupt: {error}") from None
     return spec
 
 
+def _rotation(fields: Fields) -> Rotation:
+    return Rotation(
+        fields.size("block"), cast(Any, fields.text("kind")), bytes.fromhex(fields.text("negated"))
+    )
+
+
 def _read_tensor(folder: epath.Path, name: str, spec: Spec, *rows: int) -> Tensor:
     index = slice(*rows) if rows else ...
-    arrays = [_read_array(folder / f"{name}.{part}", leaf, index) for part, leaf in _arrays(spec).items()]
+    arrays = [
+        _read_array(folder / f"{name}.{part}", leaf, ... if part == "order" else index)
+        for part, leaf in _arrays(spec).items()
+    ]
     tensor = jax.tree.unflatten(jax.tree.structure(spec), arrays)
     if not isinstance(spec, PackedWeight):
         return tensor
