@@ -14,6 +14,7 @@ from flax import nnx
 import jaxq
 from jaxq import formats
 from jaxq.engine.request import Request, Sampling
+from jaxq.kernels import PackedWeight
 from jaxq.models.parameters import assign, named_parameters
 from jaxq.plan import planner, targets
 from jaxq.runtime.options import LoadOptions
@@ -126,19 +127,26 @@ def test_calibration_beats_rounding(name, tmp_path):
 
 
 @each_family(in_ci=["phi3"])
-def test_gradients_of_a_packed_model_point_downhill(name):
-    model, ids = jaxq.load(DECODERS / name, "int4", "float32"), tiny.expected(name)["ids"][:49]
+def test_gradients_pass_through_packed_weights_as_through_their_values(name):
+    packed, dense = (jaxq.load(DECODERS / name, scheme, "float32").module for scheme in ("int4", None))
+    weights = {
+        key: value for key, value in named_parameters(packed).items() if isinstance(value, PackedWeight)
+    }
+    assign(dense, {key: weight.unpack() for key, weight in weights.items()})
+    ids = tiny.expected(name)["ids"][:49]
 
     @nnx.jit
-    @nnx.value_and_grad
-    def loss(module):
+    @nnx.grad
+    def gradients(module):
         return -jax.nn.log_softmax(module(ids[None, :-1])[0])[np.arange(48), ids[1:]].mean()
 
-    before, gradients = loss(model.module)
-    assert all(np.isfinite(g).all() and np.any(g) for g in map(np.float32, jax.tree.leaves(gradients)))
-    state = nnx.state(model.module, nnx.Param)
-    nnx.update(model.module, jax.tree.map(lambda p, g: p - (1e-3 * g).astype(p.dtype), state, gradients))
-    assert loss(model.module)[0] < before
+    got, want = (
+        {path: np.float32(leaf[...]) for path, leaf in nnx.to_flat_state(gradients(module))}
+        for module in (packed, dense)
+    )
+    assert weights and all(np.isfinite(leaf).all() and leaf.any() for leaf in got.values())
+    for path in got.keys() & want.keys():
+        assert error(got[path], want[path]) < 1e-2, path  # They are rounded to their parameters' bfloat16.
 
 
 @each_family(in_ci=[])
