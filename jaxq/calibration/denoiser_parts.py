@@ -14,22 +14,16 @@ from jaxq import progress
 from jaxq.calibration.blocks import forward, relative_error, under
 from jaxq.calibration.devices import Devices
 from jaxq.calibration.report import Score
-from jaxq.calibration.taps import part_of, unjitted, with_parts, with_values
+from jaxq.calibration.taps import with_values
 from jaxq.formats.checkpoint import StoredTensor
 from jaxq.image import loading
 from jaxq.image.checkpoint import PipelineCheckpoint
 from jaxq.kernels.packed import PackedWeight
 from jaxq.models.parameters import named_parameters
+from jaxq.models.submodules import part_of, with_parts
 from jaxq.runtime import weights
 from jaxq.runtime.options import LoadOptions
 from jaxq.runtime.placement import to_device
-
-# Each family's lists of blocks, in the order in which they run.
-_LISTS = {
-    "flux": ("transformer_blocks", "single_transformer_blocks"),
-    "qwen-image": ("transformer_blocks",),
-    "canter": ("prefix_layers", "middle_layers", "suffix_layers"),
-}
 
 
 class Parts:
@@ -41,7 +35,7 @@ class Parts:
         weights.configure(pipeline.module, options)
         self.devices, self._module, self._tensors = devices, pipeline.module, checkpoint.tensors
         denoiser, self._options = part_of(pipeline.module, pipeline.denoiser), options
-        self.lengths = {name: len(part_of(denoiser, name)) for name in _LISTS[checkpoint.family]}
+        self.lengths = {name: len(part_of(denoiser, name)) for name in pipeline.block_lists}
         self.names = [
             f"{pipeline.denoiser}.{name}.{index}."
             for name, length in self.lengths.items()
@@ -116,8 +110,8 @@ class _StandIns(list[Callable[..., Any]]):
         return carry, None
 
 
-def run_block(block: nnx.Module, state: Any, side: Any) -> Any:
-    return unjitted(block)(state, *side)
+def run_block(block: Any, state: Any, side: Any) -> Any:
+    return block(state, *side)
 
 
 def compare(original: tuple[Parts, Sequence[Any]], candidate: tuple[Parts, Sequence[Any]]) -> Score:

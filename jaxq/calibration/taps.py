@@ -1,14 +1,13 @@
 """Watching and replacing the parts of a module, within a trace."""
 
 import functools
-import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-import jax
 from flax import nnx
 
 from jaxq.models.parameters import assign
+from jaxq.models.submodules import part_of, with_parts
 
 
 class Call(NamedTuple):
@@ -18,17 +17,8 @@ class Call(NamedTuple):
 
 def with_values[M: nnx.Module](module: M, values: Mapping[str, Any]) -> M:
     """A copy of `module` in which the named parameters have these values."""
-    copy = _copy(module)
+    copy = with_parts(module, {})
     assign(copy, values)
-    return copy
-
-
-def with_parts[M: nnx.Module](module: M, parts: Mapping[str, Any]) -> M:
-    """A copy of `module` in which other objects stand in for the named submodules."""
-    copy = _copy(module)
-    for name, part in parts.items():
-        owner, _, attribute = name.rpartition(".")
-        setattr(part_of(copy, owner), attribute, part)
     return copy
 
 
@@ -42,16 +32,3 @@ def tapped[M: nnx.Module](module: M, names: Iterable[str]) -> tuple[M, dict[str,
         return result
 
     return with_parts(module, {name: functools.partial(record, name) for name in names}), calls
-
-
-def unjitted(module: nnx.Module) -> Callable[..., Any]:
-    """The module's call without a jit of its own, which would keep taps from seeing inside it."""
-    return functools.partial(inspect.unwrap(type(module).__call__), module)
-
-
-def part_of(module: nnx.Module, name: str) -> Any:
-    return functools.reduce(getattr, filter(None, name.split(".")), module)
-
-
-def _copy[M: nnx.Module](module: M) -> M:
-    return jax.tree.map(lambda leaf: leaf, module)

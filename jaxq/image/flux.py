@@ -49,6 +49,7 @@ class FluxPipeline(FlowPipeline):
     family = "flux"
     Options = FluxOptions
     text_encoders = ("text_encoder", "text_encoder_2")
+    block_lists = ("transformer_blocks", "single_transformer_blocks")
     in_every_step = ("*.attn.*", "*.ff.*", "*.ff_context.*", "*.proj_mlp.*", "*.proj_out.*")
 
     @staticmethod

@@ -27,6 +27,7 @@ _FAMILIES = {
     "qwen-image": "jaxq.image.qwen_image:QwenImagePipeline",
     "canter": "jaxq.image.canter.pipeline:CanterPipeline",
 }
+_LANGUAGE_OPTIONS = ("kv_cache", "context", "max_batch", "cache_memory")
 
 
 def open_pipeline(path: Any) -> PipelineCheckpoint:
@@ -57,8 +58,7 @@ def random_pipeline(name: str, options: LoadOptions) -> PipelineCheckpoint:
 
 def prepare(checkpoint: PipelineCheckpoint, options: LoadOptions) -> tuple[Pipeline, PipelineCheckpoint]:
     """The pipeline without memory, and the checkpoint, checked against it, as the recipe rounds it."""
-    if options.kv_cache != "float" or options.context is not None:
-        raise JaxqError(f"{checkpoint.path} is an image model: leave out kv_cache and context")
+    _refuse_language_options(options, checkpoint.path)
     family = _family(checkpoint.family)
     try:
         pipeline = family(checkpoint.settings, checkpoint.tokenizers, options.compute_dtype)
@@ -93,6 +93,12 @@ def convert(
 ) -> None:
     """Writes the pipeline as Orbax, a tensor at a time."""
     write_pipeline(prepare(checkpoint, options)[1], out, overwrite=overwrite)
+
+
+def _refuse_language_options(options: LoadOptions, source: str) -> None:
+    defaults = LoadOptions()
+    if given := [name for name in _LANGUAGE_OPTIONS if getattr(options, name) != getattr(defaults, name)]:
+        raise JaxqError(f"{source} is an image model: leave out {' and '.join(given)}")
 
 
 def _family(name: str) -> type[Pipeline]:

@@ -33,6 +33,9 @@ class Pipeline(ABC):
     denoiser: ClassVar[str]
     """The attribute of the module whose attention takes the precision that loading chose."""
 
+    block_lists: ClassVar[tuple[str, ...]]
+    """The attributes of the denoiser that hold its blocks, in the order in which they run."""
+
     kept_in_float32: ClassVar[tuple[str, ...]] = ()
     """Patterns for the names of dense tensors that never take the type of the arithmetic."""
 

@@ -54,7 +54,10 @@ def cut(row: Sequence[int], limit: int, encoder: str) -> list[int]:
 
 
 def padded(rows: Sequence[Sequence[int]], multiple: int, fill: int = 0) -> tuple[np.ndarray, np.ndarray]:
-    """The rows, filled on the right to a multiple so that few shapes are compiled, and their lengths."""
+    """The rows, filled on the right to a multiple, and their lengths.
+
+    Pipelines give their longest prompt as the multiple, so that no prompt compiles anything.
+    """
     lengths = np.array([len(row) for row in rows], np.int32)
     table = np.full((len(rows), max(cdiv(int(lengths.max()), multiple), 1) * multiple), fill, np.int32)
     for target, row in zip(table, rows, strict=True):

@@ -51,6 +51,7 @@ class Encoded(NamedTuple):
 class QwenImagePipeline(FlowPipeline):
     family = "qwen-image"
     text_encoders = ("text_encoder",)
+    block_lists = ("transformer_blocks",)
     in_every_step = ("*.attn.*", "*_mlp.*")
     keeps_velocity_norm = True
 

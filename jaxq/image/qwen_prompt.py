@@ -10,6 +10,7 @@ from PIL import Image
 
 from jaxq.errors import JaxqError
 from jaxq.image import prompts
+from jaxq.kernels.tiles import cdiv
 
 # The models were trained on these exact texts.
 _DESCRIBE = (
@@ -22,7 +23,8 @@ _EDIT = (
     "meets the user's requirements while maintaining consistency with the original input where appropriate."
 )
 _CONTROLS = ("<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|image_pad|>", "<|vision_end|>")
-_LENGTH_MULTIPLE = 128
+# Edit models read prompts of any length, and make room for this many tokens at a time.
+_EDIT_TOKENS = 512
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +90,11 @@ class Chat:
                     f"max_sequence_length {limit} leaves no room beside the pictures: leave it out"
                 )
             rows = [prompts.cut(row, limit, "Qwen2.5-VL") for row in rows]
-        shown, lengths = prompts.padded(rows, _LENGTH_MULTIPLE)
+        else:
+            before_prompt = max(len(head) - hidden, 0)
+            longest = max(map(len, rows)) - before_prompt
+            limit = before_prompt + cdiv(longest, _EDIT_TOKENS) * _EDIT_TOKENS
+        shown, lengths = prompts.padded(rows, limit)
         opening = np.array((head + self._ids(pending))[:hidden], np.int32)
         ids = np.hstack([np.tile(opening, (len(rows), 1)), shown])
         slots = np.flatnonzero(np.equal(head, picture))

@@ -17,7 +17,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxq.kernels.mesh import constrain
 from jaxq.models import rope
 from jaxq.models.image import token_shares
-from jaxq.models.image.canter_blocks import DenoiserConfig, KeysValues, Layer, shared_out
+from jaxq.models.image.canter_blocks import run_layer, DenoiserConfig, KeysValues, Layer, shared_out
 from jaxq.models.image.canter_layers import (
     TIME_FREQUENCIES,
     Projection,
@@ -146,7 +146,7 @@ class Denoiser(Refiner):
         for layer, *own in zip(
             self.prefix_layers, text.keys_values.prefix, time.modulations.prefix, strict=True
         ):
-            x = layer(x, own, text.lengths, places, gain)
+            x = run_layer(layer, x, own, text.lengths, places, gain)
         return x
 
     @jax.jit
@@ -164,7 +164,7 @@ class Denoiser(Refiner):
             x, rotation = prefix[samples, kept], (rotation[0][kept], rotation[1][kept])
         x, places = shared_out(x, rotation)
         x, _ = self.middle_layers.scan(
-            lambda layer, x, own: (layer(x, own, text.lengths, places, gain), None),
+            lambda layer, x, own: (run_layer(layer, x, own, text.lengths, places, gain), None),
             x,
             [text.keys_values.middle, time.modulations.middle],
         )
@@ -188,10 +188,7 @@ class Denoiser(Refiner):
         for layer, *own in zip(
             self.suffix_layers, text.keys_values.suffix, time.modulations.suffix, strict=True
         ):
-            x = layer(x, own, text.lengths, places, gain)
-        tokens = token_shares.gathered(self.output_projection(x.astype(jnp.float32)))[
-            :, : len(grid.positions)
-        ]
-        return token_shares.gathered(
-            tokens.swapaxes(1, 2).reshape(latent.shape) + time.latent_factor * latent
-        )
+            x = run_layer(layer, x, own, text.lengths, places, gain)
+        tokens = token_shares.gathered(self.output_projection(x.astype(jnp.float32)))
+        output = tokens[:, : len(grid.positions)].swapaxes(1, 2).reshape(latent.shape)
+        return token_shares.gathered(output + time.latent_factor * latent)

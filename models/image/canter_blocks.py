@@ -124,7 +124,6 @@ class Layer(nnx.Module):
             return cross, image
         return cross_scale[...] * cross, image_scale[...] * image
 
-    @jax.jit
     def __call__(
         self, x: jax.Array, own: tuple[Any, Any], lengths: jax.Array, places: Places, gain: ArrayLike
     ) -> jax.Array:
@@ -133,3 +132,11 @@ class Layer(nnx.Module):
         if self.cross_attention is not None:
             x = self.cross_attention(x, cross, keys_values, lengths)
         return constrain(self.dit_block(x, image, places, gain), "batch", "tokens")
+
+
+# With a jit of their own, layers that are alike are traced once.
+@jax.jit
+def run_layer(
+    layer: Layer, x: jax.Array, own: Any, lengths: jax.Array, places: Places, gain: ArrayLike
+) -> jax.Array:
+    return layer(x, own, lengths, places, gain)

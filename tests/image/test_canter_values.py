@@ -12,14 +12,18 @@ from jaxq.image.prompts import prompt_tokenizer
 from tests.image.canter_tiny import PROMPTS, distance, lay_out, load, vectors
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-360M"
-# The pipeline's own padding, so that these tests share its compiled programs.
+# The pipeline is given this limit too, so that these tests share its compiled programs.
 PADDED = 64
+
+pytestmark = pytest.mark.heavy
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     files = (hf_hub_download(SMOLLM2, name) for name in ("model.safetensors", "tokenizer.json"))
-    return load(lay_out(tmp_path_factory.mktemp("canter"), *files), dtype="float32")
+    loaded = load(lay_out(tmp_path_factory.mktemp("canter"), *files), dtype="float32")
+    loaded.pipeline.max_tokens = PADDED
+    return loaded
 
 
 @pytest.fixture(scope="module")

@@ -97,6 +97,9 @@ def test_a_saved_snapshot_keeps_its_bits_and_any_training(tmp_path):
         loaded.save(tmp_path / "out")
 
 
-def test_options_of_language_models_are_refused():
-    with pytest.raises(JaxqError, match="leave out kv_cache and context"):
-        jaxq.load(FLUX.folder, context=128)
+@pytest.mark.parametrize(
+    ("name", "value"), [("context", 128), ("kv_cache", "int8"), ("max_batch", 4), ("cache_memory", "1GB")]
+)
+def test_options_of_language_models_are_refused(name, value):
+    with pytest.raises(JaxqError, match=f"is an image model: leave out {name}$"):
+        jaxq.load(FLUX.folder, **{name: value})

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 from PIL import Image
@@ -30,7 +29,6 @@ from jaxq.models.image.canter_text import RefinerConfig, TextEncoder
 from jaxq.models.image.dinac import PATCH, Autoencoder, AutoencoderConfig, Preview
 
 _DEFAULTS = Defaults(width=832, height=1216, steps=50, guidance=2.5)
-_TOKEN_BUCKET = 64
 _SOLVER_STREAM, _KEPT_TOKENS_STREAM, _DECODER_STREAM = 1, 2, 3
 
 Context = tuple[jax.Array, jax.Array]
@@ -41,6 +39,7 @@ class CanterPipeline(Pipeline):
     Options = CanterOptions
     text_encoders = ("text_encoder",)
     denoiser = "denoiser"
+    block_lists = ("prefix_layers", "middle_layers", "suffix_layers")
     kept_in_float32 = (
         "denoiser.input_position.*",
         "denoiser.output_projection.*",
@@ -65,7 +64,7 @@ class CanterPipeline(Pipeline):
         text = decoder_config(fields.child("text_encoder"))
         refiner = _config(RefinerConfig, fields.child("refiner"), tap_width=text.hidden_size)
         denoiser = _config(DenoiserConfig, fields.child("denoiser"))
-        self._channels, self._max_tokens = denoiser.latent_channels, fields.size("max_tokens")
+        self._channels, self.max_tokens = denoiser.latent_channels, fields.size("max_tokens")
         vae = _config(AutoencoderConfig, fields.child("vae"), latent_channels=self._channels)
         heads = [(config.width, config.head_dim) for config in (refiner, denoiser, vae)]
         for width, head_dim in [*heads, (denoiser.cross_width, denoiser.cross_head_dim)]:
@@ -115,8 +114,8 @@ class CanterPipeline(Pipeline):
         groups = [request.prompts]
         if _reads_negative(request):
             groups.append(request.negative_prompts or ("",) * len(request.prompts))
-        # Padded alike, the two share the denoiser's programs.
-        ids, lengths = prompts.padded([self._ids(text) for group in groups for text in group], _TOKEN_BUCKET)
+        rows = [self._ids(text) for group in groups for text in group]
+        ids, lengths = prompts.padded(rows, self.max_tokens)
         return list(map(self._context, np.split(ids, len(groups)), np.split(lengths, len(groups))))
 
     def denoiser_arguments(
@@ -169,13 +168,10 @@ class CanterPipeline(Pipeline):
 
     def _ids(self, text: str) -> list[int]:
         ids = self._tokenizer.encode(text, add_special_tokens=False).ids if text.strip() else []
-        return prompts.cut(ids, self._max_tokens, "Canter")
+        return prompts.cut(ids, self.max_tokens, "Canter")
 
     def _context(self, ids: np.ndarray, lengths: np.ndarray) -> Context:
-        encoder = self.module.text_encoder
-        blank_shape = (3, *ids.shape, encoder.config.hidden_size)
-        taps = encoder(ids) if lengths.any() else jnp.zeros(blank_shape, encoder.dtype)
-        return self.module.denoiser.refine(taps, lengths)
+        return self.module.denoiser.refine(self.module.text_encoder(ids), lengths)
 
 
 def _config(kind: Any, fields: Fields, **given: int) -> Any:
