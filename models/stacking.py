@@ -50,21 +50,21 @@ class Blocks(nnx.List):
 
     def stack(self) -> None:
         """Joins blocks that hold descriptions into runs, which the loader then fills."""
-        runs = [list(alike) for _, alike in itertools.groupby(self, _kind)]
+        runs = [list(alike) for _, alike in itertools.groupby(self, _signature)]
         self.run_lengths = tuple(map(len, runs))
         del self[:]
         self.extend(jax.tree.map(partial(_repeated, len(run)), run[0]) for run in runs)
 
 
 def stack_blocks(module: nnx.Module) -> None:
-    for blocks in _block_lists(module).values():
+    for blocks in block_lists(module).values():
         blocks.stack()
 
 
 def stacked_names(module: nnx.Module) -> dict[str, list[str]]:
     """For each stacked parameter, the checkpoint's names of the tensors along its leading axis."""
     names = {}
-    for prefix, blocks in _block_lists(module).items():
+    for prefix, blocks in block_lists(module).items():
         spans = itertools.pairwise(itertools.accumulate(blocks.run_lengths, initial=0))
         for run, span in enumerate(spans):
             for name, _, _ in parameter_slots(blocks[run]):
@@ -72,12 +72,14 @@ def stacked_names(module: nnx.Module) -> dict[str, list[str]]:
     return names
 
 
-def _block_lists(module: nnx.Module) -> dict[str, Blocks]:
+def block_lists(module: nnx.Module) -> dict[str, Blocks]:
+    """Each `Blocks` in the module, by the prefix of its parameters' names."""
     found = nnx.iter_modules(module)
     return {"".join(f"{part}." for part in path): child for path, child in found if isinstance(child, Blocks)}
 
 
-def _kind(block: nnx.Module) -> tuple[Any, list[Any]]:
+def _signature(block: nnx.Module) -> tuple[Any, list[Any]]:
+    """What blocks must have in common to be stacked."""
     leaves, structure = jax.tree.flatten(block)
     return structure, [(leaf.shape, leaf.dtype) for leaf in leaves]
 

@@ -1,5 +1,6 @@
 """What the FLUX.1 and Qwen-Image pipelines share: the schedule, the step and the decoding."""
 
+import dataclasses
 import functools
 import math
 from abc import abstractmethod
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxq.fields import Fields
+from jaxq.image import notices
 from jaxq.image.diffusers import parse_config
 from jaxq.image.pipeline import Pipeline
 from jaxq.image.request import MAX_SIDE, Request, checked_integer, checked_side
@@ -26,6 +28,7 @@ PIXELS_PER_TOKEN = 16
 # A third of the weights only make modulations. They are read once for this many steps, in one shape.
 _TIMES_AT_ONCE = 16
 _MIN_TILE = 64
+_AUTOMATIC_TILES = (1024, 512, 256)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,6 +154,19 @@ class FlowPipeline(Pipeline):
             )
 
         return euler(velocity, noise, times)
+
+    def fit_decoding(self, request: Request, free_bytes: int) -> Request:
+        pixels = free_bytes // self.module.vae.decoding_bytes_per_pixel
+        if request.options.tile is not None or request.height * request.width <= pixels:
+            return request
+        tile = next((side for side in _AUTOMATIC_TILES if side**2 <= pixels), _AUTOMATIC_TILES[-1])
+        if tile >= max(request.height, request.width):
+            return request
+        notices.warn(
+            f"decoding {request.width} x {request.height} at once needs more than the "
+            f"{free_bytes / 1e9:.1f} GB that are free, so jaxq decodes it in tiles of {tile}"
+        )
+        return dataclasses.replace(request, options=dataclasses.replace(request.options, tile=tile))
 
     def decode(self, request: Request, latent: jax.Array) -> Any:
         if request.options.tile is None:

@@ -84,8 +84,8 @@ def load(
     if check:
         check(pipeline)
     options = meshes.on_devices(pipeline.module, checkpoint.tensors, options)
-    weights.fill(pipeline, checkpoint.tensors, options, checkpoint.path)
-    return ImageModel(pipeline, checkpoint, options)
+    offloading = weights.fill(pipeline, checkpoint.tensors, options, checkpoint.path)
+    return ImageModel(pipeline, checkpoint, options, offloading)
 
 
 def convert(

@@ -16,15 +16,18 @@ from jax.typing import ArrayLike
 from PIL import Image
 
 from jaxq.errors import JaxqError
-from jaxq.image import pictures, weights
+from jaxq.image import pictures
 from jaxq.image import request as requests
 from jaxq.image.checkpoint import PipelineCheckpoint, write_pipeline
 from jaxq.image.pipeline import Pipeline
 from jaxq.image.request import Request
+from jaxq.image.weights import Offloading
 from jaxq.kernels.mesh import devices_along
 from jaxq.runtime.hosts import agreed_seed, write_on_first_host
+from jaxq.runtime.memory import free_bytes
 from jaxq.runtime.options import LoadOptions
 from jaxq.runtime.placement import to_device
+from jaxq.runtime.weights import stored_tensors
 
 # More pictures than this at once fill the memory and are no faster.
 _BATCH_PIXELS = 2 * 1024**2
@@ -49,10 +52,13 @@ type Work[Result] = Generator[Progress | None, None, Result]
 
 
 class ImageModel:
-    """Made by `jaxq.load`. `pipeline`, `options` and `to_checkpoint` are for jaxq's own use, not public."""
+    """Made by `jaxq.load`. `pipeline`, `options`, `offloading` and `to_checkpoint` are not public."""
 
-    def __init__(self, pipeline: Pipeline, checkpoint: PipelineCheckpoint, options: LoadOptions) -> None:
+    def __init__(
+        self, pipeline: Pipeline, checkpoint: PipelineCheckpoint, options: LoadOptions, offloading: Offloading
+    ) -> None:
         self.pipeline, self._checkpoint, self.options = pipeline, checkpoint, options
+        self.offloading = offloading
 
     @property
     def module(self) -> Any:
@@ -87,6 +93,11 @@ class ImageModel:
         encoders to host memory once they have been used. `on_step` may raise to stop the work. `options` are
         the model's own.
         """
+
+        def report(done: Progress | None) -> None:
+            if done and on_step:
+                on_step(done)
+
         work = stepwise(
             self,
             prompts,
@@ -102,7 +113,7 @@ class ImageModel:
             offload=offload,
             **options,
         )
-        return drain(work, lambda done: done and on_step and on_step(done))
+        return drain(work, report)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Writes an Orbax checkpoint of the whole pipeline, to a local path or `gs://`."""
@@ -114,10 +125,8 @@ class ImageModel:
 
     def to_checkpoint(self) -> PipelineCheckpoint:
         """The pipeline's checkpoint, with the module's present weights."""
-        weights.recall_text_encoders(self.pipeline, self.options)
-        return replace(
-            self._checkpoint, tensors=weights.stored_tensors(self.module, self._checkpoint.tensors)
-        )
+        self.offloading.before_saving()
+        return replace(self._checkpoint, tensors=stored_tensors(self.module, self._checkpoint.tensors))
 
 
 def stepwise(
@@ -146,7 +155,10 @@ def stepwise(
     latent = yield from _sample(model, request, noise, offload)
     if output == "latent":
         return latent
-    settings, made = _loaded_with(model) | ({} if noise is None else {"noise": "given"}), []
+    mesh = model.options.mesh
+    request = pipeline.fit_decoding(request, free_bytes(mesh) * devices_along(mesh, "tokens"))
+    settings = _loaded_with(model) | ({} if noise is None else {"noise": "given"})
+    made = []
     for index in range(len(latent)):
         picture = _picture(pipeline, request[index : index + 1], latent[index : index + 1])
         made.append(pictures.with_settings(picture, settings | request.settings(index)))
@@ -211,11 +223,11 @@ def _sample(model: ImageModel, request: Request, noise: np.ndarray | None, offlo
     parts = [slice(start, start + size) for start in range(0, count, size)]
     encoded, latents = [], []
     for part in parts:
-        weights.recall_text_encoders(pipeline, options)
+        model.offloading.before_encoding()
         encoded.append(jax.block_until_ready(pipeline.encode(request[part])))
         yield None
-    if offload:
-        weights.offload_text_encoders(pipeline, options)
+    model.offloading.after_encoding(offload)
+    model.offloading.before_denoising()
     for number, part in enumerate(parts):
         start = requests.normal(request[part].keys(0), shape) if noise is None else noise[part]
         start = to_device(start, replace(options, dtype="float32"))

@@ -127,6 +127,10 @@ class Pipeline(ABC):
     def decode(self, request: Request, latent: jax.Array) -> jax.Array:
         """Pixels, which need not be clipped, for a request of one picture."""
 
+    def fit_decoding(self, request: Request, free_bytes: int) -> Request:
+        """The request, with whatever options its pictures need to be decoded in this much memory."""
+        return request
+
     @property
     def has_preview(self) -> bool:
         return False

@@ -1,124 +1,125 @@
-"""A checkpoint's separate tensors into a pipeline's stacked blocks, and back out."""
+"""A pipeline's weights on the devices. Networks that do not fit there together wait in host memory."""
 
 import dataclasses
-from collections.abc import Mapping
-from fnmatch import fnmatchcase
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import jax
-import jax.numpy as jnp
-from flax import nnx
 
-from jaxq import progress
-from jaxq.formats.checkpoint import Spec, StoredTensor
-from jaxq.image.pipeline import Pipeline
-from jaxq.kernels.packed import PackedWeight
-from jaxq.models.parameters import assign, named_parameters
-from jaxq.models.stacking import stack_blocks, stacked_names
-from jaxq.runtime import placement
-from jaxq.runtime.memory import require_memory
+from jaxq.formats.checkpoint import StoredTensor
+from jaxq.image import notices
+from jaxq.image.pipeline import Components, Pipeline
+from jaxq.kernels import dispatch
+from jaxq.runtime import weights
+from jaxq.runtime.memory import free_bytes
 from jaxq.runtime.options import LoadOptions
 from jaxq.runtime.self_check import vet_kernels
-from jaxq.runtime.weights import configure, stored_tensor
 
-_HOST_MEMORY = "pinned_host"
+# Room for the activations of a step at 1024 x 1024, and for the second copy of a stack that is being loaded.
+_WORKING_BYTES = 3 * 2**30
+_ENCODING_BYTES = 2**30
+
+Tensors = Mapping[str, StoredTensor]
 
 
-def describe(pipeline: Pipeline, tensors: Mapping[str, StoredTensor], options: LoadOptions) -> None:
+def describe(pipeline: Pipeline, tensors: Tensors, options: LoadOptions) -> None:
     """Gives the module its final form, with descriptions for arrays: enough to compile it."""
-    module, how = pipeline.module, _placements(pipeline, tensors, options)
-    # Encoders and decoders run once a picture, so rounding their attention would gain nothing.
-    configure(module, dataclasses.replace(options, attention="float"))
-    configure(getattr(module, pipeline.denoiser), options)
-    assign(module, {name: placement.description(tensor.spec, *how[name]) for name, tensor in tensors.items()})
-    stack_blocks(module)
+    weights.describe(pipeline.module, tensors, options, in_float32=pipeline.kept_in_float32)
+    _configure(pipeline, options)
 
 
-def fill(pipeline: Pipeline, tensors: Mapping[str, StoredTensor], options: LoadOptions, source: str) -> None:
-    """Streams `tensors` into the module. One stack at a time exists twice."""
-    how = _placements(pipeline, tensors, options)
-    sizes = {name: placement.device_bytes(tensor.spec, *how[name]) for name, tensor in tensors.items()}
-    require_memory(sum(sizes.values()), source, "choose fewer bits with --quantize", options.mesh)
+def fill(pipeline: Pipeline, tensors: Tensors, options: LoadOptions, source: str) -> "Offloading":
+    """Streams `tensors` into the module, and says which networks will have to leave the devices."""
+    sizes = weights.device_sizes(pipeline.module, tensors, options, pipeline.kept_in_float32)
+    offloading = Offloading(pipeline, options, _to_offload(pipeline, sizes, options))
+
+    def fill_networks(names: Collection[str]) -> None:
+        networks = Components(**{name: getattr(pipeline.module, name) for name in names})
+        own = {name: tensor for name, tensor in tensors.items() if _network_of(name) in names}
+        weights.fill(networks, own, options, source, in_float32=pipeline.kept_in_float32)
+
     vet_kernels(tensors, options)
-    describe(pipeline, tensors, options)
-    stacks, values = stacked_names(pipeline.module), {}
-    members = {name: stacks.get(name, [name]) for name in named_parameters(pipeline.module)}
-    with progress.task("Loading", sum(sizes.values())) as advance:
-
-        def read(name: str) -> Any:
-            value = jax.block_until_ready(placement.place(tensors[name], *how[name]))
-            advance(sizes[name])
-            return value
-
-        # The largest go first, while there is most room for their second copy.
-        for name in sorted(members, key=lambda name: -sum(sizes[member] for member in members[name])):
-            values[name] = _stack(*map(read, members[name])) if name in stacks else read(name)
-            jax.block_until_ready(values[name])
-    assign(pipeline.module, values)
-
-
-def stored_tensors(module: nnx.Module, like: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """The module's present weights, unstacked, as a checkpoint holds them."""
-    tensors, stacks = {}, stacked_names(module)
-    for name, value in named_parameters(module).items():
-        if name not in stacks:
-            tensors[name] = stored_tensor(value, like[name].spec)
-        for index, member in enumerate(stacks.get(name, ())):
-            tensors[member] = _stored_member(value, index, like[member].spec)
-    return tensors
-
-
-def offload_text_encoders(pipeline: Pipeline, options: LoadOptions) -> None:
-    """Moves them to host memory. On a mesh each host keeps its own shards."""
-    for name in pipeline.text_encoders:
-        encoder = getattr(pipeline.module, name)
-        moved = (
-            jax.tree.map(partial(_in_memory, _HOST_MEMORY), encoder)
-            if options.mesh
-            else jax.device_get(encoder)
+    names = list(dict.fromkeys(map(_network_of, tensors)))
+    if offloading.always:
+        notices.warn(
+            f"{source} needs {sum(sizes.values()) / 1e9:.1f} GB and room to work, more than the device has "
+            f"free, so jaxq keeps {' and '.join(offloading.always)} in host memory while not in use"
         )
-        setattr(pipeline.module, name, moved)
+        fill_networks(pipeline.text_encoders)
+        offloading.after_encoding(offload=True)
+        names = [name for name in names if name not in pipeline.text_encoders]
+    fill_networks(names)
+    _configure(pipeline, options)
+    return offloading
 
 
-def recall_text_encoders(pipeline: Pipeline, options: LoadOptions) -> None:
-    """Without a mesh they are NumPy's arrays, which jit itself lends to the device."""
-    for name in pipeline.text_encoders if options.mesh else ():
-        encoder = getattr(pipeline.module, name)
-        setattr(pipeline.module, name, jax.tree.map(partial(_in_memory, "device"), encoder))
+class Offloading:
+    """Moves networks between the devices and host memory. On a mesh each host keeps its own shards.
+
+    The networks in `always` make way in every request: the text encoders, and perhaps the denoiser too.
+    """
+
+    def __init__(self, pipeline: Pipeline, options: LoadOptions, always: Sequence[str] = ()) -> None:
+        self._pipeline, self._mesh, self.always = pipeline, options.mesh, tuple(always)
+        self._on_host: set[str] = set()
+
+    def before_encoding(self) -> None:
+        if self._pipeline.denoiser in self.always:
+            self._to_host(self._pipeline.denoiser)
+        # Without a mesh the encoders stay NumPy's arrays, which jit itself lends to the device.
+        for name in self._pipeline.text_encoders if self._mesh else ():
+            self._to_device(name)
+
+    def after_encoding(self, offload: bool) -> None:
+        for name in self._pipeline.text_encoders if offload or self.always else ():
+            self._to_host(name)
+
+    def before_denoising(self) -> None:
+        self._to_device(self._pipeline.denoiser)
+
+    def before_saving(self) -> None:
+        """Shards in host memory cannot be gathered."""
+        for name in sorted(self._on_host) if self._mesh else ():
+            self._to_device(name)
+
+    def _to_host(self, name: str) -> None:
+        if name not in self._on_host:
+            move = partial(_in_memory, "pinned_host") if self._mesh else jax.device_get
+            setattr(self._pipeline.module, name, move(getattr(self._pipeline.module, name)))
+            self._on_host.add(name)
+
+    def _to_device(self, name: str) -> None:
+        if name in self._on_host:
+            move = partial(_in_memory, "device") if self._mesh else jax.device_put
+            setattr(self._pipeline.module, name, move(getattr(self._pipeline.module, name)))
+            self._on_host.remove(name)
 
 
-def _placements(
-    pipeline: Pipeline, tensors: Mapping[str, StoredTensor], options: LoadOptions
-) -> dict[str, tuple[LoadOptions, Any]]:
-    """Each tensor's options and split. The module must not be stacked yet."""
-    wide, splits = dataclasses.replace(options, dtype="float32"), placement.splits(pipeline.module, options)
-
-    def is_kept(name: str) -> bool:
-        is_dense = not isinstance(tensors[name].spec, PackedWeight)
-        return is_dense and any(fnmatchcase(name, pattern) for pattern in pipeline.kept_in_float32)
-
-    return {name: (wide if is_kept(name) else options, splits.get(name)) for name in tensors}
+def has_own_memory() -> bool:
+    """A CPU's memory is the host's, so it gains nothing by offloading."""
+    return dispatch.target_device_kind() != "cpu"
 
 
-def _stored_member(stack: Any, index: int, original: Spec) -> StoredTensor:
-    """It is cut from the stack again when it is read, or the whole model would exist twice."""
-
-    def stored() -> StoredTensor:
-        return stored_tensor(_member(stack, index), original)
-
-    return dataclasses.replace(stored(), read=lambda: stored().read())
-
-
-def _in_memory(kind: str, array: jax.Array) -> jax.Array:
-    return jax.device_put(array, array.sharding.with_memory_kind(kind))
+def _to_offload(pipeline: Pipeline, sizes: Mapping[str, int], options: LoadOptions) -> tuple[str, ...]:
+    if not has_own_memory():
+        return ()
+    spare = free_bytes(options.mesh) - sum(sizes.values())
+    if spare >= _WORKING_BYTES:
+        return ()
+    if spare >= _ENCODING_BYTES:
+        return pipeline.text_encoders
+    return (*pipeline.text_encoders, pipeline.denoiser)
 
 
-@jax.jit
-def _stack(*values: Any) -> Any:
-    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *values)
+def _configure(pipeline: Pipeline, options: LoadOptions) -> None:
+    """Encoders and decoders run once a picture, so rounding their attention would gain nothing."""
+    weights.configure(pipeline.module, dataclasses.replace(options, attention="float"))
+    weights.configure(getattr(pipeline.module, pipeline.denoiser), options)
 
 
-@jax.jit
-def _member(stack: Any, index: int) -> Any:
-    return jax.tree.map(lambda leaf: leaf[index], stack)
+def _network_of(tensor: str) -> str:
+    return tensor.partition(".")[0]
+
+
+def _in_memory[Tree](kind: str, tree: Tree) -> Tree:
+    return jax.tree.map(lambda array: jax.device_put(array, array.sharding.with_memory_kind(kind)), tree)

@@ -1,18 +1,23 @@
 """Named tensors into a module on the device, and back out."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Collection, Mapping
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 from jaxq import progress
 from jaxq.formats.checkpoint import Spec, StoredTensor
 from jaxq.kernels.packed import PackedWeight
+from jaxq.kernels.split import Split
 from jaxq.models.layers import Attention, Embedding, Linear, packable_layers
 from jaxq.models.parameters import assign, named_parameters
+from jaxq.models.stacking import block_lists, stack_blocks, stacked_names
 from jaxq.runtime.memory import require_memory
 from jaxq.runtime.options import LoadOptions
 from jaxq.runtime.placement import description, device_bytes, neutral, place, splits, with_sharding
@@ -25,27 +30,62 @@ def quantized(
     return options.recipe.apply(tensors, packable_layers(module)) if options.recipe else tensors
 
 
-def fill(module: nnx.Module, tensors: Mapping[str, StoredTensor], options: LoadOptions, source: str) -> None:
-    """Streams `tensors`, which have been checked against `module`, into it and onto the devices."""
-    divided = splits(module, options)
-    sizes = {name: device_bytes(tensor.spec, options, divided.get(name)) for name, tensor in tensors.items()}
+def fill(
+    module: nnx.Module,
+    tensors: Mapping[str, StoredTensor],
+    options: LoadOptions,
+    source: str,
+    *,
+    in_float32: Collection[str] = (),
+) -> None:
+    """Streams `tensors`, which have been checked against `module`, into it and onto the devices.
+
+    Dense tensors whose names match a pattern of `in_float32` never take the type of the arithmetic.
+    `Blocks` are stacked, and one stack at a time exists twice.
+    """
+    placements = _placements(module, tensors, options, in_float32)
+    sizes = device_sizes(module, tensors, options, in_float32)
     remedy = "choose a smaller model, or fewer bits with --quantize"
     require_memory(sum(sizes.values()), source, remedy, options.mesh)
     configure(module, options)
-    values = {}
+    if block_lists(module):
+        describe(module, tensors, options, in_float32=in_float32)
+    stacks, values = stacked_names(module), {}
+    members = {name: stacks.get(name, [name]) for name in named_parameters(module)}
     with progress.task("Loading", sum(sizes.values())) as advance:
-        # The largest go first, while there is most room for their temporary copies.
-        for name in sorted(tensors, key=sizes.__getitem__, reverse=True):
-            values[name] = jax.block_until_ready(place(tensors[name], options, divided.get(name)))
+
+        def read(name: str) -> Any:
+            value = jax.block_until_ready(place(tensors[name], *placements[name]))
             advance(sizes[name])
+            return value
+
+        # The largest go first, while there is most room for their temporary copies.
+        for name in sorted(members, key=lambda name: -sum(sizes[member] for member in members[name])):
+            value = _stack(*map(read, members[name])) if name in stacks else read(name)
+            values[name] = jax.block_until_ready(value)
     assign(module, values)
 
 
-def describe(module: nnx.Module, tensors: Mapping[str, StoredTensor], options: LoadOptions) -> None:
+def describe(
+    module: nnx.Module,
+    tensors: Mapping[str, StoredTensor],
+    options: LoadOptions,
+    *,
+    in_float32: Collection[str] = (),
+) -> None:
     """What `fill` does, with descriptions for arrays: enough to compile the module."""
-    divided = splits(module, options)
+    placements = _placements(module, tensors, options, in_float32)
     configure(module, options)
-    assign(module, {name: description(t.spec, options, divided.get(name)) for name, t in tensors.items()})
+    assign(module, {name: description(tensor.spec, *placements[name]) for name, tensor in tensors.items()})
+    stack_blocks(module)
+
+
+def device_sizes(
+    module: nnx.Module, tensors: Mapping[str, StoredTensor], options: LoadOptions, in_float32: Collection[str]
+) -> dict[str, int]:
+    """The bytes that `fill` puts on each device, by tensor."""
+    placements = _placements(module, tensors, options, in_float32)
+    return {name: device_bytes(tensor.spec, *placements[name]) for name, tensor in tensors.items()}
 
 
 def configure(module: nnx.Module, options: LoadOptions) -> None:
@@ -58,8 +98,14 @@ def configure(module: nnx.Module, options: LoadOptions) -> None:
 
 
 def stored_tensors(module: nnx.Module, like: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """The module's present weights, as a checkpoint holds them."""
-    return {name: stored_tensor(value, like[name].spec) for name, value in named_parameters(module).items()}
+    """The module's present weights, unstacked, as a checkpoint holds them."""
+    tensors, stacks = {}, stacked_names(module)
+    for name, value in named_parameters(module).items():
+        if name not in stacks:
+            tensors[name] = stored_tensor(value, like[name].spec)
+        for index, member in enumerate(stacks.get(name, ())):
+            tensors[member] = _stored_member(value, index, like[member].spec)
+    return tensors
 
 
 def stored_tensor(value: Any, original: Spec) -> StoredTensor:
@@ -75,3 +121,35 @@ def stored_tensor(value: Any, original: Spec) -> StoredTensor:
 
 def _to_host(value: Any, spec: Spec) -> Any:
     return jax.tree.map(lambda leaf, like: np.asarray(leaf, like.dtype), neutral(value), spec)
+
+
+def _placements(
+    module: nnx.Module, tensors: Mapping[str, StoredTensor], options: LoadOptions, in_float32: Collection[str]
+) -> dict[str, tuple[LoadOptions, Split | None]]:
+    """Each tensor's options and split. The module must not be stacked yet."""
+    wide, divided = dataclasses.replace(options, dtype="float32"), splits(module, options)
+
+    def stays_wide(name: str) -> bool:
+        is_dense = not isinstance(tensors[name].spec, PackedWeight)
+        return is_dense and any(fnmatchcase(name, pattern) for pattern in in_float32)
+
+    return {name: (wide if stays_wide(name) else options, divided.get(name)) for name in tensors}
+
+
+def _stored_member(stack: Any, index: int, original: Spec) -> StoredTensor:
+    """The tensor is cut from the stack again when it is read, or the whole model would exist twice."""
+
+    def stored() -> StoredTensor:
+        return stored_tensor(_member(stack, index), original)
+
+    return dataclasses.replace(stored(), read=lambda: stored().read())
+
+
+@jax.jit
+def _stack(*values: Any) -> Any:
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *values)
+
+
+@jax.jit
+def _member(stack: Any, index: int) -> Any:
+    return jax.tree.map(lambda leaf: leaf[index], stack)

@@ -58,3 +58,8 @@ def in_turn(layers: Iterable[Layer], x: jax.Array) -> jax.Array:
 def doubled(x: jax.Array) -> jax.Array:
     """Twice the height and width, by the nearest neighbour."""
     return jnp.repeat(jnp.repeat(x, 2, axis=1), 2, axis=2)
+
+
+def peak_bytes_per_pixel(channels: int) -> int:
+    """A decoder's memory, from the channels that enter its last level: four such pictures in float32."""
+    return 4 * 4 * channels

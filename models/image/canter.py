@@ -17,7 +17,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxq.kernels.mesh import constrain
 from jaxq.models import rope
 from jaxq.models.image import token_shares
-from jaxq.models.image.canter_blocks import run_layer, DenoiserConfig, KeysValues, Layer, shared_out
+from jaxq.models.image.canter_blocks import DenoiserConfig, KeysValues, Layer, run_layer, shared_out
 from jaxq.models.image.canter_layers import (
     TIME_FREQUENCIES,
     Projection,

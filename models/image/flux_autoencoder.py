@@ -8,7 +8,14 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jaxq.models.image.autoencoder_blocks import Layer, MidBlock, UpBlock, doubled, in_turn
+from jaxq.models.image.autoencoder_blocks import (
+    Layer,
+    MidBlock,
+    UpBlock,
+    doubled,
+    in_turn,
+    peak_bytes_per_pixel,
+)
 from jaxq.models.image.layers import Conv
 from jaxq.models.image.token_shares import gathered
 from jaxq.models.layers import Attention, Linear
@@ -96,6 +103,7 @@ class FluxAutoencoder(nnx.Module):
     def __init__(self, config: FluxAutoencoderConfig, dtype: DTypeLike = jnp.float32) -> None:
         self.config, self.dtype, self.latent_channels = config, jnp.dtype(dtype), config.latent_channels
         self.decoder = Decoder(config)
+        self.decoding_bytes_per_pixel = peak_bytes_per_pixel(config.block_out_channels[1])
 
     @jax.jit
     def decode(self, latent: jax.Array) -> jax.Array:

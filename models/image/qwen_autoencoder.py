@@ -14,7 +14,15 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jaxq.models.image.autoencoder_blocks import Layer, MidBlock, Residual, UpBlock, doubled, in_turn
+from jaxq.models.image.autoencoder_blocks import (
+    Layer,
+    MidBlock,
+    Residual,
+    UpBlock,
+    doubled,
+    in_turn,
+    peak_bytes_per_pixel,
+)
 from jaxq.models.image.layers import Conv
 from jaxq.models.image.token_shares import gathered
 from jaxq.models.layers import Attention
@@ -133,6 +141,7 @@ class QwenAutoencoder(nnx.Module):
         self.quant_conv = Conv(2 * config.z_dim, 2 * config.z_dim, 1) if encodes else None
         self.post_quant_conv = Conv(config.z_dim, config.z_dim, 1)
         self.decoder = Decoder(config)
+        self.decoding_bytes_per_pixel = peak_bytes_per_pixel(config.base_dim * config.dim_mult[1])
 
     @jax.jit
     def encode(self, pixels: jax.Array) -> jax.Array:

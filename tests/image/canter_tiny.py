@@ -68,7 +68,10 @@ def shared_light_folder():
 
 
 def load(folder, **options):
-    return loading.load(loading.open_pipeline(folder), LoadOptions.parse(**options))
+    """Prompts are padded to the most tokens that are read, so a lower limit saves time."""
+    model = loading.load(loading.open_pipeline(folder), LoadOptions.parse(**options))
+    model.pipeline.max_tokens = 128
+    return model
 
 
 def distance(got, want):

@@ -156,6 +156,7 @@ def test_weights_that_are_not_canters_are_named(folder, file, change, message):
         prepared(folder)
 
 
+@pytest.mark.heavy
 def test_the_recipe_spares_the_sensitive_layers():
     tensors = loading.random_pipeline("canter", LoadOptions.parse(quantize="int4")).tensors
     specs = {name.removesuffix(".weight"): tensor.spec for name, tensor in tensors.items()}

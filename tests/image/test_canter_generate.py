@@ -12,14 +12,16 @@ from jaxq.image import loading
 from jaxq.image.pictures import SETTINGS_KEY
 from jaxq.image.request import Request
 from jaxq.runtime.options import LoadOptions
-from tests.image.canter_tiny import PROMPTS, distance, light_folder, load
+from tests.image.canter_tiny import PROMPTS, distance, load, shared_light_folder
+
+pytestmark = pytest.mark.heavy
 
 SMALL = {"height": 64, "width": 96, "steps": 2, "seed": 7}
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return light_folder(tmp_path_factory.mktemp("canter"))
+def folder():
+    return shared_light_folder()
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +83,7 @@ def test_nothing_compiles_for_other_steps_scales_or_prompts(model, caplog):
             "cfg": 2,
             "shift": -1,
         }
-        model.generate(["a", "b c"], **SMALL | other)
+        model.generate(["a", "b c " * 30], **SMALL | other)
     assert not [record for record in caplog.records if "Compiling" in record.message]
 
 

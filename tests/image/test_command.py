@@ -16,6 +16,7 @@ def run(*arguments):
     return stop.value.code
 
 
+@pytest.mark.heavy
 def test_the_png_has_the_picture_and_its_settings(tmp_path, capsys):
     flags = "--dtype float32 --width 96 --height 80 --steps 4 --seed 3 --set reference-area=16384 --offload"
     prompt, out = "Make it 绿色.", tmp_path / "my picture.PNG"

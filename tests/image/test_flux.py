@@ -33,6 +33,7 @@ def test_prompts_become_the_stored_tokens_and_embeddings():
     assert_within(text, EXPECTED["prompt_embeds"], 2e-4)
 
 
+@pytest.mark.heavy
 def test_sampling_gives_the_stored_values():
     assert_within(FLUX.pipeline.schedule.times(4, 6 * 10), EXPECTED["sigmas"], 1e-6)
     assert_within(FLUX.first_velocity(), EXPECTED["velocity"], 1e-3)
@@ -40,6 +41,7 @@ def test_sampling_gives_the_stored_values():
     assert_pictures(FLUX.generate(noise=EXPECTED["noise"]), EXPECTED["image"])
 
 
+@pytest.mark.heavy
 def test_fp8_scales_apply_as_brevitas_calibrated_them():
     model = jaxq.load(FLUX.folder, dtype="float32", attention_scales=SCALES)
     assert distance(FLUX.first_velocity(model), EXPECTED["velocity_fp8"]) < 4e-3
@@ -65,6 +67,7 @@ def test_scales_that_list_a_foreign_layer_are_refused(tmp_path):
         jaxq.load(FLUX.folder, attention_scales=file)
 
 
+@pytest.mark.heavy
 def test_true_cfg_extrapolates_from_the_negative_prompt():
     """The two stored prompts, as the prompt and the negative prompt of one picture."""
     noise, pipeline = EXPECTED["noise"][:1], FLUX.pipeline
@@ -131,6 +134,7 @@ def test_a_config_that_cannot_be_honoured_is_refused(tmp_path, file, changes, me
         jaxq.load(folder)
 
 
+@pytest.mark.heavy
 def test_t5_agrees_with_transformers_on_flan_t5_small():
     folder = snapshot_download("google/flan-t5-small", allow_patterns=["config.json", "model.safetensors"])
     encoder = T5Encoder(parse_config(T5Config, read_fields(Path(folder) / "config.json")))

@@ -5,11 +5,14 @@ import math
 from functools import cache
 
 import numpy as np
+import pytest
 
 from jaxq.image import loading
 from jaxq.models.layers import packable_layers
 from jaxq.models.parameters import named_parameters
 from jaxq.runtime.options import LoadOptions
+
+pytestmark = pytest.mark.heavy
 
 
 @cache

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import jaxq
-from jaxq import JaxqError
-from jaxq.image import flow, model
+from jaxq import JaxqError, JaxqWarning
+from jaxq.image import flow, model, notices, weights
 from jaxq.image.tiles import decode_in_tiles
 from jaxq.models.parameters import assign, named_parameters
-from tests.image.tiny_pipelines import EDIT, FLUX, assert_within
+from tests.image.tiny_pipelines import EDIT, FLUX, QWEN, assert_within
 
 NOISE = FLUX.expected["noise"]
 
@@ -27,6 +27,7 @@ def changed(name, change):
         assign(FLUX.model.module, {name: original})
 
 
+@pytest.mark.heavy
 def test_a_picture_carries_the_settings_that_make_it_again():
     _, second = FLUX.generate()
     settings = json.loads(second.info["jaxq"])
@@ -37,6 +38,7 @@ def test_a_picture_carries_the_settings_that_make_it_again():
     assert np.abs(np.asarray(next_seed, int) - second).mean() > 5
 
 
+@pytest.mark.heavy
 def test_a_long_list_runs_in_batches_with_one_count_of_steps(monkeypatch):
     monkeypatch.setattr(model, "_BATCH_PIXELS", 2 * 96 * 160)
     seen = []
@@ -49,12 +51,16 @@ def test_noise_gives_the_size():
     assert_within(FLUX.latent(height=None, width=None), FLUX.expected["latent"], 1e-3)
 
 
-def test_other_steps_guidance_and_prompts_compile_nothing():
-    FLUX.latent()
+@pytest.mark.heavy
+@pytest.mark.parametrize("tiny", [FLUX, QWEN, EDIT], ids=["flux", "qwen-image", "edit"])
+def test_other_steps_guidance_and_prompts_compile_nothing(tiny):
+    tiny.latent()
     with jax.no_tracing():
-        FLUX.latent(prompts=["short", "a much longer prompt " * 3], steps=18, guidance=2.0)
+        tiny.latent(prompts=["fox " * 20, "short"][: len(tiny.prompts)], steps=3, guidance=2.0)
+        tiny.latent(prompts=["fox " * (20 if tiny is FLUX else 120)] * len(tiny.prompts), steps=1)
 
 
+@pytest.mark.heavy
 def test_steps_past_the_first_group_of_modulations_take_their_own_times():
     pipeline, request = FLUX.pipeline, FLUX.request(steps=18)
     encoded, times = pipeline.encode(request), pipeline.schedule.times(18, 60)
@@ -67,12 +73,58 @@ def test_steps_past_the_first_group_of_modulations_take_their_own_times():
     assert_within(last.latent, before.latent - times[17] * velocity, 1e-5)
 
 
+@pytest.mark.heavy
 def test_offloaded_text_encoders_leave_the_device_and_still_work():
     loaded = jaxq.load(FLUX.folder, dtype="float32")
     for _ in range(2):
         assert_within(FLUX.latent(loaded, offload=True), FLUX.expected["latent"], 1e-3)
     for name, value in named_parameters(loaded.module).items():
         assert isinstance(value, np.ndarray if name.startswith("text_encoder") else jax.Array)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("free", "offloaded"),
+    [(2**31, "text_encoder_2 in host"), (2**29, "text_encoder_2 and transformer in host")],
+)
+def test_networks_that_do_not_fit_together_take_turns_on_the_device(monkeypatch, free, offloaded):
+    monkeypatch.setattr(weights, "has_own_memory", lambda: True)
+    monkeypatch.setattr(weights, "free_bytes", lambda mesh: free)
+    with pytest.warns(JaxqWarning, match=offloaded):
+        loaded = jaxq.load(FLUX.folder, dtype="float32")
+
+    def on_host():
+        parameters = named_parameters(loaded.module).items()
+        return {name.partition(".")[0] for name, value in parameters if isinstance(value, np.ndarray)}
+
+    encoders, wanted = {"text_encoder", "text_encoder_2"}, FLUX.latent()
+    assert on_host() == encoders
+    next(model.stepwise(loaded, FLUX.prompts, **FLUX.arguments))  # A request that stops once it is encoded.
+    assert on_host() == encoders | ({"transformer"} if free < 2**30 else set())
+    assert_within(FLUX.latent(loaded), wanted, 0)
+    assert on_host() == encoders
+
+
+@pytest.mark.parametrize(
+    ("side", "free_pixels", "tile"),
+    [(1024, 1024**2, None), (2048, 1500**2, 1024), (1024, 1000**2, 512), (256, 1, None)],
+)
+def test_a_picture_is_tiled_only_if_it_does_not_fit(side, free_pixels, tile):
+    free = free_pixels * FLUX.model.module.vae.decoding_bytes_per_pixel
+    with notices.collecting(said := []):
+        request = FLUX.pipeline.fit_decoding(FLUX.request(height=side, width=side), free)
+    assert request.options.tile == tile
+    assert [f"in tiles of {tile}" in message for message in said] == [True] * bool(tile)
+
+
+@pytest.mark.heavy
+def test_tiles_that_memory_calls_for_are_announced_and_recorded(monkeypatch):
+    monkeypatch.setattr(model, "free_bytes", lambda mesh: 0)
+    monkeypatch.setattr(flow, "_AUTOMATIC_TILES", (96,))
+    with pytest.warns(JaxqWarning, match="in tiles of 96"):
+        picture, _ = QWEN.generate(seed=0)
+    assert json.loads(picture.info["jaxq"])["tile"] == 96
+    np.testing.assert_array_equal(picture, QWEN.generate(seed=0, tile=96)[0])
 
 
 @pytest.mark.parametrize("size", [(8, 8), (9, 30), (5, 17), (23, 14)])
@@ -96,6 +148,7 @@ def test_tiles_fade_into_each_other():
     assert np.abs(np.diff(row)).max() < 0.12
 
 
+@pytest.mark.heavy
 def test_a_tiled_picture_is_made_of_the_decoders_tiles():
     latent, request = np.tile(EDIT.expected["latent_small"], 2)[..., :18], EDIT.request(tile=96)
     tiled, first = EDIT.pipeline.decode(request, latent), EDIT.model.module.vae.decode(latent[..., :12])
@@ -111,6 +164,7 @@ def test_a_latent_that_is_not_finite_names_its_step():
         FLUX.generate()
 
 
+@pytest.mark.heavy
 def test_a_decoder_that_overflows_gives_no_picture():
     with (
         changed("vae.decoder.conv_out.bias", lambda bias: bias * np.nan),

@@ -12,6 +12,8 @@ from tests.image import canter_tiny
 from tests.image.tiny_pipelines import FLUX, QWEN, distance
 from tests.kernels import gpu_harness, tpu_harness
 
+pytestmark = pytest.mark.heavy
+
 
 @jax.jit
 def step(denoiser, *arguments):

@@ -12,12 +12,12 @@ import jaxq
 from jaxq import JaxqError, sources
 from jaxq.formats.checkpoint import StoredTensor
 from jaxq.image import loading
-from jaxq.image.weights import stored_tensors
 from jaxq.kernels.packed import PackedWeight
 from jaxq.models.layers import packable_layers
 from jaxq.models.parameters import assign, named_parameters
 from jaxq.quantize.recipes import read_recipe
 from jaxq.runtime.options import LoadOptions
+from jaxq.runtime.weights import stored_tensors
 from tests.image.tiny_pipelines import EDIT, FLUX, QWEN, assert_within, distance
 
 MIXED = """
@@ -59,6 +59,7 @@ def test_every_pattern_for_sensitive_layers_names_one(tiny):
     assert all(fnmatch.filter(layers, pattern) for pattern, _ in recipe.layers)
 
 
+@pytest.mark.heavy
 def test_a_mixed_recipe_computes_with_its_rounded_weights(mixed):
     options, checkpoint = mixed
     packed = loading.load(loading.open_pipeline(EDIT.folder), options)
@@ -75,6 +76,7 @@ def test_a_mixed_recipe_computes_with_its_rounded_weights(mixed):
     assert distance(EDIT.latent(packed), EDIT.expected["latent_small"]) > 1e-2
 
 
+@pytest.mark.heavy
 def test_convert_writes_what_loading_would_round(mixed, tmp_path):
     options, checkpoint = mixed
     sources.convert(EDIT.folder, tmp_path / "out", "orbax", options, overwrite=False)
@@ -83,6 +85,7 @@ def test_convert_writes_what_loading_would_round(mixed, tmp_path):
     assert_same_tensors(stored.tensors, checkpoint.tensors)
 
 
+@pytest.mark.heavy
 def test_a_saved_snapshot_keeps_its_bits_and_any_training(tmp_path):
     loaded, name = jaxq.load(QWEN.folder, dtype="float32"), "vae.decoder.conv_out.weight"
     trained = named_parameters(loaded.module)[name] * (1 + 2**-20)

@@ -19,6 +19,7 @@ def unfilled(folder):
     return loading.prepare(loading.open_pipeline(folder), LoadOptions())
 
 
+@pytest.mark.heavy
 def test_prompts_become_the_stored_tokens_and_embeddings():
     expected, request = QWEN.expected, QWEN.request()
     tokens = QWEN.pipeline.chat.tokens(QWEN.pipeline.texts(request), [], None)
@@ -31,6 +32,7 @@ def test_prompts_become_the_stored_tokens_and_embeddings():
         assert_within(encoded.text[row, :length], states[row % len(states), :length], 2e-4)
 
 
+@pytest.mark.heavy
 def test_the_mlx_snapshot_gives_the_stored_values():
     expected = QWEN.expected
     assert_within(QWEN.pipeline.schedule.times(4, 5 * 8), expected["sigmas"], 1e-6)
@@ -38,6 +40,7 @@ def test_the_mlx_snapshot_gives_the_stored_values():
     assert_pictures(QWEN.generate(noise=expected["noise"]), expected["image"])
 
 
+@pytest.mark.heavy
 def test_each_branch_of_the_guidance_gives_the_stored_velocity():
     assert_within(QWEN.first_velocity(guidance=1 + 1e-6), QWEN.expected["velocity"], 1e-3)
     negative = QWEN.pipeline.request([" ", " "], **QWEN.arguments)
@@ -60,6 +63,7 @@ def test_the_schedule_has_the_published_figures():
     assert_within(QWEN.pipeline.schedule.times(1, 4096), [1, 0], 0)
 
 
+@pytest.mark.heavy
 def test_guidance_needs_a_negative_prompt():
     assert QWEN.pipeline.request("a").guidance == 1
     assert QWEN.pipeline.request("a", negative_prompt="").guidance == 4
@@ -80,6 +84,7 @@ def test_control_tokens_in_a_prompt_stay_text():
     assert list(typed.ids[typed.ids >= 640]) == list(plain.ids[plain.ids >= 640])
 
 
+@pytest.mark.heavy
 def test_edit_sees_its_picture_as_the_reference_does():
     expected, pipeline, request = EDIT.expected, EDIT.pipeline, EDIT.request()
     visual, (pixels,) = pipeline.module.text_encoder.visual, pipeline.vision_pixels(request)
@@ -100,12 +105,14 @@ def test_edit_sees_its_picture_as_the_reference_does():
     assert_within(reference, expected["reference_latent_small"], 2e-4)
 
 
+@pytest.mark.heavy
 def test_edit_gives_the_stored_values():
     assert_within(EDIT.first_velocity(guidance=1 + 1e-6), EDIT.expected["velocity_small"], 1e-3)
     assert_within(EDIT.latent(), EDIT.expected["latent_small"], 1e-3)
     assert_pictures(EDIT.generate(noise=EDIT.expected["noise"]), EDIT.expected["image_small"])
 
 
+@pytest.mark.slow
 def test_edit_gives_the_stored_values_with_its_reference_at_full_size():
     assert_within(EDIT.latent(reference_area=1024**2), EDIT.expected["latent"], 1e-3)
 

@@ -4,6 +4,8 @@ import pytest
 
 from tests.image import sharded
 
+pytestmark = pytest.mark.heavy
+
 
 @pytest.mark.parametrize(
     ("name", "mesh"),

@@ -18,6 +18,8 @@ from jaxq.serve.guards import Access
 from jaxq.serve.metrics import Metrics
 from tests.image.tiny_pipelines import EDIT, FLUX
 
+pytestmark = pytest.mark.heavy
+
 PNG = ("input.png", EDIT.arguments["images"].read_bytes())
 FOX = {"model": "flux", "prompt": "a fox", "size": "160x96", "n": 2}
 
