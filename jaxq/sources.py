@@ -1,16 +1,15 @@
 """Any source, to a model or to another checkpoint. Image code is imported only for image models."""
 
 import os
+import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import jax
-from jax.experimental.compilation_cache import compilation_cache
 from jax.typing import DTypeLike
 
 from jaxq import formats
-from jaxq.errors import JaxqError
+from jaxq.errors import JaxqError, JaxqWarning
+from jaxq.runtime.compilation_cache import keep_compilations
 from jaxq.runtime.hosts import compile_alike
 from jaxq.runtime.meshes import MeshArgument
 from jaxq.runtime.options import LoadOptions, Source
@@ -39,7 +38,9 @@ def load(
     max_batch: int | None = None,
     cache_memory: int | str | None = None,
 ) -> Any:
-    """The `LanguageModel` or `ImageModel` in a file, a folder, `owner/name[:file]` or `random:NAME`.
+    """The `LanguageModel` or `ImageModel` in a file, a folder, a hub repository or `random:NAME`.
+
+    A repository is `owner/name`, with `:file` or a GGUF type such as `:Q4_K_M` if need be, or its address.
 
     Quantized weights stay packed, and `quantize`, a scheme's name or a recipe file, rounds them at load.
     `dtype="float32"` is reference arithmetic: it rounds nothing but what `attention` (`"int8"`, `"fp8"`),
@@ -97,13 +98,17 @@ def open_source(source: Source, options: LoadOptions) -> "formats.Checkpoint | P
     keep_compilations()
     compile_alike()
     if str(source).startswith(PREFIX):
+        if options.revision:
+            raise JaxqError(
+                f"revision is {options.revision!r}, but {source} is not a hub repository: leave it out"
+            )
         name = str(source).removeprefix(PREFIX)
         if (table := named_config(name))["kind"] == "language":
             return text.random_checkpoint(str(source), table, options.recipe)
         from jaxq.image import loading as image
 
         return image.random_pipeline(name, options)
-    path = formats.locate(source)
+    path = formats.locate(source, options.revision, without=[name for name, _ in options.parts])
     if not formats.holds_pipeline(path):
         return formats.open_checkpoint(path)
     from jaxq.image import loading as image
@@ -115,6 +120,10 @@ def convert(source: Source, out: Source, format: str, options: LoadOptions, over
     """Writes `source` in another format, a tensor at a time."""
     checkpoint = open_source(source, options)
     if isinstance(checkpoint, formats.Checkpoint):
+        if checkpoint.vocabulary and (cause := checkpoint.vocabulary.why_no_tokenizer):
+            warnings.warn(
+                f"{source} is converted without a tokenizer, because {cause}", JaxqWarning, stacklevel=2
+            )
         formats.write_checkpoint(text.quantized_checkpoint(checkpoint, options), out, format, overwrite)
         return
     if format != "orbax":
@@ -122,13 +131,3 @@ def convert(source: Source, out: Source, format: str, options: LoadOptions, over
     from jaxq.image import loading as image
 
     image.convert(checkpoint, out, options, overwrite)
-
-
-def keep_compilations() -> None:
-    """Turns on JAX's persistent compilation cache, unless the user has set it up or turned it off."""
-    if jax.config.jax_compilation_cache_dir is None:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(home / "jaxq" / "xla"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        # JAX decides at its first compilation whether there is a cache.
-        compilation_cache.reset_cache()

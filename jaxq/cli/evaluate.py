@@ -11,12 +11,13 @@ from jaxq.errors import JaxqError
 from jaxq.runtime.options import LoadOptions
 from jaxq.sources import load_language_model
 from jaxq.text import evaluation
+from jaxq.text.corpus import Corpus
 
 
-@load_flags("quantize", "dtype", "attention", "kv_cache", "mesh")
+@load_flags("quantize", "dtype", "attention", "kv_cache", "mesh", "revision")
 def evaluate(
     model: Model,
-    data: Annotated[Path, typer.Option(help="A UTF-8 text file.")],
+    data: Annotated[Path, typer.Option(help="UTF-8 text, or JSON Lines with `text` or `messages`.")],
     options: LoadOptions,
     context: Annotated[int, typer.Option(min=4, help="Tokens in a chunk. The second half is scored.")] = 512,
     chunks: Annotated[int | None, typer.Option(min=1, help="Score only the first so many chunks.")] = None,
@@ -24,9 +25,9 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Measure perplexity as llama.cpp does, and the KL divergence from another model."""
-    text = evaluation.read_text(data)
+    corpus = Corpus(data)
     scored = load_language_model(model, dataclasses.replace(options, context=context))
-    ids = evaluation.split_into_chunks(scored.tokenizer, text, context, chunks)
+    ids = evaluation.read_chunks(scored, corpus, context, chunks)
     reference = None
     if against is not None:
         exact = LoadOptions(dtype="float32", context=context, mesh_request=options.mesh_request)

@@ -14,21 +14,22 @@ from jaxq.formats.files import opened
 from jaxq.formats.hf import mlx
 from jaxq.formats.hf.safetensors import is_safetensors
 from jaxq.formats.holo import manifest as holo_manifest
-from jaxq.formats.hub import is_remote
+from jaxq.formats.hub_names import is_remote
 from jaxq.formats.orbax import store as orbax_store
 from jaxq.formats.summary import Summary, decoder_summary, manifest_summary, totals
 from jaxq.runtime.options import LoadOptions
 
 Source = Annotated[str, typer.Argument(help="A checkpoint, a manifest, owner/name or owner/name:file.")]
+Revision = Annotated[str | None, typer.Option(help="The branch, tag or commit of a hub repository.")]
 
 _CHECKED = "names and shapes against the model; every tensor read, with its hash where the format has one"
 
 
-def inspect(path: Source, as_json: Json = False) -> None:
+def inspect(path: Source, as_json: Json = False, revision: Revision = None) -> None:
     """Describe and check a checkpoint, or a manifest on its own."""
-    summary = _summary(formats.locate(path))
+    summary = _summary(formats.locate(path, revision))
     print_figures(
-        summary if as_json else {name: _readable(value) for name, value in summary.items()}, as_json
+        summary if as_json else {name: _readable(name, value) for name, value in summary.items()}, as_json
     )
 
 
@@ -62,8 +63,10 @@ def _language_model(checkpoint: formats.Checkpoint) -> Summary:
         **decoder_summary(config),
         "context": config.max_position_embeddings,
         "rope_scaling": config.rope_scaling and type(config.rope_scaling).__name__.lower(),
-        "tokenizer": vocabulary is not None,
+        "tokenizer": bool(vocabulary and vocabulary.tokenizer_json),
+        "why_no_tokenizer": vocabulary and vocabulary.why_no_tokenizer,
         "chat_template": bool(vocabulary and vocabulary.chat_template),
+        "sampling": dict(vocabulary.sampling) if vocabulary and vocabulary.sampling else None,
         "checked": _CHECKED,
     }
 
@@ -89,7 +92,9 @@ def _read_all(format: str, tensors: Mapping[str, StoredTensor]) -> Summary:
     return {"format": format, **summary, "bytes": on_disk, "bytes_in_memory": summary["bytes"]}
 
 
-def _readable(value: Any) -> Any:
+def _readable(name: str, value: Any) -> Any:
+    if name == "sampling" and value:
+        return ", ".join(f"{setting} {number:g}" for setting, number in value.items())
     if isinstance(value, dict):
         return "; ".join(f"{count} x {name}" for name, count in value.items())
     if isinstance(value, bool):

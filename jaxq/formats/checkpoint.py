@@ -45,7 +45,11 @@ class StoredTensor:
 
 @dataclass(frozen=True, kw_only=True)
 class Vocabulary:
-    """What turns text into tokens. The post-processor of `tokenizer_json` adds BOS if the model wants it."""
+    """What turns text into tokens. The post-processor of `tokenizer_json` adds BOS if the model wants it.
+
+    Where jaxq cannot use a checkpoint's tokenizer, `tokenizer_json` is empty and `why_no_tokenizer` says why.
+    `sampling` has the settings that the publisher recommends. Orbax stores these fields by their names.
+    """
 
     tokenizer_json: str
     chat_template: str | None = None
@@ -53,6 +57,9 @@ class Vocabulary:
     eos_token_id: int | None = None
     stop_token_ids: tuple[int, ...] = ()
     pad_token_id: int | None = None
+    infill_token_ids: tuple[int, ...] = ()  # For filling in the middle: prefix, suffix and middle.
+    sampling: Mapping[str, float] = field(default_factory=dict)
+    why_no_tokenizer: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

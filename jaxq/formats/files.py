@@ -39,6 +39,14 @@ def truncated(path: Path | str, what: str) -> JaxqError:
     return JaxqError(f"{path}: truncated or corrupt: the file ends inside {what}; download it again")
 
 
+def is_lfs_pointer(start: bytes) -> bool:
+    return start.removeprefix(b"\xef\xbb\xbf").startswith(b"version https://git-lfs")
+
+
+def lfs_pointer(path: Path) -> JaxqError:
+    return JaxqError(f"{path}: a Git LFS pointer, not the file itself; run `git lfs pull`")
+
+
 def read_array(path: Path, offset: int, shape: tuple[int, ...], dtype: DTypeLike, what: str) -> np.ndarray:
     """Reads straight into the result. Mapped pages would count as the process's memory."""
     array = np.empty(shape, dtype)
@@ -61,6 +69,9 @@ def inside(folder: Path, name: object, listed_in: Path | str) -> Path:
 def read_text(path: Path) -> str:
     if file_size(path) > MAX_TEXT_BYTES:
         raise JaxqError(f"{path}: larger than the {MAX_TEXT_BYTES:,} bytes that a text file may have")
+    with opened(path) as file:
+        if is_lfs_pointer(file.read(64)):
+            raise lfs_pointer(path)
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:

@@ -19,10 +19,9 @@ from jaxq.formats.hf import safetensors
 from jaxq.formats.hf.reader import open_huggingface
 from jaxq.formats.holo import manifest as holo_manifest
 from jaxq.formats.holo.reader import open_holo_file, open_holo_folder
-from jaxq.formats.hub import is_remote
+from jaxq.formats.hub_names import is_pipeline, is_remote, whole_models
 from jaxq.formats.orbax import store as orbax_store
 from jaxq.formats.orbax.model import open_orbax
-from jaxq.formats.shards import shard_sets
 from jaxq.kernels.packed import PackedWeight
 from jaxq.models.language.config import DecoderConfig
 from jaxq.models.language.decoder import Decoder
@@ -45,9 +44,9 @@ def holds_pipeline(path: str | os.PathLike[str]) -> bool:
     """Whether this is an image pipeline, as published or as jaxq stored it."""
     if orbax_store.is_store(path):
         return orbax_store.read_index(path).text("kind") == "image"
-    return not is_remote(path) and any(
-        (Path(path) / n).exists() for n in ("model_index.json", "text_encoder")
-    )
+    if is_remote(path) or not Path(path).is_dir():
+        return False
+    return is_pipeline([child.name for child in Path(path).iterdir()])
 
 
 def check_decoder(checkpoint: Checkpoint) -> None:
@@ -71,11 +70,11 @@ def _open_local(path: Path) -> Checkpoint:
     if manifest.exists() and (not has_config or _is_holo(manifest)):
         return open_holo_folder(manifest)
     names = [child.name for child in path.iterdir()]
-    singles = shard_sets(set(names) - {holo_manifest.GGUF_HEADER}, (".gguf", ".holo"))
+    singles = whole_models(set(names) - {holo_manifest.GGUF_HEADER})
     if any(name.endswith(".safetensors") for name in names) or (has_config and not singles):
         return open_huggingface(path)
     if len(singles) == 1:
-        return _open_local(path / next(iter(singles.values()))[0])
+        return _open_local(path / next(iter(singles.values())))
     if singles:
         raise JaxqError(f"{path} has several models: name one of {brief(list(singles))}")
     raise JaxqError(

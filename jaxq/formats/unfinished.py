@@ -40,14 +40,6 @@ class Extent(NamedTuple):
         return (self.end - self.start) // math.prod(self.shape[:-1][:2])
 
 
-def is_lfs_pointer(start: bytes) -> bool:
-    return start.removeprefix(b"\xef\xbb\xbf").startswith(b"version https://git-lfs")
-
-
-def lfs_pointer(path: Path) -> JaxqError:
-    return JaxqError(f"{path}: a Git LFS pointer, not the weights; run `git lfs pull`")
-
-
 def header_only_marker(path: Path) -> Path:
     """The file whose presence says that `path` was cut short on purpose, to be opened but not loaded."""
     return path.with_name(f"{path.name}.header-only")

@@ -33,6 +33,7 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Message], /, **variables: Any) -> str:
         """The text for `encode`. `variables` are the template's, such as `tools` and `enable_thinking`."""
+        self._tokenizer.require_text()
         _check(messages)
         vocabulary = self._tokenizer.vocabulary
         tokens = {"bos_token": vocabulary.bos_token_id, "eos_token": vocabulary.eos_token_id}
@@ -54,13 +55,10 @@ class ChatTemplate:
     def encode(self, rendered: str) -> list[int]:
         if self._mark not in rendered:
             return self._tokenizer.encode(rendered, add_special_tokens=False)
-        ids = []
-        for i, piece in enumerate(self._control.split(rendered)):
-            if i % 2:
-                ids.append(self._tokenizer.control_ids[piece])
-            else:
-                ids += self._tokenizer.encode_literally(piece.replace(self._mark, ""))
-        return ids
+        pieces, controls = enumerate(self._control.split(rendered)), self._tokenizer.control_ids
+        return self._tokenizer.encode_pieces(
+            [controls[p] if i % 2 else p.replace(self._mark, "") for i, p in pieces]
+        )
 
     def _marked(self, value: Any) -> Any:
         if isinstance(value, str):

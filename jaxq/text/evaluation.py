@@ -1,7 +1,11 @@
 """Perplexity as llama.cpp measures it, and the distance from another model."""
 
+import itertools
 import math
+import sys
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -10,6 +14,7 @@ import numpy as np
 
 from jaxq import progress
 from jaxq.errors import JaxqError
+from jaxq.text.corpus import Corpus, as_chunks, blocks_of, encode_blocks
 from jaxq.text.model import LanguageModel
 from jaxq.text.tokenizer import Tokenizer
 
@@ -26,26 +31,37 @@ class Quality:
 
 
 def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise JaxqError(f"{path} is not UTF-8 text (byte {error.start}): save it as UTF-8") from error
+    return "".join(Corpus(path).blocks)
+
+
+def read_chunks(model: LanguageModel, corpus: Corpus, context: int, count: int | None = None) -> np.ndarray:
+    """The first `count` runs of `context` tokens, or all. Each starts with BOS if the model wants one."""
+    ids = _running_text(model.tokenizer, corpus.blocks) if corpus.is_plain_text else corpus.tokens(model)
+    return _first_chunks(model.tokenizer, ids, context, count)
 
 
 def split_into_chunks(tokenizer: Tokenizer, text: str, context: int, count: int | None = None) -> np.ndarray:
-    """The first `count` runs of `context` tokens, or all. Each starts with BOS if the model wants one."""
+    """What `read_chunks` gives for a plain file with this text."""
+    return _first_chunks(tokenizer, _running_text(tokenizer, blocks_of(text)), context, count)
+
+
+def _running_text(tokenizer: Tokenizer, blocks: Iterable[str]) -> Iterator[int]:
+    yield from (id for id in tokenizer.encode("")[:1] if id == tokenizer.vocabulary.bos_token_id)
+    yield from encode_blocks(partial(tokenizer.encode, add_special_tokens=False), blocks)
+
+
+def _first_chunks(tokenizer: Tokenizer, tokens: Iterator[int], context: int, count: int | None) -> np.ndarray:
     if context < 4:
         raise JaxqError(f"context is {context}: scoring needs at least 4 tokens")
-    ids, start = tokenizer.encode(text), tokenizer.encode("")[:1]
-    whole = len(ids) // context
-    if whole < (count or 1):
+    ids = np.fromiter(
+        itertools.islice(tokens, min(count * context, sys.maxsize) if count else None), np.int32
+    )
+    if len(ids) < (count or 1) * context:
         raise JaxqError(
             f"the text has {len(ids)} tokens, too few for {count or 1} chunks of {context}: "
             "give more text, fewer --chunks or a shorter --context"
         )
-    chunks = np.array(ids[: (count or whole) * context]).reshape(-1, context)
-    chunks[:, : len(start)] = start
-    return chunks
+    return as_chunks(ids, context, tokenizer)
 
 
 def evaluate(model: LanguageModel, chunks: np.ndarray, reference: LanguageModel | None = None) -> Quality:

@@ -21,7 +21,7 @@ from jaxq.runtime.weights import stored_tensors
 from jaxq.text.detokenizer import Detokenizer
 from jaxq.text.options import parse_sampling
 from jaxq.text.prompts import Prompt, Prompts, is_batch, token_ids
-from jaxq.text.tokenizer import Tokenizer, byte_vocabulary
+from jaxq.text.tokenizer import load_tokenizer
 
 _KEY_SAMPLE = (
     'The river rose in March 1912, and by the ninth day the lower town stood in water. "We lost the mill," '
@@ -40,8 +40,10 @@ class LanguageModel:
         self, module: Decoder, checkpoint: formats.Checkpoint, plan: CachePlan, options: LoadOptions
     ) -> None:
         self.module, self._checkpoint, self.options = module, checkpoint, options
-        self.tokenizer = Tokenizer(checkpoint.vocabulary or byte_vocabulary())
-        self.engine = Engine(Runner(module, plan, self.tokenizer.encode(_KEY_SAMPLE)))
+        self.tokenizer = load_tokenizer(checkpoint)
+        ids = list(range(min(64, checkpoint.config.vocab_size)))
+        sample = self.tokenizer.encode(_KEY_SAMPLE) if self.tokenizer.has_text else ids
+        self.engine = Engine(Runner(module, plan, sample))
         self.prompts = Prompts(self.tokenizer, plan.context)
 
     @property
@@ -110,6 +112,6 @@ class LanguageModel:
             options["seed"] = agreed_seed()
         sampling = parse_sampling(options, others=["enable_thinking"])
         ids = self.prompts.encode(prompt, **({} if thinking is None else {"enable_thinking": thinking}))
-        request = Request(ids, sampling, reader=Detokenizer(self.tokenizer, sampling))
+        request = Request(ids, sampling, reader=Detokenizer(self.tokenizer, sampling, ids))
         self.engine.check(request)
         return request

@@ -27,12 +27,14 @@ def tiny(one_bit_tiny):
     return one_bit_tiny / "model-Q1_0.gguf"
 
 
+@pytest.mark.heavy
 def test_generate_prints_the_text_alone(run, tiny):
     status, out, progress = run("generate", tiny, "The ferry", "--max-tokens", 5, "--context", 128)
     assert (status, out) == (0, jaxq.load(tiny, context=128).generate("The ferry", 5) + "\n")
     assert "Loading" in progress
 
 
+@pytest.mark.heavy
 def test_chat_remembers_until_it_is_reset_and_survives_a_long_line(run, tiny, monkeypatch):
     monkeypatch.setattr(
         "sys.stdin", io.StringIO("Hi\r\n\n" + "word " * 200 + "\nMore\n/reset\nHi\n/exit\nunread\n")
@@ -47,6 +49,7 @@ def test_chat_remembers_until_it_is_reset_and_survives_a_long_line(run, tiny, mo
     assert "/reset" in errors
 
 
+@pytest.mark.heavy
 def test_eval_scores_the_second_half_and_reads_text_as_windows_saves_it(run, tiny, one_bit_tiny, tmp_path):
     expected, data = load_file(one_bit_tiny / "expected.safetensors"), tmp_path / "my text.txt"
     data.write_text((one_bit_tiny / "expected.txt").read_text("utf-8"), "utf-8-sig", newline="\r\n")
@@ -61,6 +64,7 @@ def test_eval_scores_the_second_half_and_reads_text_as_windows_saves_it(run, tin
     assert figures["kl"] == pytest.approx(kl[half:-1].mean(), rel=0.02)
 
 
+@pytest.mark.heavy
 def test_convert_takes_the_format_from_the_name_and_never_overwrites_unasked(run, tiny, tmp_path):
     out = tmp_path / "Eight Bits.GGUF"
     assert run("convert", tiny, out, "--quantize", "q8_0")[0] == 0
@@ -71,6 +75,7 @@ def test_convert_takes_the_format_from_the_name_and_never_overwrites_unasked(run
     assert run("convert", tiny, out, "--overwrite")[0] == 0 and out.stat().st_size < len(written) / 4
 
 
+@pytest.mark.heavy
 def test_bench_runs_a_random_model(run, monkeypatch):
     table = sources.named_config("bonsai-8b")
     table["config"] |= {

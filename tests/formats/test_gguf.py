@@ -170,8 +170,6 @@ NAN_SCALES = np.full((256, 8 * 34), 255, np.uint8), "Q8_0"
     [
         ({"architecture": "gemma3"}, ["unknown architecture", "gemma3"]),
         ({"kinds": ["IQ4_NL"]}, ["IQ4_NL", "token_embd"]),
-        ({"keys": {"tokenizer.ggml.pre": "tekken"}}, ["tekken"]),
-        ({"keys": {"tokenizer.ggml.model": "llama"}}, ["tokenizer model 'llama'"]),
         ({"keys": {"tokenizer.ggml.merges": ["no such"]}}, ["tokenizer"]),
         ({"keys": {"tokenizer.ggml.eos_token_id": 511}}, ["eos_token_id"]),
         ({"keys": {"llama.expert_count": 8}}, ["expert_count"]),

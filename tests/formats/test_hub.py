@@ -1,15 +1,21 @@
-import shutil
-from types import SimpleNamespace
+"""Finding checkpoints on the hub, through its own library and a server on loopback."""
 
-import huggingface_hub
+import json
+import threading
+
 import pytest
 
+import jaxq
 from jaxq import progress
+from jaxq.cli import main
 from jaxq.errors import JaxqError
 from jaxq.formats import locate, open_checkpoint
-from jaxq.formats.hub import needed_files
+from jaxq.formats.hub_headers import headers_of
+from jaxq.formats.hub_names import HubSource, needed_files, on_hub
+from tests.formats.hub_server import HubServer
 from tests.formats.samples import TINY
 
+TYPES = ["m-Q4_K_M.gguf", "m-Q4_K.gguf", "m-Q4_0_4_4.gguf", "m.q4_0.gguf", "m-BF16.gguf", "m-UD-Q2_K_XL.gguf"]
 SHARDS = ["big/m-00001-of-00002.gguf", "big/m-00002-of-00002.gguf"]
 
 
@@ -39,6 +45,12 @@ SHARDS = ["big/m-00001-of-00002.gguf", "big/m-00002-of-00002.gguf"]
         (["a.gguf"], ["b.gguf", "config.json"], "a.gguf", "a.gguf"),
         (SHARDS, ["a.gguf"], SHARDS[0], SHARDS[0]),
         (SHARDS, ["a.gguf"], "big", SHARDS[0]),
+        (["m.gguf"], ["mmproj-m-f16.gguf", "imatrix.gguf"], "", "m.gguf"),
+        (["m-F16.gguf"], [*TYPES, "mmproj-m-F16.gguf"], "f16", "m-F16.gguf"),
+        (["config.json", "model.safetensors", "tokenizer.json"], ["tokenizer.model", "vocab.json"], "", ""),
+        (["config.json", "model.safetensors", "tokenizer.model"], ["original/tokenizer.model"], "", ""),
+        (["config.json", "model.safetensors", "1_Pooling/config.json"], ["openvino/config.json"], "", ""),
+        (["lora.safetensors"], ["README.md"], "", ""),
         (["4bit/config.json", "4bit/model.safetensors"], ["8bit/model.safetensors"], "4bit", "4bit/"),
     ],
 )
@@ -52,6 +64,7 @@ def test_only_the_files_needed(wanted, others, part, entry):
     [
         (["a.gguf", "b.gguf"], "", "owner/name:FILE.*a.gguf, b.gguf"),
         (["a.gguf"], "../c.gguf", "no file '../c.gguf'.*a.gguf"),
+        (["transformer/0.safetensors", "vae/0.safetensors"], "", "saved by mflux"),
         (["config.json", "pytorch_model.bin"], "", "pickle"),
         (["pytorch_model.bin"], "pytorch_model.bin", "pickle"),
     ],
@@ -61,35 +74,155 @@ def test_repositories_that_are_refused(names, part, message):
         needed_files(names, part, "owner/name")
 
 
-def test_a_download_is_shown_and_then_works_offline(tmp_path, monkeypatch, capsys):
-    cache, fetched = tmp_path / "models--owner--name", []
+@pytest.mark.parametrize(
+    ("type_name", "file"),
+    [
+        ("Q4_K_M", TYPES[0]),
+        ("q4_k", TYPES[1]),
+        ("Q4_0", TYPES[3]),
+        ("Q2_K_XL", TYPES[5]),
+        ("UD-Q2_K_XL", TYPES[5]),
+    ],
+)
+def test_a_gguf_is_chosen_by_its_type(type_name, file):
+    assert needed_files(TYPES, type_name, "owner/name") == ([file], file)
 
-    def download(repository, name, tqdm_class):
-        fetched.append(name)
-        with tqdm_class(total=1, desc=name) as bar:
-            bar.update(1)
-        for folder in ("snapshots/abc", "refs"):
-            (cache / folder).mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(TINY / "mlx" / name, cache / "snapshots/abc" / name)
-        (cache / "refs/main").write_text("abc")
 
-    def offline(*args, **options):
-        raise ConnectionError("no route")
+def test_a_type_finds_all_the_parts_of_a_split_file():
+    parts = [f"big/m-Q8_0-0000{i}-of-00002.gguf" for i in (1, 2)]
+    assert needed_files(TYPES + parts, "Q8_0", "owner/name") == (parts, parts[0])
 
-    files = [SimpleNamespace(rfilename=path.name, size=1) for path in (TINY / "mlx").iterdir()]
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(
-        huggingface_hub.HfApi, "model_info", lambda *a, **k: SimpleNamespace(sha="abc", siblings=files)
-    )
+
+def test_the_weights_of_replaced_components_are_not_fetched():
+    wanted = ["manifest.json", "text_encoder-4bit/model.safetensors", "transformer-packed/config.json"]
+    names = [*wanted, "transformer-packed/a.safetensors", "transformer-packed/b.safetensors"]
+    assert needed_files(names, "", "owner/name", without=["transformer"]) == (wanted, "")
+
+
+@pytest.mark.parametrize(
+    ("typed", "part", "revision"),
+    [
+        (" owner/name\n", "", None),
+        ("owner/name:Q4_K_M", "Q4_K_M", None),
+        ("owner/name@v2:a b.gguf", "a b.gguf", "v2"),
+        ("hf.co/owner/name:Q4_K_M", "Q4_K_M", None),
+        ("hf://owner/name", "", None),
+        ("hf://owner/name:Q4_K_M", "Q4_K_M", None),
+        ("hf://models/owner/name@refs/pr/3/big/m.gguf", "big/m.gguf", "refs/pr/3"),
+        ("https://huggingface.co/owner/name/", "", None),
+        ("huggingface.co/owner/name?library=transformers#usage", "", None),
+        ("https://huggingface.co/owner/name?show_file_info=m.gguf", "m.gguf", None),
+        ("https://huggingface.co/owner/name/tree/v2/4bit", "4bit", "v2"),
+        ("https://huggingface.co/owner/name/blob/main/a%20b.gguf", "a b.gguf", "main"),
+        ("HTTPS://HF.CO/owner/name/resolve/refs%2Fpr%2F3/m.gguf?download=true", "m.gguf", "refs/pr/3"),
+    ],
+)
+def test_names_as_people_type_them(typed, part, revision):
+    assert on_hub(typed) == HubSource("owner/name", part, revision)
+
+
+@pytest.mark.parametrize(
+    ("source", "revision", "message"),
+    [
+        ("owner/name@v1", "v2", "'v2'.*'v1': give only one"),
+        (TINY, "v2", "not a hub repository"),
+        ("random:bonsai-8b", "v2", "not a hub repository"),
+        ("https://huggingface.co/datasets/owner/name", None, "not a model's address"),
+        ("https://example.com/owner/name", None, "address on the hub"),
+    ],
+)
+def test_names_that_are_refused(source, revision, message):
+    with pytest.raises(JaxqError, match=message):
+        jaxq.load(source, revision=revision)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    server = HubServer()
+    server.revisions = {
+        "main": {path.name: path.read_bytes() for path in (TINY / "mlx").iterdir()} | {"model.bin": b"0"},
+        "refs/pr/1": {"m-Q1_0.gguf": (TINY / "model-Q1_0.gguf").read_bytes(), "m-Q8_0.gguf": b"0"},
+    }
+    settings = {
+        "HF_HUB_CACHE": str(tmp_path),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+        "ENDPOINT": server.url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+    }
+    for name, value in settings.items():
+        monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+    threading.Thread(target=server.serve_forever, args=[0.01]).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def test_a_download_is_shown_once_and_then_works_with_the_hub_out_of_reach(hub, capsys):
     with progress.showing_progress():
-        assert locate("owner/name") == locate("owner/name") == cache / "snapshots/abc"
-    assert len(fetched) == 4
+        folder = locate("owner/name")
+        assert locate("hf://owner/name") == folder
+    assert sorted(hub.fetched) == sorted(path.name for path in (TINY / "mlx").iterdir())
     assert capsys.readouterr().err.count("Downloading owner/name") == 1
-    monkeypatch.setattr(huggingface_hub.HfApi, "model_info", offline)
+    hub.shutdown()
+    hub.server_close()
     assert open_checkpoint(locate("owner/name")).about == {"name": "name"}
-    with pytest.raises(JaxqError, match=r"owner/other.*no route"):
+    with pytest.raises(JaxqError, match=r"owner/other.*not in the cache.*refused"):
         locate("owner/other")
+
+
+def test_revisions_are_kept_apart_online_and_offline(hub, monkeypatch):
+    hub.revisions["v1"] = hub.revisions["main"]
+    asked = [("owner/name", None), ("owner/name", "v1"), ("owner/name:q1_0", "refs/pr/1")]
+    asked.append(("owner/name:Q1_0", hub.commit("refs/pr/1")))
+    paths = [locate(*one) for one in asked]
+    assert [open_checkpoint(path).format for path in paths] == ["mlx", "mlx", "gguf", "gguf"]
+    assert "m-Q8_0.gguf" not in hub.fetched
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert [locate(*one) for one in asked] == paths
+    with pytest.raises(JaxqError, match="unset HF_HUB_OFFLINE"):
+        locate("owner/name:Q8_0", "refs/pr/1")
+
+
+def test_inspect_and_plan_take_a_revision(hub, capsys):
+    with headers_of("owner/name:Q1_0", "refs/pr/1") as path:
+        assert open_checkpoint(path).format == "gguf" and not hub.fetched
+    hub.revisions["v2"] = hub.revisions["main"] | {"generation_config.json": b'{"top_k": 20, "top_p": 0.9}'}
+    for flags in (["--json"], []):
+        with pytest.raises(SystemExit):
+            main(["inspect", "owner/name", "--revision", "v2", *flags])
+    as_json, readable = capsys.readouterr().out.split("\n", 1)
+    assert json.loads(as_json)["sampling"] == {"top_k": 20, "top_p": 0.9}
+    assert "top_k 20, top_p 0.9" in readable
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("owner/other", "no such file, folder or hub repository"),
+        ("owner/name@v9", "no revision 'v9'"),
+        ("owner/name@refs/pr/1", "several models.*m-Q1_0.gguf, m-Q8_0.gguf"),
+        ("owner/name@refs/pr/1:Q4_0", "no file 'Q4_0'.*m-Q1_0.gguf, m-Q8_0.gguf"),
+        ("owner/name", "is gated: accept its terms"),
+    ],
+)
+def test_what_the_hub_refuses_takes_one_line(hub, source, message):
+    hub.is_gated = True
+    with pytest.raises(JaxqError, match=rf"\A.*{message}.*\Z"):
+        locate(source)
+
+
+def test_a_rate_limit_is_waited_out_unless_the_cache_will_do(hub, monkeypatch):
+    waits = []
+    monkeypatch.setattr("time.sleep", waits.append)
+    hub.rate_limited_requests = 2
+    folder = locate("owner/name")
+    assert len(waits) == 1 and waits[0] >= 7
+    hub.rate_limited_requests = 100
+    assert locate("owner/name") == folder and len(waits) == 1
+    with pytest.raises(JaxqError, match=r"limiting requests \(429\)"):
+        locate("owner/name@refs/pr/1")
 
 
 @pytest.mark.parametrize(

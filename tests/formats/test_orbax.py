@@ -46,7 +46,7 @@ def test_version_1_opens():
         tie_word_embeddings=True,
     )
     assert checkpoint.about == {"name": "version 1"}
-    assert dataclasses.astuple(checkpoint.vocabulary)[1:] == ("{{ messages }}", 0, 1, (1, 2), None)
+    assert dataclasses.astuple(checkpoint.vocabulary)[1:6] == ("{{ messages }}", 0, 1, (1, 2), None)
     assert len(values) == 11
     # Column j has the value or the code j % 2. Scales come to 0.5, and biases to 0.25.
     expected = {

@@ -65,8 +65,8 @@ def test_control_tokens_typed_in_a_message_stay_text(vocabulary):
         template.encode(template.render([{"role": "user", "content": text}])) for text in ("a", typed)
     )
     assert (
-        list(filter(tokenizer.is_silent, tricky))
-        == list(filter(tokenizer.is_silent, plain))
+        list(filter(set(tokenizer.control_ids.values()).__contains__, tricky))
+        == list(filter(set(tokenizer.control_ids.values()).__contains__, plain))
         == [1, 2, 1, 2, 1]
     )
     assert tokenizer.decode(tricky).endswith(f"<|im_start|>user\n{typed}<|im_end|>\n<|im_start|>assistant\n")

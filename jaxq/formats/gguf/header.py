@@ -13,8 +13,7 @@ import numpy as np
 
 from jaxq.errors import JaxqError
 from jaxq.fields import Fields, brief
-from jaxq.formats.files import MAX_TEXT_BYTES, file_size, opened, truncated
-from jaxq.formats.unfinished import is_lfs_pointer, lfs_pointer
+from jaxq.formats.files import MAX_TEXT_BYTES, file_size, is_lfs_pointer, lfs_pointer, opened, truncated
 
 MAGIC = b"GGUF"
 ALIGNMENT = 32
@@ -150,6 +149,8 @@ def _typed(value: Any) -> bytes:
         return struct.pack(f"<I{_NUMBERS[kind]}", kind, value)
     if all(isinstance(item, str) for item in value):
         return struct.pack("<IIQ", _ARRAY, _STRING, len(value)) + b"".join(map(_string, value))
+    if isinstance(value[0], float):
+        return struct.pack(f"<IIQ{len(value)}f", _ARRAY, _FLOAT32, len(value), *value)
     return struct.pack(f"<IIQ{len(value)}i", _ARRAY, _INT32, len(value), *value)
 
 

@@ -1,167 +1,248 @@
-"""GGUF's byte-level BPE vocabulary, to and from `tokenizer.json`."""
+"""GGUF's vocabularies, to and from `tokenizer.json`: byte-level BPE, SentencePiece and Gemma 4's."""
 
 import json
+import re
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 from tokenizers import Tokenizer
 
 from jaxq.errors import JaxqError, JaxqWarning
 from jaxq.fields import Fields, brief
+from jaxq.formats import pre_tokenizers, publisher_sampling
 from jaxq.formats.checkpoint import Vocabulary
-from jaxq.formats.hf.vocabulary import parse_tokenizer, surround
+from jaxq.formats.tokenizer_json import (
+    ESCAPE_SPACES,
+    PREPEND_SPACE,
+    SPACE,
+    Description,
+    TokenList,
+    TokenType,
+    byte_level_bpe,
+    checked_json,
+    merges_by_score,
+    parse_tokenizer,
+    post_processor,
+    prepend_space_at_start,
+    sentencepiece_bpe,
+    steps_of,
+)
 
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
 _KEY = "tokenizer.ggml."
 _TEMPLATE = "tokenizer.chat_template"
+_MODELS = ("gpt2", "llama", "gemma4")
+_INFILL_ROLES, _OLD_INFILL_ROLES = ("fim_pre", "fim_suf", "fim_mid"), ("prefix", "suffix", "middle")
+_ROLES = ("bos", "eos", "eot", "eom", "padding", *_INFILL_ROLES, *_OLD_INFILL_ROLES)
 
 # Files name only some of their stop tokens. llama.cpp knows the rest by their text.
-_STOP_TEXTS = {"<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"}
-
-
-def _byte_level(*, use_regex: bool) -> dict[str, Any]:
-    return {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": use_regex}
-
-
-def _words(digits: str) -> list[dict[str, Any]]:
-    pattern = (
-        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{digits}"
-        r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    )
-    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-    return [split, _byte_level(use_regex=False)]
-
-
-_PRE_TOKENIZERS = {
-    "gpt-2": [_byte_level(use_regex=True)],
-    "smollm": [{"type": "Digits", "individual_digits": True}, _byte_level(use_regex=True)],
-    "qwen2": _words(r"\p{N}"),
-    "llama-bpe": _words(r"\p{N}{1,3}"),
+_STOP_TEXTS = {
+    *("<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>"),
+    *("<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"),
+    "<\uff5cend\u2581of\u2581sentence\uff5c>",
 }
-_ALIASES = {"llama3": "llama-bpe", "llama-v3": "llama-bpe", "deepseek-r1-qwen": "qwen2"}
 
 
 def read_vocabulary(metadata: Fields) -> Vocabulary | None:
-    if (model := metadata.text(_KEY + "model", "none")) in ("none", "no_vocab"):
+    """None if the file has none. One of an unknown kind gives no `tokenizer_json`, and says why."""
+    keys = metadata.under(_KEY)
+    if (model := keys.text("model", "none")) in ("none", "no_vocab"):
         return None
-    if model != "gpt2":
-        raise metadata.error(
-            f"the tokenizer model {brief(model)} is not supported, only 'gpt2' (byte-level BPE)"
+    template, sampling = metadata.text(_TEMPLATE, None), publisher_sampling.from_gguf(metadata)
+    if unsupported := _unsupported(keys, model):
+        return Vocabulary(
+            tokenizer_json="", why_no_tokenizer=unsupported, chat_template=template, sampling=sampling
         )
-    pre = metadata.text(_KEY + "pre", "default")
-    if (pre := _ALIASES.get(pre, pre)) not in _PRE_TOKENIZERS:
-        raise metadata.error(
-            f"the pre-tokenizer {brief(pre)} is not supported, only {', '.join(_PRE_TOKENIZERS)}"
-        )
-    tokens = metadata.items(_KEY + "tokens", str)
-    types = metadata.items(_KEY + "token_type", int, [_NORMAL] * len(tokens))
+    tokens = keys.items("tokens", str)
+    types = list(keys.items("token_type", int, [TokenType.NORMAL] * len(tokens)))
     if len(types) != len(tokens) or len(set(tokens)) != len(tokens):
         raise metadata.error("corrupt vocabulary: each token should be listed once, with one type")
-    ids = {
-        role: metadata.count(f"{_KEY}{role}_token_id", None)
-        for role in ("bos", "eos", "eot", "eom", "padding")
-    }
-    for role, id in ids.items():
-        if id is not None and id >= len(tokens):
-            raise metadata.error(f"{_KEY}{role}_token_id is {id}, but there are {len(tokens)} tokens")
-    description = _tokenizer_json(tokens, types, metadata.items(_KEY + "merges", str), pre)
-    tokenizer = parse_tokenizer(json.dumps(description), metadata.where)
-    surround(
-        tokenizer,
-        ids["bos"] if metadata.flag(_KEY + "add_bos_token", pre == "llama-bpe") else None,
-        ids["eos"] if metadata.flag(_KEY + "add_eos_token") else None,
+    ids = _role_ids(keys, model, len(tokens))
+    stops = _stops_by_text(tokens)
+    for id in stops:  # Old converters gave some of them the wrong type.
+        types[id] = TokenType.CONTROL
+    token_list = TokenList(tokens, types, _stripping_tokens(metadata, tokens, types))
+    description, usual_bos = _read_model(keys, model, token_list)
+
+    def end(role: str, is_added: bool) -> tuple[int, str] | None:
+        return (ids[role], tokens[ids[role]]) if is_added and role in ids else None
+
+    # Early files of Gemma 4 wrongly turn BOS off, and llama.cpp overrules them.
+    add_bos = keys.flag("add_bos_token", usual_bos) or model == "gemma4"
+    description["post_processor"] = post_processor(
+        end("bos", add_bos), end("eos", keys.flag("add_eos_token"))
     )
-    stops = {ids["eos"], ids["eot"], ids["eom"], *map(tokenizer.token_to_id, _STOP_TEXTS)}
+    if keys.items("suppress_tokens", int, []):
+        message = f"{metadata.where}: {_KEY}suppress_tokens is not applied; ban those tokens with logit_bias"
+        warnings.warn(message, JaxqWarning, stacklevel=2)
     return Vocabulary(
-        tokenizer_json=tokenizer.to_str(),
-        chat_template=metadata.text(_TEMPLATE, None),
-        bos_token_id=ids["bos"],
-        eos_token_id=ids["eos"],
-        stop_token_ids=tuple(sorted(id for id in stops if id is not None)),
-        pad_token_id=ids["padding"],
+        tokenizer_json=checked_json(description, metadata.where),
+        chat_template=template,
+        bos_token_id=ids.get("bos"),
+        eos_token_id=ids.get("eos"),
+        stop_token_ids=tuple(sorted(stops | {ids[role] for role in ("eos", "eot", "eom") if role in ids})),
+        pad_token_id=ids.get("padding"),
+        infill_token_ids=_all_of(ids, _INFILL_ROLES) or _all_of(ids, _OLD_INFILL_ROLES),
+        sampling=sampling,
     )
 
 
-def _tokenizer_json(tokens: list[str], types: list[int], merges: list[str], pre: str) -> dict[str, Any]:
-    # Converters fill the vocabulary out to the embedding's rows, with tokens that have no text.
-    used = len(tokens)
-    while used and types[used - 1] == _UNUSED:
-        used -= 1
-    matching = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    return {
-        "version": "1.0",
-        "added_tokens": [
-            {"id": id, "content": tokens[id], "special": kind != _USER_DEFINED, **matching}
-            for id, kind in enumerate(types)
-            if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
-        ],
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": _PRE_TOKENIZERS[pre]},
-        "decoder": _byte_level(use_regex=True),
-        "model": {
-            "type": "BPE",
-            "vocab": {token: id for id, token in enumerate(tokens[:used])},
-            "merges": merges,
-            "ignore_merges": pre == "llama-bpe",
-        },
-    }
+def _unsupported(keys: Fields, model: str) -> str | None:
+    if model not in _MODELS:
+        return f"its tokenizer model {brief(model)} is not supported, only {', '.join(_MODELS)}"
+    if model == "gpt2" and (pre := keys.text("pre", "default")) not in pre_tokenizers.PRE_TOKENIZERS:
+        return f"its pre-tokenizer {brief(pre)} is not supported"
+    return None
+
+
+def _role_ids(keys: Fields, model: str, count: int) -> dict[str, int]:
+    ids = {"bos": 1, "eos": 2} if model == "llama" else {}
+    ids |= {role: keys.count(f"{role}_token_id") for role in _ROLES if f"{role}_token_id" in keys}
+    for role, id in ids.items():
+        if id >= count:
+            raise keys.error(f"{_KEY}{role}_token_id is {id}, but there are {count} tokens")
+    return ids
+
+
+def _all_of(ids: dict[str, int], roles: Sequence[str]) -> tuple[int, ...]:
+    return tuple(ids[role] for role in roles) if all(role in ids for role in roles) else ()
+
+
+def _stops_by_text(tokens: Sequence[str]) -> set[int]:
+    found = {token: id for id, token in enumerate(tokens) if token in _STOP_TEXTS}
+    if "<|return|>" in found:  # In gpt-oss, <|end|> ends only one part of a reply.
+        found.pop("<|end|>", None)
+    return set(found.values())
+
+
+def _stripping_tokens(metadata: Fields, tokens: Sequence[str], types: Sequence[int]) -> set[str]:
+    """GGUF cannot say that Phi-3's markers swallow white space. llama.cpp too goes by the model's name."""
+    if not re.search("phi-?3", metadata.text("general.name", "").lower()):
+        return set()
+    added = {token["content"] for token in TokenList(tokens, types).added_tokens()}
+    return added - {"<unk>", "<s>", "<|endoftext|>"}
+
+
+def _read_model(keys: Fields, model: str, tokens: TokenList) -> tuple[Description, bool]:
+    """The tokenizer, and whether one of its kind usually adds BOS."""
+    if model == "llama":
+        scores = keys.values.get("scores", [0.0] * len(tokens.tokens))
+        if not isinstance(scores, list) or len(scores) != len(tokens.tokens) or str in set(map(type, scores)):
+            raise keys.error(f"corrupt vocabulary: {_KEY}scores should have a number for each token")
+        return sentencepiece_bpe(
+            tokens, tokens.merges_by_score(scores), keys.flag("add_space_prefix", True)
+        ), True
+    merges = keys.items("merges", str)
+    if model == "gemma4":
+        description = sentencepiece_bpe(tokens, merges, add_space_prefix=False)
+        if keys.text("metaspace.prepend_scheme", "never") == "first":
+            prepend_space_at_start(description)
+        return description, True
+    if "pre" not in keys:
+        message = f"{keys.where}: {_KEY}pre is missing, so words may be split wrongly; use a newer conversion"
+        warnings.warn(message, JaxqWarning, stacklevel=2)
+    pre_tokenizer = pre_tokenizers.PRE_TOKENIZERS[keys.text("pre", "default")]
+    return byte_level_bpe(tokens, merges, pre_tokenizer), pre_tokenizer.add_bos
 
 
 def vocabulary_metadata(vocabulary: Vocabulary | None, rows: int, source: str) -> dict[str, Any]:
-    """The `tokenizer.*` keys for an embedding of so many rows."""
-    if vocabulary is None:
+    """The `tokenizer.*` and `general.sampling.*` keys, for an embedding of so many rows."""
+    if vocabulary is None or not vocabulary.tokenizer_json:
         return {_KEY + "model": "none"}
     tokenizer = parse_tokenizer(vocabulary.tokenizer_json, source)
     description = json.loads(tokenizer.to_str())
-    pre = _pre_tokenizer_name(description, source)
-    tokens = [tokenizer.id_to_token(id) or f"[PAD{id}]" for id in range(rows)]
-    added = {
-        token["id"]: _CONTROL if token["special"] else _USER_DEFINED for token in description["added_tokens"]
-    }
+    added = {token["id"]: token["special"] for token in description["added_tokens"]}
     if max(added, default=0) >= rows:
         raise JaxqError(f"{source}: the tokenizer has token {max(added)}, but the embedding has {rows} rows")
-    add_bos, add_eos = _added_ends(tokenizer, vocabulary, source)
-    unnamed = [
-        id
-        for id in vocabulary.stop_token_ids
-        if id != vocabulary.eos_token_id and tokens[id] not in _STOP_TEXTS
+    tokens = [tokenizer.id_to_token(id) or f"[PAD{id}]" for id in range(rows)]
+    types = [
+        TokenType.UNUSED if token == f"[PAD{id}]" else TokenType.NORMAL for id, token in enumerate(tokens)
     ]
+    for id, is_special in added.items():
+        types[id] = TokenType.CONTROL if is_special else TokenType.USER_DEFINED
+    model = _byte_level_keys(description) or _sentencepiece_keys(description, tokens, types, source)
+    if model is None:
+        raise JaxqError(f"{source}: its tokenizer is of no kind that GGUF has; use --format orbax or mlx")
+    add_bos, add_eos = _added_ends(tokenizer, vocabulary, source)
+    unnamed = sorted({*vocabulary.stop_token_ids} - _stops_by_text(tokens) - {vocabulary.eos_token_id})
     if len(unnamed) > 2:
         warnings.warn(f"GGUF has no place for the stop tokens {unnamed[2:]}", JaxqWarning, stacklevel=2)
+    ids = {"bos": vocabulary.bos_token_id, "eos": vocabulary.eos_token_id, "padding": vocabulary.pad_token_id}
+    ids |= zip(("eot", "eom"), unnamed, strict=False)
+    ids |= zip(_INFILL_ROLES, vocabulary.infill_token_ids, strict=False)
     values = {
-        "model": "gpt2",
-        "pre": pre,
         "tokens": tokens,
-        "token_type": [
-            added.get(id, _UNUSED if text == f"[PAD{id}]" else _NORMAL) for id, text in enumerate(tokens)
-        ],
-        "merges": [" ".join(pair) for pair in description["model"]["merges"]],
-        "bos_token_id": vocabulary.bos_token_id,
-        "eos_token_id": vocabulary.eos_token_id,
-        "padding_token_id": vocabulary.pad_token_id,
-        **dict(zip(("eot_token_id", "eom_token_id"), unnamed, strict=False)),
+        "token_type": [int(type) for type in types],
+        **model,
+        **{f"{role}_token_id": id for role, id in ids.items()},
         "add_bos_token": add_bos,
         "add_eos_token": add_eos,
     }
     metadata = {_KEY + key: value for key, value in values.items()} | {_TEMPLATE: vocabulary.chat_template}
+    metadata |= publisher_sampling.to_gguf(vocabulary.sampling)
     return {key: value for key, value in metadata.items() if value is not None}
 
 
-def _pre_tokenizer_name(description: dict[str, Any], source: str) -> str:
-    pre_tokenizer = description["pre_tokenizer"] or {}
-    # Offsets play no part in which tokens come out.
-    steps = [
-        step | {"trim_offsets": True} if "trim_offsets" in step else step
-        for step in pre_tokenizer.get("pretokenizers", [pre_tokenizer])
-    ]
-    # Qwen's files ask for NFC. GGUF has no key for it, and llama.cpp's own converter leaves it out too.
-    is_plain = description["normalizer"] in (None, {"type": "NFC"}, {"type": "Sequence", "normalizers": []})
-    for name, known in _PRE_TOKENIZERS.items():
-        if steps == known and is_plain and description["model"]["type"] == "BPE":
-            return name
-    raise JaxqError(
-        f"{source}: its tokenizer is none that jaxq can write as GGUF ({', '.join(_PRE_TOKENIZERS)}); "
-        "use --format orbax or mlx"
+def _byte_level_keys(description: Description) -> dict[str, Any] | None:
+    model, pre_tokenizer = description["model"], description["pre_tokenizer"]
+    # Qwen's files ask for NFC, which llama.cpp leaves out of byte-level BPE.
+    is_plain = steps_of(description["normalizer"]) in ([], [{"type": "NFC"}])
+    if model["type"] != "BPE" or not is_plain or pre_tokenizer is None:
+        return None
+    if (name := pre_tokenizers.name_of(pre_tokenizer, model["ignore_merges"])) is None:
+        return None
+    return {"model": "gpt2", "pre": name, "merges": [" ".join(pair) for pair in model["merges"]]}
+
+
+def _sentencepiece_keys(
+    description: Description, tokens: list[str], types: list[TokenType], source: str
+) -> dict[str, Any] | None:
+    """Gives its own `token_type`, in which bytes and the unknown token are marked."""
+    model, prefix = description["model"], _space_prefix(description)
+    if model["type"] != "BPE" or prefix is None:
+        return None
+    merges = [(left, right) for left, right in model["merges"]]
+    ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
+
+    def own_type(token: str, type: TokenType) -> TokenType:
+        if token == model["unk_token"]:
+            return TokenType.UNKNOWN
+        if re.fullmatch("<0x[0-9A-F]{2}>", token):
+            return TokenType.BYTE
+        # llama.cpp prints a user-defined token as it is, so Gemma's runs of spaces must be normal ones.
+        return (
+            TokenType.NORMAL if type == TokenType.USER_DEFINED and SPACE in token and token in ranks else type
+        )
+
+    types = list(map(own_type, tokens, types))
+    keys = {"token_type": [int(type) for type in types], "add_space_prefix": prefix != "never"}
+    normal = {token: 0.0 for token, type in zip(tokens, types, strict=True) if type == TokenType.NORMAL}
+    # Scores can stand for the merges only if every pair that makes a token is one.
+    if set(merges_by_score(normal)) <= set(merges):
+        if prefix == "first":
+            message = (
+                f"{source}: as GGUF, its tokenizer puts a space after each control token, not only first"
+            )
+            warnings.warn(message, JaxqWarning, stacklevel=2)
+        scores = [-float(ranks.get(token, len(merges))) for token in tokens]
+        return keys | {"model": "llama", "pre": "default", "scores": scores}
+    return (
+        keys | {"model": "gemma4", "merges": [" ".join(pair) for pair in merges]}
+        if prefix == "never"
+        else None
     )
+
+
+def _space_prefix(description: Description) -> str | None:
+    """Where a SentencePiece tokenizer adds a space: "always", "first" or "never". None for other kinds."""
+    normalizers, splits = steps_of(description["normalizer"]), steps_of(description["pre_tokenizer"])
+    # Gemma's file splits at spaces, of which its normalizer has left none.
+    if all(step.get("pattern") == {"String": " "} and not step["invert"] for step in splits):
+        if normalizers == [ESCAPE_SPACES]:
+            return "never"
+        return "always" if normalizers == [PREPEND_SPACE, ESCAPE_SPACES] else None
+    is_metaspace = len(splits) == 1 and splits[0].get("replacement") == SPACE and not splits[0]["split"]
+    return splits[0]["prepend_scheme"] if is_metaspace and not normalizers else None
 
 
 def _added_ends(tokenizer: Tokenizer, vocabulary: Vocabulary, source: str) -> tuple[bool, bool]:

@@ -12,8 +12,16 @@ import numpy as np
 from jaxq.errors import JaxqError
 from jaxq.fields import Fields, brief
 from jaxq.formats.checkpoint import StoredTensor, stored_array
-from jaxq.formats.files import MAX_TEXT_BYTES, file_size, opened, parse_json, truncated
-from jaxq.formats.unfinished import Extent, is_lfs_pointer, lfs_pointer, refusing_unfinished
+from jaxq.formats.files import (
+    MAX_TEXT_BYTES,
+    file_size,
+    is_lfs_pointer,
+    lfs_pointer,
+    opened,
+    parse_json,
+    truncated,
+)
+from jaxq.formats.unfinished import Extent, refusing_unfinished
 
 DTYPES: dict[str, np.dtype] = {
     "BOOL": np.dtype(bool),

@@ -1,46 +1,44 @@
 """The tokenizer's files in a Hugging Face folder."""
 
+import json
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, processors
+from tokenizers import AddedToken, Tokenizer
 
 from jaxq.errors import JaxqError
 from jaxq.fields import Fields, brief, is_count
+from jaxq.formats import publisher_sampling
 from jaxq.formats.checkpoint import Vocabulary
 from jaxq.formats.files import read_fields, read_text, write_json
-
-
-def parse_tokenizer(text: str, where: object) -> Tokenizer:
-    try:
-        return Tokenizer.from_str(text)
-    except Exception as error:  # The library raises nothing narrower.
-        raise JaxqError(f"{where}: not a valid tokenizer: {brief(str(error))}") from None
-
-
-def surround(tokenizer: Tokenizer, first: int | None, last: int | None) -> None:
-    """Makes the tokenizer put these tokens around every text."""
-    special = {name: id for name, id in (("first", first), ("last", last)) if id is not None}
-    tokenizer.post_processor = processors.TemplateProcessing(
-        single=[piece for piece in ("first", "$A", "last") if piece == "$A" or piece in special],
-        special_tokens=[
-            {"id": name, "ids": [id], "tokens": [tokenizer.id_to_token(id) or ""]}
-            for name, id in special.items()
-        ],
-    )
+from jaxq.formats.hf.tokenizer_files import declared_tokens, from_other_files, token_text
+from jaxq.formats.tokenizer_json import checked_json, parse_tokenizer, post_processor
 
 
 def read_vocabulary(folder: Path, config: Fields, rows: int) -> Vocabulary | None:
-    if not (path := folder / "tokenizer.json").exists():
-        return None
-    tokenizer = parse_tokenizer(read_text(path), path)
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
+    """None if the folder has no tokenizer. If jaxq cannot use the one it has, the result says why."""
     settings, special_map, generation = (
         read_fields(folder / f"{name}.json", optional=True)
         for name in ("tokenizer_config", "special_tokens_map", "generation_config")
     )
-    _add_declared_tokens(tokenizer, settings.child("added_tokens_decoder", {}))
+    template, sampling = (
+        _chat_template(folder, settings),
+        publisher_sampling.from_generation_config(generation),
+    )
+    path = folder / "tokenizer.json"
+    if is_published := path.exists():
+        text = _completed(read_text(path), settings, path)
+    else:
+        try:
+            text = from_other_files(folder, settings, config) or ""
+        except JaxqError as error:
+            cause = f"it has no tokenizer.json, and {error}"
+            return Vocabulary(
+                tokenizer_json="", why_no_tokenizer=cause, chat_template=template, sampling=sampling
+            )
+        if not text:
+            return None
+    tokenizer = parse_tokenizer(text, path)
 
     def token_ids(role: str) -> list[int]:
         named = [_named_token(tokenizer, source, f"{role}_token") for source in (settings, special_map)]
@@ -50,41 +48,56 @@ def read_vocabulary(folder: Path, config: Fields, rows: int) -> Vocabulary | Non
     stops = token_ids("eos")
     bos, eos, pad = (next(iter(ids), None) for ids in (token_ids("bos"), stops, token_ids("pad")))
     # Of transformers' classes for these models, only Llama's lets the settings overrule tokenizer.json.
-    if settings.text("tokenizer_class", "").startswith("Llama") and "add_bos_token" in settings:
-        first, last = settings.flag("add_bos_token"), settings.flag("add_eos_token")
-        surround(tokenizer, bos if first else None, eos if last else None)
+    if "add_bos_token" in settings and (
+        not is_published or settings.text("tokenizer_class", "").startswith("Llama")
+    ):
+        first = bos if settings.flag("add_bos_token") else None
+        last = eos if settings.flag("add_eos_token") else None
+        text = _surrounding(text, first, last, path)
     return Vocabulary(
-        tokenizer_json=tokenizer.to_str(),
-        chat_template=_chat_template(folder, settings),
+        tokenizer_json=text,
+        chat_template=template,
         bos_token_id=bos,
         eos_token_id=eos,
         stop_token_ids=tuple(sorted(stops)),
         pad_token_id=pad,
+        sampling=sampling,
     )
 
 
-def _add_declared_tokens(tokenizer: Tokenizer, declared: Fields) -> None:
-    """Some publishers list their newest tokens only in `tokenizer_config.json`."""
-    for id in sorted(declared.values, key=lambda digits: (len(digits), digits)):
-        entry = declared.child(id)
-        if tokenizer.token_to_id(content := _utf8(entry, "content")) is None:
-            options = {
-                key: entry.flag(key) for key in ("single_word", "lstrip", "rstrip", "normalized", "special")
-            }
-            tokenizer.add_tokens([AddedToken(content, **options)])
-            if str(tokenizer.token_to_id(content)) != id:
-                raise entry.error(f"the token {brief(content)} cannot have this id in tokenizer.json")
+def _completed(text: str, settings: Fields, path: Path) -> str:
+    """A `tokenizer.json` with the tokens that only the settings list, and no cutting or padding."""
+    published = parse_tokenizer(text, path)
+    absent = [token for token in declared_tokens(settings) if published.token_to_id(token["content"]) is None]
+    if not (absent or published.truncation or published.padding):
+        return text
+    tokenizer = Tokenizer.from_str(text)
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    for token in absent:
+        id = token.pop("id")
+        tokenizer.add_tokens([AddedToken(**token)])
+        if tokenizer.token_to_id(token["content"]) != id:
+            raise settings.error(
+                f"the token {brief(token['content'])} cannot have the id {id} in tokenizer.json"
+            )
+    return tokenizer.to_str()
+
+
+def _surrounding(text: str, first: int | None, last: int | None, path: Path) -> str:
+    """A `tokenizer.json` that puts just these tokens around every text."""
+    tokenizer = parse_tokenizer(text, path)
+    bare = tokenizer.encode("a", add_special_tokens=False).ids
+    if tokenizer.encode("a").ids == [id for id in (first, *bare, last) if id is not None]:
+        return text
+    ends = [None if id is None else (id, tokenizer.id_to_token(id) or "") for id in (first, last)]
+    return checked_json(json.loads(text) | {"post_processor": post_processor(*ends)}, path)
 
 
 def _named_token(tokenizer: Tokenizer, source: Fields, key: str) -> int | None:
     if isinstance(source.values.get(key), dict):
         source, key = source.child(key), "content"
-    return tokenizer.token_to_id(_utf8(source, key)) if key in source else None
-
-
-def _utf8(source: Fields, key: str) -> str:
-    """JSON can hold half a surrogate pair, on which the tokenizers library fails."""
-    return source.text(key).encode(errors="replace").decode()
+    return tokenizer.token_to_id(token_text(source, key)) if key in source else None
 
 
 def _listed_tokens(source: Fields, key: str) -> list[int]:
@@ -106,6 +119,8 @@ def _chat_template(folder: Path, settings: Fields) -> str | None:
 
 def write_vocabulary(vocabulary: Vocabulary, folder: Path, source: str) -> dict[str, Any]:
     """Gives the token ids that `config.json` repeats."""
+    if not vocabulary.tokenizer_json:
+        return {}
     tokenizer = parse_tokenizer(vocabulary.tokenizer_json, source)
     ids = {"bos": vocabulary.bos_token_id, "eos": vocabulary.eos_token_id, "pad": vocabulary.pad_token_id}
     settings = {f"{role}_token": tokenizer.id_to_token(id) for role, id in ids.items() if id is not None}
@@ -115,5 +130,6 @@ def write_vocabulary(vocabulary: Vocabulary, folder: Path, source: str) -> dict[
     }
     (folder / "tokenizer.json").write_text(vocabulary.tokenizer_json, encoding="utf-8")
     write_json(folder / "tokenizer_config.json", settings)
-    write_json(folder / "generation_config.json", token_ids)
+    sampling = publisher_sampling.to_generation_config(vocabulary.sampling)
+    write_json(folder / "generation_config.json", token_ids | sampling)
     return token_ids

@@ -1,0 +1,152 @@
+"""Texts to score or to learn from: a plain file, JSON Lines or a list. Only as much is read as is used."""
+
+import itertools
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxq.errors import JaxqError
+from jaxq.formats.files import parse_json
+from jaxq.text.model import LanguageModel
+from jaxq.text.tokenizer import Tokenizer
+
+# A file, or its items: texts, or records with `text` or `messages`.
+Data = str | os.PathLike[str] | Sequence[Any]
+
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+
+# In characters. Tokenizing takes over 100 bytes for each, so long texts go a block at a time.
+_BLOCK = 2**16
+_MARGIN = 256
+_END_OF_WORD = re.compile(r"\w\W")
+
+
+class Corpus:
+    """Data that is read once, from its start. A file that is absent, empty or not text is refused at once."""
+
+    def __init__(self, data: Data) -> None:
+        self._listed: Sequence[Any] | None = None
+        if isinstance(data, str | os.PathLike):
+            self.name = str(data)
+            self.is_plain_text = Path(data).suffix.lower() not in _JSON_SUFFIXES
+            self._first_block, self.blocks = _open_text(data)
+        elif isinstance(data, Sequence):
+            self.name, self.is_plain_text, self._listed = "the data", False, data
+        else:
+            raise JaxqError(f"data is {type(data).__name__}: give a file's path, or a list of texts")
+
+    def items(self) -> Iterator[tuple[str, Any]]:
+        """Each record, or each line of a plain file, after its place for errors to name."""
+        if self._listed is not None:
+            return ((f"data[{index}]", item) for index, item in enumerate(self._listed))
+        if not self.is_plain_text and self._first_block.lstrip().startswith("["):
+            array = parse_json("".join(self.blocks), self.name)
+            return ((f"{self.name}, item {number}", item) for number, item in enumerate(array, 1))
+        numbered = enumerate(_lines(self.blocks), 1)
+        lines = ((f"{self.name}, line {number}", line) for number, line in numbered if line.strip())
+        return lines if self.is_plain_text else ((where, parse_json(line, where)) for where, line in lines)
+
+    def tokens(self, model: LanguageModel) -> Iterator[int]:
+        """The documents end to end: a text and then EOS, or a conversation as the model's template has it."""
+        tokenizer = model.tokenizer
+        end = [] if tokenizer.vocabulary.eos_token_id is None else [tokenizer.vocabulary.eos_token_id]
+        if self.is_plain_text:
+            yield from itertools.chain(encode_blocks(tokenizer.encode_literally, self.blocks), end)
+            return
+        for where, item in self.items():
+            if isinstance(item, dict) and "messages" in item and "text" not in item:
+                yield from _conversation(model, item["messages"], where)
+            elif (text := text_of(item, where)).strip():
+                yield from itertools.chain(encode_blocks(tokenizer.encode_literally, blocks_of(text)), end)
+
+
+def text_of(item: Any, where: str) -> str:
+    text = item.get("text") if isinstance(item, dict) else item
+    if not isinstance(text, str):
+        raise JaxqError(f'{where} has no text: give {{"text": "..."}} or {{"messages": [...]}}')
+    return text
+
+
+def blocks_of(text: str) -> Iterator[str]:
+    return (text[start : start + _BLOCK] for start in range(0, len(text), _BLOCK))
+
+
+def encode_blocks(encode: Callable[[str], list[int]], blocks: Iterable[str]) -> Iterator[int]:
+    """What `encode` gives for the blocks joined, with about one block in memory.
+
+    The text is cut only where the tokens before the cut do not depend on what follows. The next part is
+    encoded after a margin of the last, so that it is not taken for the start of a text.
+    """
+    margin, text = "", ""
+    for block in blocks:
+        if len(text) >= _BLOCK and (cut := _safe_cut(encode, text)):
+            yield from encode(margin + text[:cut])[len(encode(margin)) :]
+            margin, text = text[cut - _MARGIN : cut], text[cut:]
+        text += block
+    yield from encode(margin + text)[len(encode(margin)) :]
+
+
+def _safe_cut(encode: Callable[[str], list[int]], text: str) -> int | None:
+    for word_end in itertools.islice(
+        _END_OF_WORD.finditer(text, len(text) - _BLOCK // 8, len(text) - _MARGIN), 32
+    ):
+        cut = word_end.start() + 1
+        before = encode(text[cut - _MARGIN : cut])
+        if encode(text[cut - _MARGIN : cut + _MARGIN])[: len(before)] == before:
+            return cut
+    return None
+
+
+def as_chunks(ids: np.ndarray, context: int, tokenizer: Tokenizer) -> np.ndarray:
+    """`[chunks, context]`, without the remainder. Each chunk starts with BOS if the model wants one."""
+    chunks, start = ids[: len(ids) - len(ids) % context].reshape(-1, context), tokenizer.encode("")[:1]
+    chunks[:, : len(start)] = start
+    return chunks
+
+
+def _open_text(file: str | os.PathLike[str]) -> tuple[str, Iterator[str]]:
+    """The first block that is not blank, and all the blocks."""
+    path = os.path.expanduser(file)  # noqa: PTH111  Path's own methods raise on text too long to be a name.
+    if not os.path.exists(path) or os.path.isdir(path):  # noqa: PTH110, PTH112
+        raise JaxqError(f"data {str(file)[:200]!r} is not a file: give a file's path, or a list of texts")
+    blocks, seen = _read_blocks(Path(path)), []
+    for block in blocks:
+        seen.append(block)
+        if block.strip():
+            return block, itertools.chain(seen, blocks)
+    raise JaxqError(f"{path} is empty: give a file with some text")
+
+
+def _read_blocks(path: Path) -> Iterator[str]:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            while block := file.read(_BLOCK):
+                yield block
+    except UnicodeDecodeError as error:
+        near = error.object[max(error.start - 20, 0) : error.end]
+        raise JaxqError(f"{path} is not UTF-8 text (at {near!r}): save it as UTF-8") from None
+
+
+def _lines(blocks: Iterable[str]) -> Iterator[str]:
+    unfinished: list[str] = []
+    for block in blocks:
+        *ends, rest = block.split("\n")
+        for end in ends:
+            yield "".join([*unfinished, end])
+            unfinished = []
+        unfinished.append(rest)
+    yield "".join(unfinished)
+
+
+def _conversation(model: LanguageModel, messages: Any, where: str) -> list[int]:
+    if not isinstance(messages, list):
+        raise JaxqError(f"{where}: messages is {type(messages).__name__}; give a list")
+    template = model.prompts.template
+    try:
+        return template.encode(template.render(messages, add_generation_prompt=False))
+    except JaxqError as error:
+        raise JaxqError(f"{where}: {error}") from None
