@@ -3,12 +3,14 @@
 Rows must have a multiple of 32 codes.
 """
 
-import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
 
+from jaxq.errors import JaxqError
+from jaxq.fields import brief
+from jaxq.formats.checkpoint import require_finite
 from jaxq.kernels.packed import PackedWeight
 
 # A slab's temporaries stay in the processor's cache.
@@ -21,17 +23,32 @@ def pack_bytes(codes: np.ndarray, bits: int) -> np.ndarray:
     for mask, gap in _steps(bits):
         low = lanes & mask
         lanes = low | (lanes ^ low) >> gap
-    return np.ascontiguousarray(_low_bytes(lanes, bits)).view(np.uint8).view(np.uint32)
+    return join_octets(lanes, bits)
 
 
 def unpack_bytes(words: np.ndarray, bits: int) -> np.ndarray:
-    runs = np.ascontiguousarray(words).view(np.uint8).view(f"V{bits}")
-    lanes: np.ndarray = np.zeros(runs.shape, np.uint64)
-    _low_bytes(lanes, bits)[...] = runs
+    lanes = _widened(words, bits, np.uint64)
     for mask, gap in reversed(_steps(bits)):
         low = lanes & mask
         lanes = low | (lanes ^ low) << gap
     return lanes.view(np.uint8)
+
+
+def join_octets(octets: np.ndarray, bits: int) -> np.ndarray:
+    """uint32 words, from an integer for every eight codes."""
+    return np.ascontiguousarray(_low_bytes(octets, bits)).view(np.uint8).view(np.uint32)
+
+
+def split_octets(words: np.ndarray, bits: int) -> np.ndarray:
+    return _widened(words, bits, np.uint32)
+
+
+def _widened(words: np.ndarray, bits: int, dtype: type[np.unsignedinteger]) -> np.ndarray:
+    """An integer for every eight codes."""
+    runs = np.ascontiguousarray(words).view(np.uint8).view(f"V{bits}")
+    lanes = np.zeros(runs.shape, dtype)
+    _low_bytes(lanes, bits)[...] = runs
+    return lanes
 
 
 def _steps(bits: int) -> list[tuple[int, int]]:
@@ -43,7 +60,9 @@ def _steps(bits: int) -> list[tuple[int, int]]:
 
 
 def _low_bytes(lanes: np.ndarray, count: int) -> np.ndarray:
-    return lanes.view(np.dtype({"names": ["low"], "formats": [f"V{count}"], "itemsize": 8}))["low"]
+    return lanes.view(np.dtype({"names": ["low"], "formats": [f"V{count}"], "itemsize": lanes.itemsize}))[
+        "low"
+    ]
 
 
 def slabs(shape: tuple[int, ...], bits: int = 8) -> Iterator[slice]:
@@ -53,6 +72,41 @@ def slabs(shape: tuple[int, ...], bits: int = 8) -> Iterator[slice]:
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
-def rows_of(weight: PackedWeight, rows: slice) -> PackedWeight:
-    part = jax.tree.map(lambda leaf: leaf[rows], weight)
-    return dataclasses.replace(part, shape=(len(part.codes), weight.shape[1]))
+def as_words(data: np.ndarray) -> np.ndarray:
+    """Rows of bytes that are already bit streams, as uint32 words."""
+    data = np.ascontiguousarray(data).view(np.uint8)
+    if missing := -data.shape[1] % 4:
+        data = np.pad(data, [(0, 0), (0, missing)])
+    return data.view(np.uint32)
+
+
+def recoded(
+    words: np.ndarray, bits: int, new_bits: int, change: Callable[[np.ndarray, slice], np.ndarray]
+) -> np.ndarray:
+    """The words of `change(codes, rows)`, which is given the uint8 codes of one slab at a time."""
+    columns = words.shape[1] * 32 // bits
+    result = np.empty((len(words), columns * new_bits // 32), np.uint32)
+    for rows in slabs((len(words), columns)):
+        result[rows] = pack_bytes(change(unpack_bytes(words[rows], bits), rows), new_bits)
+    return result
+
+
+def described(weight: PackedWeight) -> PackedWeight:
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), weight)
+
+
+def require_finite_weight(weight: PackedWeight, file: object, name: str) -> PackedWeight:
+    """`require_finite`, which also looks into the 8-bit floats that a weight keeps as bytes."""
+    require_finite(weight, file, name)
+    if weight.scale_code and _has_nan(weight.scales, 0xFF if weight.scale_code == "e8m0" else 0x7F):
+        raise JaxqError(f"{file}: corrupt: tensor {brief(name)} has scales that are not finite")
+    if weight.code.kind == "float8_e4m3fn" and _has_nan(weight.codes.view(np.uint8), 0x7F):
+        raise JaxqError(f"{file}: corrupt: tensor {brief(name)} has values that are not finite")
+    return weight
+
+
+def _has_nan(data: np.ndarray, nan: int) -> bool:
+    """NaN is the largest byte of each sign."""
+    if data.max(initial=0) == 0xFF:
+        return True
+    return nan == 0x7F and data.view(np.int8).max(initial=0) == 0x7F

@@ -13,6 +13,7 @@ from jaxq.errors import JaxqError
 from jaxq.fields import Fields, brief
 from jaxq.formats.checkpoint import Spec, spec_bytes
 from jaxq.formats.files import inside, opened, parse_json, read_text
+from jaxq.formats.gguf.tensors import packed_entries
 from jaxq.formats.hf import brevitas, mlx
 from jaxq.formats.hf.safetensors import DTYPES_BY_NAME
 from jaxq.formats.holo import manifest as holo_manifest
@@ -33,6 +34,20 @@ def totals(specs: Iterable[Spec]) -> Summary:
         "bytes": sum(map(spec_bytes, specs)),
         "types": dict(Counter(map(kind_of, specs)).most_common()),
     }
+
+
+def gguf_types(path: Path) -> Summary:
+    """A GGUF file's packed tensors by their own type, and what those that are widened cost in memory."""
+    counts: Counter[str] = Counter()
+    stored: Counter[str] = Counter()
+    held: Counter[str] = Counter()
+    for entry, kind in packed_entries(path):
+        counts[kind.name] += 1
+        if kind.is_widened:
+            stored[kind.name] += kind.stored_bytes(math.prod(entry.shape))
+            held[kind.name] += kind.describe(math.prod(entry.shape[:-1]), entry.shape[-1]).nbytes
+    costs = [f"{name}: {stored[name]:,} bytes take {held[name]:,} in memory" for name in stored]
+    return {"gguf_types": dict(counts.most_common())} | ({"widened": "; ".join(costs)} if costs else {})
 
 
 def decoder_summary(config: DecoderConfig) -> Summary:

@@ -1,6 +1,5 @@
 """Seeded damage to each parser's input. It may go unnoticed where a format has no hash, but never crashes."""
 
-import copy
 import json
 import random
 
@@ -10,27 +9,9 @@ from jaxq.errors import JaxqError
 from jaxq.formats import opening, write_checkpoint
 from jaxq.formats.gguf.header import read_header
 from jaxq.formats.summary import manifest_summary
-from tests.formats.samples import TINY, assert_refused, copy_tiny
+from tests.formats.samples import TINY, assert_refused, copy_tiny, with_odd_value
 
 ROUNDS = 80
-ODD_VALUES = [
-    None,
-    True,
-    -1,
-    0,
-    3,
-    2**31,
-    10**30,
-    1e400,
-    0.5,
-    "",
-    "a\n\0\ud800",
-    [],
-    [[]],
-    [-1, "a"],
-    {},
-    {"a": {}},
-]
 
 
 def must_not_crash(path):
@@ -83,16 +64,6 @@ def test_changed_header_bytes(binary):
         file.write_bytes(damaged)
         opened += must_not_crash(checkpoint)
     assert opened < ROUNDS / 2
-
-
-def with_odd_value(document, rng):
-    document = parent = copy.deepcopy(document)
-    while True:
-        key = rng.choice(list(parent) if isinstance(parent, dict) else range(len(parent)))
-        if not (isinstance(parent[key], dict | list) and parent[key]) or rng.random() < 0.2:
-            parent[key] = rng.choice(ODD_VALUES)
-            return json.dumps(document).encode()
-        parent = parent[key]
 
 
 @pytest.mark.parametrize(

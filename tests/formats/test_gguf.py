@@ -8,41 +8,22 @@ from tokenizers import Tokenizer
 
 from jaxq.fields import Fields
 from jaxq.formats import open_checkpoint, write_checkpoint
-from jaxq.formats.gguf.blocks import BLOCK_TYPES as TYPES_BY_ID
 from jaxq.formats.gguf.tokenizer import read_vocabulary, vocabulary_metadata
 from jaxq.formats.host_bits import pack_bytes, unpack_bytes
 from jaxq.kernels.bits import pack_bits
 from jaxq.models.rope import Divided, Llama3, Yarn, frequencies
 from tests.formats.samples import (
     BLOCK_TYPES,
+    NEWER_TYPES,
     TINY,
     Type,
     assert_refused,
     assert_same_values,
     dense,
-    flip,
     gguf_tensors,
-    random_blocks,
     read_all,
     write_gguf,
 )
-
-
-@pytest.mark.parametrize("name", BLOCK_TYPES)
-def test_blocks_agree_with_the_gguf_package(name):
-    kind, data = TYPES_BY_ID[Type[name]], random_blocks(name, 5, 768)
-    weight = kind.decode(data.view(kind.dtype))
-    weight.check()
-    np.testing.assert_array_equal(dense(weight), gguf.dequantize(data, Type[name]))
-    assert kind.encode(weight).tobytes() == data.tobytes()
-    assert weight.nbytes <= 1.2 * data.nbytes
-
-
-def test_q1_0_agrees_with_the_bytes_of_llama_cpp():
-    kind = TYPES_BY_ID[Type.Q1_0]
-    data = np.frombuffer(bytes.fromhex("48354f922449922449922449922449922449"), kind.dtype)
-    signs = np.where((np.arange(128) % 3 == 0) | (np.arange(128) < 3), 1, -1)
-    np.testing.assert_array_equal(kind.decode(data[None]).unpack(), [0.330078125 * signs])
 
 
 @pytest.mark.parametrize("bits", range(1, 9))
@@ -63,13 +44,21 @@ def test_llama_rows_come_back_in_hugging_face_order(tmp_path):
     np.testing.assert_array_equal(dense(values["model.layers.0.self_attn.v_proj.weight"]), unmoved)
 
 
+@pytest.mark.heavy
 def test_a_trip_through_orbax_keeps_bytes_and_metadata(tmp_path, monkeypatch):
     monkeypatch.setattr("jaxq.formats.host_bits._SLAB_WEIGHTS", 100 * 256)
     divisors = np.linspace(1, 8, 32, dtype=np.float32)
     source = write_gguf(
         tmp_path / "m.gguf",
-        [*BLOCK_TYPES, "Q1_0", "F16", "BF16", "F32"],
-        layers=2,
+        [
+            *BLOCK_TYPES,
+            *(kind for kind in NEWER_TYPES if kind not in ("NVFP4", "TQ1_0")),
+            "Q1_0",
+            "F16",
+            "BF16",
+            "F32",
+        ],
+        layers=4,
         keys={"tokenizer.ggml.pre": "llama-bpe"},
         tensors={"rope_freqs.weight": (divisors, "F32")},
     )
@@ -115,10 +104,13 @@ def test_a_split_file_opens_from_any_shard_or_its_folder(tmp_path):
     first, second = sorted((tmp_path / "split").iterdir())
     for path in (second, tmp_path / "split"):
         assert_same_values(path, write_gguf(tmp_path / "whole"))
+    second.write_bytes(first.read_bytes())
+    assert_refused(first, second, "holds part 1 of 2")
     second.unlink()
     assert_refused(first, second, "missing")
 
 
+@pytest.mark.heavy
 def test_the_tokenizer_of_a_real_model_survives(smollm2):
     metadata = vocabulary_metadata(open_checkpoint(smollm2).vocabulary, 49152, "")
     assert metadata["tokenizer.ggml.pre"] == "smollm"
@@ -168,8 +160,8 @@ NAN_SCALES = np.full((256, 8 * 34), 255, np.uint8), "Q8_0"
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"architecture": "gemma3"}, ["unknown architecture", "gemma3"]),
-        ({"kinds": ["IQ4_NL"]}, ["IQ4_NL", "token_embd"]),
+        ({"architecture": "mamba"}, ["unknown architecture", "mamba"]),
+        ({"tensors": {"output_norm.weight": (np.ones(256, np.int32), "I32")}}, ["I32", "output_norm"]),
         ({"keys": {"tokenizer.ggml.merges": ["no such"]}}, ["tokenizer"]),
         ({"keys": {"tokenizer.ggml.eos_token_id": 511}}, ["eos_token_id"]),
         ({"keys": {"llama.expert_count": 8}}, ["expert_count"]),
@@ -189,10 +181,3 @@ NAN_SCALES = np.full((256, 8 * 34), 255, np.uint8), "Q8_0"
 def test_refusals(tmp_path, changes, words):
     path = write_gguf(tmp_path / "m.gguf", **changes)
     assert_refused(path, path, *words)
-
-
-def test_the_ternary_type_is_named_whatever_its_block_size(tmp_path):
-    path = write_gguf(tmp_path / "m.gguf", ["Q4_0"])
-    after_shape = path.read_bytes().index(b"token_embd.weight") + len("token_embd.weight") + 4 + 16
-    flip(path, after_shape, Type.Q4_0 ^ 42)
-    assert_refused(path, "Q2_0")

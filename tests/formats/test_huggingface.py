@@ -23,6 +23,7 @@ from tests.formats.samples import (
     copy_tiny,
     dense,
     edit_json,
+    edit_tensors,
     read_all,
     write_gguf,
 )
@@ -36,12 +37,6 @@ def folder(tmp_path):
 @pytest.fixture
 def mx():
     return pytest.importorskip("mlx.core")
-
-
-def edit_tensors(folder, change):
-    tensors = load_file(folder / "model.safetensors")
-    change(tensors)
-    save_file(tensors, folder / "model.safetensors")
 
 
 def shard(folder):
@@ -195,8 +190,8 @@ def test_tokenizer_settings(folder):
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_scaling": {"factor": 2}}, "no rope_type"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
-        ({"quantization": None, "quantization_config": {"quant_method": "gptq", "bits": 4}}, "gptq"),
-        ({"quantization": {"bits": 4, "group_size": 32, "mode": "mxfp4"}}, "mxfp4"),
+        ({"quantization": None, "quantization_config": {"quant_method": "aqlm", "bits": 4}}, "aqlm"),
+        ({"quantization": {"bits": 4, "group_size": 32, "mode": "mxfp6"}}, "mxfp6"),
         ({"quantization": {"bits": 2, "group_size": 128}}, "wrong shape"),
         ({"quantization": None}, "quantization"),
         ({"hidden_size": "256"}, "hidden_size"),

@@ -11,6 +11,7 @@ from jaxq.formats import StoredTensor, open_checkpoint, write_checkpoint
 from jaxq.formats.repack import repack
 from jaxq.kernels.bits import pack_bits
 from jaxq.kernels.packed import Code, PackedWeight
+from jaxq.kernels.rotation import Rotation
 from tests.formats.samples import (
     TINY,
     assert_refused,
@@ -21,7 +22,13 @@ from tests.formats.samples import (
     write_gguf,
 )
 
-OUTPUTS = [("gguf", "out.gguf"), ("mlx", "out"), ("holo", "out"), ("holo", "out.holo"), ("orbax", "out")]
+OUTPUTS = [
+    ("gguf", "out.gguf"),
+    ("mlx", "out"),
+    ("holo", "out"),
+    ("holo", "out.holo"),
+    pytest.param("orbax", "out", marks=pytest.mark.heavy),
+]
 LAST = "model.layers.0.mlp.down_proj.weight"
 CODES = [
     Code("sign", 1),
@@ -98,11 +105,13 @@ def test_a_wider_type_is_used_with_a_warning(signs, tmp_path):
     [
         ("gguf", random_weight(Code("centered", 8), 256, dtype=np.float32), "q8_0"),
         ("gguf", random_weight(Code("unsigned", 4), 64, dtype=np.float32), "q4_0"),
+        ("gguf", random_weight(Code("sign", 1), 128, dtype=np.float32), "1bit"),
         ("gguf", random_weight(Code("unsigned", 8), 64), "q8_0"),
         ("gguf", random_weight(Code("float8_e4m3fn", 8), 32), "q8_0"),
         ("mlx", random_weight(Code("centered", 3), 16), "int3"),
         ("holo", random_weight(Code("unsigned", 1), 128), "1bit"),
         ("holo", random_weight(Code("sign", 1), 64), "1bit"),
+        ("holo", dataclasses.replace(random_weight(Code("sign", 1), 128), rotation=Rotation(64)), "1bit"),
         ("holo", np.ones((256, 256), np.float32), "1bit"),
     ],
 )
@@ -135,6 +144,7 @@ def test_nothing_looks_complete_until_it_is(signs, tmp_path, format, name):
     assert open_checkpoint(tmp_path / name).about == {"name": "new"}
 
 
+@pytest.mark.heavy
 def test_a_killed_run_leaves_no_output_and_needs_no_other_format(signs, tmp_path):
     script = """
 import dataclasses, os, signal, sys

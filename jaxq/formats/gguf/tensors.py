@@ -1,6 +1,10 @@
-"""The tensors of a GGUF file, whole or split, whatever model they belong to."""
+"""The tensors of a GGUF file, whole or split, whatever model they belong to.
+
+A packed tensor of any rank is one matrix, whose rows run over all its axes but the last.
+"""
 
 import math
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -8,58 +12,67 @@ import jax
 
 from jaxq.errors import JaxqError
 from jaxq.fields import Fields, brief
-from jaxq.formats.checkpoint import (
-    StoredTensor,
-    Tensor,
-    by_rows,
-    empty_rows,
-    require_finite,
-    stored_array,
-)
+from jaxq.formats.checkpoint import StoredTensor, Tensor, by_rows, empty_rows, stored_array
 from jaxq.formats.files import file_size, read_array, truncated
-from jaxq.formats.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES, BlockType
+from jaxq.formats.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES, OLDER_Q2_0, BlockType
 from jaxq.formats.gguf.header import Header, TableEntry, aligned, read_header
-from jaxq.formats.host_bits import slabs
+from jaxq.formats.gguf.layer_scales import with_layer_scales
+from jaxq.formats.gguf.rotation import with_rotations
+from jaxq.formats.host_bits import require_finite_weight, slabs
 from jaxq.formats.shards import shards_of
 from jaxq.formats.unfinished import Extent, refusing_unfinished
 from jaxq.kernels.packed import PackedWeight
 
-# Newer than the `gguf` package, or only in PrismML's fork of llama.cpp.
-_OTHER_TYPES = {42: "Q2_0", 142: "PQ2_0", 143: "PTQ1_0"}
-
 
 def open_tensors(path: Path) -> tuple[Fields, dict[str, StoredTensor]]:
     """The metadata, and the tensors under their stored names."""
-    headers = {path: read_header(path)}
-    if (count := headers[path].metadata.count("split.count", 1)) > 1:
-        headers = {shard: headers.get(shard) or read_header(shard) for shard in shards_of(path)}
-        if len(headers) != count:
-            raise JaxqError(f"{path}: one of {count} shards; keep them together under their published names")
+    headers = _headers(path)
     metadata = next(iter(headers.values())).metadata
     stored: dict[str, StoredTensor] = {}
     for shard, header in headers.items():
         for name, tensor in _tensors(shard, header).items():
             if stored.setdefault(name, tensor) is not tensor:
                 raise JaxqError(f"{shard}: tensor {brief(name)} is also in {stored[name].file}")
-    return metadata, stored
+    return metadata, with_rotations(with_layer_scales(stored, path), metadata)
+
+
+def packed_entries(path: Path) -> Iterator[tuple[TableEntry, BlockType]]:
+    """Each packed tensor's entry in the table, with its type."""
+    for shard, header in _headers(path).items():
+        kinds = _block_types(header, file_size(shard))
+        yield from ((entry, kinds[entry.type_id]) for entry in header.table if entry.type_id in kinds)
+
+
+def _headers(path: Path) -> dict[Path, Header]:
+    headers = {path: read_header(path)}
+    if (count := headers[path].metadata.count("split.count", 1)) > 1:
+        headers = {shard: headers.get(shard) or read_header(shard) for shard in shards_of(path)}
+        if len(headers) != count:
+            raise JaxqError(f"{path}: one of {count} shards; keep them together under their published names")
+        for number, (shard, header) in enumerate(headers.items()):
+            stated = header.metadata.count("split.no", number), header.metadata.count("split.count", count)
+            if stated != (number, count):
+                raise JaxqError(f"{shard}: holds part {stated[0] + 1} of {stated[1]}; download it again")
+    return headers
 
 
 def _tensors(path: Path, header: Header) -> dict[str, StoredTensor]:
+    size, end = file_size(path), 0
+    kinds = _block_types(header, size)
     # First, since the size of an unknown type would put the blame on the next tensor's offset.
     for entry in header.table:
-        if entry.type_id not in FLOAT_TYPES and entry.type_id not in BLOCK_TYPES:
+        if entry.type_id not in FLOAT_TYPES and entry.type_id not in kinds:
             raise _unsupported(path, entry)
-    size, end = file_size(path), 0
     tensors, extents = {}, []
     for entry in sorted(header.table, key=lambda entry: entry.offset):
         what, start = f"tensor {brief(entry.name)}", header.data_start + entry.offset
         if entry.offset != aligned(end, header.alignment):
             raise JaxqError(f"{path}: corrupt: {what} does not begin where the tensor before it ends")
-        if kind := BLOCK_TYPES.get(entry.type_id):
-            if len(entry.shape) != 2 or entry.shape[1] % kind.block_size:
+        if kind := kinds.get(entry.type_id):
+            if entry.shape[-1] % kind.block_size:
                 raise JaxqError(f"{path}: corrupt: {what} of shape {list(entry.shape)} cannot be {kind.name}")
-            end = entry.offset + math.prod(entry.shape) // kind.block_size * kind.dtype.itemsize
-            spec = kind.describe(*entry.shape)
+            end = entry.offset + kind.stored_bytes(math.prod(entry.shape))
+            spec = kind.describe(math.prod(entry.shape[:-1]), entry.shape[-1])
             tensor = by_rows(spec, partial(_read_blocks, path, start, entry.name, kind, spec), str(path))
         else:
             dtype = FLOAT_TYPES[entry.type_id]
@@ -72,25 +85,40 @@ def _tensors(path: Path, header: Header) -> dict[str, StoredTensor]:
     return refusing_unfinished(tensors, path, extents)
 
 
+def _block_types(header: Header, size: int) -> dict[int, BlockType]:
+    """What each type's number means in this file. The room that a Q2_0 tensor takes tells its block size."""
+    table = sorted(header.table, key=lambda entry: entry.offset)
+    ends = [*(entry.offset for entry in table), size - header.data_start][1:]
+    for entry, end in zip(table, ends, strict=True):
+        if entry.type_id == OLDER_Q2_0.id:
+            weights, room = math.prod(entry.shape), aligned(end - entry.offset, header.alignment)
+            older, newer = (
+                aligned(kind.stored_bytes(weights), header.alignment)
+                for kind in (OLDER_Q2_0, BLOCK_TYPES[OLDER_Q2_0.id])
+            )
+            if older != newer:
+                return BLOCK_TYPES | {OLDER_Q2_0.id: OLDER_Q2_0} if room == older else BLOCK_TYPES
+    return BLOCK_TYPES
+
+
 def _read_blocks(
     path: Path, origin: int, name: str, kind: BlockType, spec: PackedWeight, start: int, stop: int
 ) -> Tensor:
     weight = empty_rows(spec, stop - start)
     in_row = spec.shape[1] // kind.block_size
-    for rows in slabs(weight.shape, kind.code.bits):
+    for rows in slabs(weight.shape, spec.code.bits):
         offset = origin + (start + rows.start) * in_row * kind.dtype.itemsize
         blocks = read_array(path, offset, (rows.stop - rows.start, in_row), kind.dtype, f"tensor {name!r}")
         for whole, part in zip(jax.tree.leaves(weight), jax.tree.leaves(kind.decode(blocks)), strict=True):
             whole[rows] = part
-    return require_finite(weight, path, name)
+    return require_finite_weight(weight, path, name)
 
 
 def _unsupported(path: Path, entry: TableEntry) -> JaxqError:
     from gguf import GGMLQuantizationType
 
-    names = {kind.value: kind.name for kind in GGMLQuantizationType} | _OTHER_TYPES
-    supported = ", ".join(names[id] for id in (*FLOAT_TYPES, *BLOCK_TYPES))
+    name = {kind.value: kind.name for kind in GGMLQuantizationType}.get(entry.type_id, entry.type_id)
     return JaxqError(
-        f"{path}: tensor {brief(entry.name)} has type {names.get(entry.type_id, entry.type_id)}, "
-        f"which is not supported; choose a file with only {supported}"
+        f"{path}: tensor {brief(entry.name)} has type {name}, which is not supported; "
+        "choose a file that llama.cpp's own quantizer wrote"
     )

@@ -1,101 +1,165 @@
 """Writing a GGUF file that llama.cpp runs."""
 
 import math
-import warnings
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxq.errors import JaxqError, JaxqWarning
-from jaxq.formats.checkpoint import Checkpoint, Tensor, read_each
+from jaxq.errors import JaxqError
+from jaxq.formats.checkpoint import Checkpoint, StoredTensor, read_each
 from jaxq.formats.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES, BlockType
 from jaxq.formats.gguf.config import model_metadata
 from jaxq.formats.gguf.header import TableEntry, aligned, header_bytes
+from jaxq.formats.gguf.layer_scales import layer_scale_array, scale_name, split_layer_scale
 from jaxq.formats.gguf.names import conversion_of, gguf_name
 from jaxq.formats.gguf.rope import DIVISORS, rope_tensors
-from jaxq.formats.host_bits import rows_of, slabs
-from jaxq.formats.repack import cannot_hold, exactly, repack, with_super_scales
-from jaxq.kernels.packed import Code, PackedWeight
+from jaxq.formats.gguf.rotation import rotation_metadata
+from jaxq.formats.repack import (
+    cannot_hold,
+    exactly,
+    repack,
+    rounded_scales,
+    warn_of_widening,
+    with_super_scales,
+)
+from jaxq.kernels.codes import Code
+from jaxq.kernels.packed import PackedWeight
 from jaxq.models.language.families import FAMILIES
 
-_FILE_TYPES = {0: 0, 1: 1, 30: 32} | {id: kind.file_type for id, kind in BLOCK_TYPES.items()}
+_F32 = 0
+_WRITTEN_TYPES = [kind for kind in BLOCK_TYPES.values() if kind.file_type is not None]
+_FILE_TYPES = {0: 0, 1: 1, 30: 32} | {kind.id: kind.file_type for kind in _WRITTEN_TYPES}
+
+
+class Written(NamedTuple):
+    name: str
+    tensor: StoredTensor
+    shape: tuple[int, ...]
+
+
+def gguf_tensors(checkpoint: Checkpoint) -> dict[str, Written]:
+    config, form = checkpoint.config, FAMILIES[checkpoint.config.model_type].gguf
+
+    def converted(name: str, tensor: StoredTensor) -> StoredTensor:
+        way = conversion_of(name, form)
+        return (
+            StoredTensor(tensor.spec, lambda: way.write(tensor.read(), config), tensor.file)
+            if way
+            else tensor
+        )
+
+    tensors = checkpoint.tensors.items()
+    return {gguf_name(name, form): Written(name, converted(name, t), t.spec.shape) for name, t in tensors}
+
+
+class _Encoded(NamedTuple):
+    type_id: int
+    data: np.ndarray
 
 
 def write_gguf(checkpoint: Checkpoint, path: Path) -> None:
-    config, metadata = checkpoint.config, model_metadata(checkpoint)
+    config, written = checkpoint.config, gguf_tensors(checkpoint)
     form, extra = FAMILIES[config.model_type].gguf, rope_tensors(config)
     if not form.optional_tensors and (DIVISORS in extra or config.output_bias or config.mlp_bias):
         raise JaxqError(
             f"{checkpoint.path}: GGUF has its RoPE scaling or its biases only for Llama; use --format orbax"
         )
-    planned = [TableEntry(name, values.shape, 0, 0) for name, values in extra.items()]
-    planned += [
-        TableEntry(gguf_name(name, form), t.spec.shape, 0, 0) for name, t in checkpoint.tensors.items()
-    ]
+    metadata = model_metadata(checkpoint)
+    metadata |= rotation_metadata({name: entry.tensor.spec for name, entry in written.items()})
+    shapes = {name: values.shape for name, values in extra.items()} | dict(_shapes(written))
     # A tensor's type can depend on its values, so the header goes in last. Until then this is no GGUF file.
+    planned = [TableEntry(name, shape, 0, 0) for name, shape in shapes.items()]
     data_start = len(header_bytes(metadata | {"general.file_type": 0}, planned))
     table, widened = [], []
     with path.open("wb") as file:
 
-        def append(parts: Iterable[np.ndarray]) -> None:
-            file.writelines(np.ascontiguousarray(part).view(np.uint8).data for part in parts)
+        def append(name: str, encoded: _Encoded) -> None:
+            table.append(TableEntry(name, shapes[name], encoded.type_id, file.tell() - data_start))
+            file.write(np.ascontiguousarray(encoded.data).view(np.uint8).data)
             file.write(bytes(aligned(file.tell()) - file.tell()))
 
         file.seek(data_start)
         for name, values in extra.items():
-            table.append(TableEntry(name, values.shape, 0, file.tell() - data_start))
-            append([values])
-        for name, tensor in read_each(checkpoint.tensors):
-            if checkpoint.format == "mlx" and isinstance(tensor, PackedWeight):
-                tensor = _without_biases(tensor)
-            if conversion := conversion_of(name, form):
-                tensor = conversion.write(tensor, config)
-            type_id, parts = _encoded(name, tensor)
-            table.append(TableEntry(gguf_name(name, form), tensor.shape, type_id, file.tell() - data_start))
-            append(parts)
-            if isinstance(tensor, PackedWeight) and BLOCK_TYPES[type_id].code.bits > tensor.code.bits:
-                widened.append(f"{name} ({tensor.code.bits}-bit) as {BLOCK_TYPES[type_id].name}")
+            append(name, _Encoded(_F32, values))
+        for name, tensor in read_each({name: entry.tensor for name, entry in written.items()}):
+            if not isinstance(tensor, PackedWeight):
+                append(name, _dense(written[name], tensor))
+                continue
+            weight, layer_scale = tensor, None
+            if _has_layer_scale(name, written[name]):
+                weight, layer_scale = split_layer_scale(tensor, *shapes[scale_name(name)]) or (tensor, None)
+            elif checkpoint.format == "mlx":
+                weight = _without_biases(tensor)
+            kind, blocks = _first_fit(written[name].name, weight)
+            append(name, _Encoded(kind.id, blocks))
+            if layer_scale is not None:
+                append(scale_name(name), _Encoded(_F32, layer_scale))
+            if kind.weight_type.code.bits > weight.code.bits:
+                widened.append(f"{written[name].name} ({weight.code.bits}-bit) as {kind.name}")
         file.seek(0)
         file.write(header_bytes(metadata | {"general.file_type": _file_type(table)}, table))
-    if widened:
-        message = f"{len(widened)} tensors keep their values only in a wider GGUF type, such as {widened[0]}"
-        warnings.warn(message, JaxqWarning, stacklevel=2)
+    warn_of_widening("GGUF", widened)
+
+
+def _shapes(written: dict[str, Written]) -> Iterator[tuple[str, tuple[int, ...]]]:
+    for name, entry in written.items():
+        yield name, entry.shape
+        if _has_layer_scale(name, entry):
+            yield scale_name(name), (math.prod(entry.shape[:-2]),)
+
+
+def _has_layer_scale(name: str, entry: Written) -> bool:
+    """llama.cpp reads none for the embedding."""
+    return layer_scale_array(entry.tensor.spec) is not None and name != "token_embd.weight"
 
 
 def _without_biases(weight: PackedWeight) -> PackedWeight:
     """MLX gives biases even to symmetric weights, for which GGUF has smaller types."""
-    if weight.code.bits == 1:
+    if weight.code.bits == 1 or not weight.code.is_unsigned:
         return weight
-    return repack(weight, Code("centered", weight.code.bits), 32, [np.float16]) or weight
+    return repack(weight, Code("centered", weight.code.bits), weight.group_size, [np.float16]) or weight
 
 
-def _encoded(name: str, tensor: Tensor) -> tuple[int, Iterable[np.ndarray]]:
-    if isinstance(tensor, PackedWeight):
-        kind, weight = _first_fit(name, tensor)
-        return kind.id, (kind.encode(rows_of(weight, rows)) for rows in slabs(weight.shape, kind.code.bits))
+def _dense(entry: Written, tensor: np.ndarray) -> _Encoded:
     for type_id, dtype in FLOAT_TYPES.items():
         # llama.cpp wants norms and biases in float32.
         if tensor.dtype == dtype and tensor.ndim == 2:
-            return type_id, [tensor]
+            return _Encoded(type_id, tensor)
     if (wide := exactly(tensor, np.float32)) is None:
-        raise cannot_hold("GGUF", name, tensor, "q8_0", 32)
-    return 0, [wide]
+        raise cannot_hold("GGUF", entry.name, tensor, "q8_0", 32)
+    return _Encoded(_F32, wide)
 
 
-def _first_fit(name: str, weight: PackedWeight) -> tuple[BlockType, PackedWeight]:
-    weight = with_super_scales(weight, np.float16)
-    for kind in BLOCK_TYPES.values():
-        if kind.holds(weight):
-            return kind, weight
-    for kind in BLOCK_TYPES.values():
-        if not kind.small_scales and (repacked := repack(weight, kind.code, kind.group_size, [np.float16])):
-            return kind, repacked
-    raise cannot_hold("GGUF", name, weight, "q4_0" if weight.code.bits <= 4 else "q8_0", 32)
+def _first_fit(name: str, weight: PackedWeight) -> tuple[BlockType, np.ndarray]:
+    if fit := next(_fits(weight), None):
+        return fit
+    recipe = "1bit" if weight.code.is_sign else "q4_0" if weight.code.bits <= 4 else "q8_0"
+    raise cannot_hold("GGUF", name, weight, recipe, 32, only_scales=any(_fits(rounded_scales(weight))))
 
 
-def _file_type(table: list[TableEntry]) -> int:
+def _fits(weight: PackedWeight) -> Iterator[tuple[BlockType, np.ndarray]]:
+    """The types that hold a weight, with its blocks: first those of its own form, then the narrowest."""
+    if weight.order is not None:
+        return
+    # The rotation goes in the metadata.
+    weight = weight.untransformed()
+    if weight.scaling == "two-level":
+        weight = with_super_scales(weight, np.float16)
+    for kind in _WRITTEN_TYPES:
+        if (blocks := kind.encode(weight)) is not None:
+            yield kind, blocks
+    for kind in _WRITTEN_TYPES:
+        held = kind.weight_type
+        if held.scaling == "float" and held.group_size:
+            repacked = repack(weight, held.code, held.group_size, [np.float16])
+            if repacked and (blocks := kind.encode(repacked)) is not None:
+                yield kind, blocks
+
+
+def _file_type(table: list[TableEntry]) -> int | None:
     """A label for the type of most of the blocks' weights. Readers go by each tensor's own."""
     weights: Counter[int] = Counter()
     for entry in table:

@@ -1,22 +1,32 @@
-"""MLX's affine quantization: `weight`, `scales` and `biases` arrays as one packed weight."""
+"""MLX's quantized layers: `weight`, `scales` and perhaps `biases` arrays as one packed weight."""
 
 import dataclasses
+import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
+import jax
 import numpy as np
 
-from jaxq.errors import JaxqError
 from jaxq.fields import Fields, brief
 from jaxq.formats import shards
-from jaxq.formats.checkpoint import StoredTensor, Tensor, by_rows, require_finite
+from jaxq.formats.checkpoint import StoredTensor
 from jaxq.formats.hf import safetensors
-from jaxq.kernels.packed import Code, PackedWeight
+from jaxq.formats.hf.layers import FLOATS, Layer, dtype_of, layers_with, rows_of, values
+from jaxq.formats.hf.methods.fp4 import put_microscaled
+from jaxq.formats.rotated import rotated
+from jaxq.formats.unfinished import header_only_marker
+from jaxq.kernels.bits import word_count
+from jaxq.kernels.codes import Code
+from jaxq.kernels.weight_types import WEIGHT_TYPES, WeightType
 
 BITS = (1, 2, 3, 4, 5, 6, 8)
 GROUP_SIZES = (128, 64, 32)
+# The modes other than affine, which have the names of their weight types.
+FLOAT_MODES = ("mxfp4", "nvfp4", "mxfp8")
+# MLX's `global_scale` is the largest weight: that of the largest code, 6, with the largest scale, 448.
+NVFP4_RANGE = np.float32(6 * 448)
 
 
 def open_tensors(
@@ -31,9 +41,8 @@ def open_tensors(
         source = shards.weight_files(path) if path.is_dir() else shards.shards_of(path)
     tensors = safetensors.open_files(source)
     if quantization is not None:
-        for layer in [name.removesuffix(".scales") for name in tensors if name.endswith(".scales")]:
-            tensors[f"{layer}.weight"] = _packed(layer, tensors, *layer_packing(quantization, layer))
-            del tensors[f"{layer}.scales"], tensors[f"{layer}.biases"]
+        for layer in layers_with(tensors, ".scales", ".biases"):
+            _pack(layer, quantization)
     return tensors
 
 
@@ -64,60 +73,79 @@ def snapshot_quantization(manifest: Fields, component: str) -> Fields:
 
 
 def layer_packing(quantization: Fields, layer: str) -> tuple[int, int]:
-    """A layer's bits and group size."""
-    own = quantization.child(layer) if isinstance(quantization.values.get(layer), dict) else quantization
-    if (mode := own.text("mode", "affine")) != "affine":
-        raise own.error(f"MLX's {brief(mode)} mode is not supported, only 'affine'")
+    """The bits and group size of a layer, which must be affine."""
+    own = _own_settings(quantization, layer)
+    own.require("mode", "affine")
     bits, group_size = ((own if key in own else quantization).size(key) for key in ("bits", "group_size"))
     if bits not in BITS:
         raise own.error(f"bits should be one of {BITS}, not {bits}")
     return bits, group_size
 
 
-def _packed(layer: str, tensors: Mapping[str, StoredTensor], bits: int, group_size: int) -> StoredTensor:
-    name, file = f"{layer}.weight", tensors[f"{layer}.scales"].file
-    parts = [f"{layer}.{part}" for part in ("weight", "scales", "biases")]
-    if missing := [part for part in parts if part not in tensors]:
-        raise JaxqError(f"{file}: missing tensor {brief(missing[0])}, which a quantized layer needs")
-    codes, scales, biases = (tensors[part] for part in parts)
-    if len(scales.spec.shape) != 2:
-        raise JaxqError(f"{file}: tensor {brief(parts[1])} has shape {list(scales.spec.shape)}, not a matrix")
-    rows, groups = scales.spec.shape
-    spec = PackedWeight(
-        codes=codes.spec,
-        scales=scales.spec,
-        biases=biases.spec,
-        shape=(rows, groups * group_size),
-        code=Code("unsigned", bits),
-        group_size=group_size,
-    )
-    try:
-        spec.check()
-    except ValueError as error:
-        raise JaxqError(
-            f"{codes.file}: tensor {brief(name)} has the wrong shape or type for {bits} bits "
-            f"in groups of {group_size}: {error}"
-        ) from None
-
-    # The description depends on it, so 1-bit scales are the one thing that is read on opening.
-    if bits == 1 and _are_signs(scales.read(), biases.read()):
-        spec = dataclasses.replace(spec, code=Code("sign", 1), scales=biases.spec, biases=None)
-
-    def read_rows(start: int, stop: int) -> Tensor:
-        def rows_of(part: StoredTensor) -> Any:
-            assert part.read_rows
-            return part.read_rows(start, stop)
-
-        weight = dataclasses.replace(spec, codes=rows_of(codes), shape=(stop - start, spec.shape[1]))
-        if spec.biases is None:
-            weight = dataclasses.replace(weight, scales=-rows_of(biases))
-        else:
-            weight = dataclasses.replace(weight, scales=rows_of(scales), biases=rows_of(biases))
-        return require_finite(weight, file, name)
-
-    return by_rows(spec, read_rows, codes.file)
+def with_rotations(stored: dict[str, StoredTensor], config: Fields) -> dict[str, StoredTensor]:
+    """The tensors, with the rotation that `modules` in a PrismML config gives each layer."""
+    listed = config.values.get("modules")
+    if not isinstance(listed, list) or not any(isinstance(m, dict) and "block" in m for m in listed):
+        return stored
+    config.require("schema_version", 2)
+    config.require("gdn_activation_layout", "grouped")
+    tensors = dict(stored)
+    for module in config.children("modules"):
+        if not (block := module.count("block")):
+            continue
+        name = module.text("path")
+        name = f"language_model.{name}" if f"{name}.weight" not in tensors else name
+        if (weight := tensors.get(f"{name}.weight")) is None or len(weight.spec.shape) < 2:
+            raise module.error(f"the rotated layer {brief(module.text('path'))} is not among the tensors")
+        signs = Layer(name, weight.file, tensors).take(".signs", FLOATS, weight.spec.shape[-1:])
+        # A copy of the headers alone has no signs to read.
+        vector = None if header_only_marker(Path(signs.file)).exists() else values(signs).ravel()
+        tensors[f"{name}.weight"] = rotated(f"{name}.weight", weight, block, vector)
+    return tensors
 
 
-def _are_signs(scales: Any, biases: Any) -> bool:
+def _own_settings(quantization: Fields, layer: str) -> Fields:
+    return quantization.child(layer) if isinstance(quantization.values.get(layer), dict) else quantization
+
+
+def _pack(layer: Layer, quantization: Fields) -> None:
+    own = _own_settings(quantization, layer.name)
+    if (mode := own.text("mode", "affine")) == "affine":
+        _pack_affine(layer, *layer_packing(quantization, layer.name))
+        return
+    if mode not in FLOAT_MODES:
+        raise own.error(f"MLX's {brief(mode)} mode is not supported, only affine, {', '.join(FLOAT_MODES)}")
+    own.require("bits", WEIGHT_TYPES[mode].code.bits)
+    own.require("group_size", WEIGHT_TYPES[mode].group_size)
+    codes = layer.take_matrix(".weight", [np.uint32])
+    overall = ".global_scale" if mode == "nvfp4" and ".global_scale" in layer else None
+    put_microscaled(layer, mode, codes, codes.spec.shape[:-1], ".scales", overall, lambda m: m / NVFP4_RANGE)
+
+
+def _pack_affine(layer: Layer, bits: int, group_size: int) -> None:
+    scales = layer.take_matrix(".scales", FLOATS)
+    *leading, groups = scales.spec.shape
+    rows, columns = math.prod(leading), groups * group_size
+    biases = layer.take(".biases", FLOATS, scales.spec.shape)
+    codes = layer.take(".weight", [np.uint32])
+    if codes.spec.shape != (*leading, word_count(columns, bits)):
+        shapes = f"{list(codes.spec.shape)}, beside scales of {list(scales.spec.shape)}"
+        raise layer.error(
+            ".weight", f"has the wrong shape for {bits} bits in groups of {group_size}: {shapes}"
+        )
+    read_biases = rows_of(biases, rows)
+    # The description depends on it, so 1-bit scales are read on opening.
+    if bits == 1 and _are_signs(values(scales), values(biases)):
+        spec = WeightType(Code("sign", 1), group_size, dtype_of(biases)).describe((rows, columns))
+        layer.put_arrays(
+            spec, codes=rows_of(codes, rows), scales=lambda start, stop: -read_biases(start, stop)
+        )
+        return
+    spec = WeightType(Code("unsigned", bits), group_size, dtype_of(scales)).describe((rows, columns))
+    spec = dataclasses.replace(spec, biases=jax.ShapeDtypeStruct((rows, groups), dtype_of(biases)))
+    layer.put_arrays(spec, codes=rows_of(codes, rows), scales=rows_of(scales, rows), biases=read_biases)
+
+
+def _are_signs(scales: np.ndarray, biases: np.ndarray) -> bool:
     with np.errstate(all="ignore"):
         return np.array_equal(scales.astype(np.float32), -2 * biases.astype(np.float32))

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import jax
@@ -35,6 +36,13 @@ DTYPES: dict[str, np.dtype] = {
     **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
 DTYPES_BY_NAME = {dtype.name: dtype for dtype in DTYPES.values()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredStack(StoredTensor):
+    """An array of more than two dimensions. `matrix` has a row for each entry of its first axis."""
+
+    matrix: StoredTensor
 
 
 def is_safetensors(start: bytes) -> bool:
@@ -94,12 +102,20 @@ def _open_file(path: Path) -> dict[str, StoredTensor]:
         if data_start + span[1] > size:
             raise truncated(path, what)
         start, end = data_start + span[0], data_start + span[1]
-        tensors[name] = stored_array(path, start, jax.ShapeDtypeStruct(shape, dtype), what)
+        as_matrix = (shape[0], math.prod(shape[1:])) if len(shape) > 2 else shape
+        tensors[name] = stored_array(path, start, jax.ShapeDtypeStruct(as_matrix, dtype), what)
         extents.append(Extent(start, end, name, shape))
     extents.sort()
     if [data_start, *(extent.end for extent in extents)] != [*(extent.start for extent in extents), size]:
         raise JaxqError(f"{path}: corrupt: its tensors overlap or leave gaps; download it again")
-    return refusing_unfinished(tensors, path, extents)
+    tensors = refusing_unfinished(tensors, path, extents)
+    return tensors | {e.name: _stack(tensors[e.name], e.shape) for e in extents if len(e.shape) > 2}
+
+
+def _stack(matrix: StoredTensor, shape: tuple[int, ...]) -> StoredStack:
+    assert isinstance(matrix.spec, jax.ShapeDtypeStruct)
+    spec = jax.ShapeDtypeStruct(shape, matrix.spec.dtype)
+    return StoredStack(spec, lambda: np.asarray(matrix.read()).reshape(shape), matrix.file, matrix=matrix)
 
 
 def header_bytes(specs: Mapping[str, jax.ShapeDtypeStruct], metadata: Mapping[str, str], size: int) -> bytes:

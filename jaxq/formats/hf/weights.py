@@ -2,12 +2,54 @@
 
 from pathlib import Path
 
-from jaxq.fields import Fields
+from jaxq.fields import Fields, brief
 from jaxq.formats.checkpoint import StoredTensor
+from jaxq.formats.files import read_fields
 from jaxq.formats.hf import mlx
+from jaxq.formats.hf.methods import METHODS
+from jaxq.formats.hf.methods.compressed_tensors import config_groups
+from jaxq.formats.weight_only import without_activation_scales
+
+# Early exports keep their settings in a file of their own, which does not name the method.
+SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
 def open_weights(path: Path, config: Fields) -> tuple[str, dict[str, StoredTensor]]:
-    """The name of the format, and the tensors under their stored names. `config` is the `config.json`."""
-    quantization = mlx.config_quantization(config)
-    return "safetensors" if quantization is None else "mlx", mlx.open_tensors(path, quantization)
+    """The name of the format, and the tensors under their stored names. `config` is the `config.json`.
+
+    A packed stack of experts is one matrix, whose rows run over the experts.
+    """
+    if (settings := _method_settings(path, config)) is None:
+        quantization = mlx.config_quantization(config)
+        tensors = mlx.with_rotations(mlx.open_tensors(path, quantization), config)
+        return "safetensors" if quantization is None else "mlx", tensors
+    if (method := settings.text("quant_method").lower()) not in METHODS:
+        raise settings.error(
+            f"{brief(method)} quantization is not supported, only {', '.join(METHODS)}; "
+            "use the model's unquantized, GGUF or MLX checkpoint"
+        )
+    tensors = mlx.open_tensors(path)
+    METHODS[method](tensors, settings)
+    groups = config_groups(settings)
+    activations = "activation_scheme" in settings or any(
+        "input_activations" in group or "output_activations" in group for group in groups
+    )
+    cache = "kv_cache_scheme" in settings
+    return "safetensors", without_activation_scales(tensors, path, activations=activations, cache=cache)
+
+
+def _method_settings(path: Path, config: Fields) -> Fields | None:
+    """The `quantization_config`, unless there is none or it is MLX's."""
+    # mlx-lm may leave the settings of the model that it converted beside its own.
+    if "quantization" in config:
+        return None
+    for owner in (config, config.child("text_config", {})):
+        for key in ("quantization_config", "compression_config"):
+            if key in owner:
+                settings = owner.child(key)
+                return settings if "quant_method" in settings else None
+    folder = path if path.is_dir() else path.parent
+    for name, method in SETTINGS_FILES.items():
+        if (folder / name).exists():
+            return read_fields(folder / name).with_defaults({"quant_method": method})
+    return None

@@ -1,76 +1,147 @@
 """Writing a folder for mlx-lm. With no packed tensor it is an ordinary Hugging Face folder."""
 
+import math
+import warnings
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxq.formats.checkpoint import Checkpoint, read_each
+from jaxq.errors import JaxqError, JaxqWarning
+from jaxq.formats.checkpoint import EMBEDDING, Checkpoint, read_each
 from jaxq.formats.files import write_json
+from jaxq.formats.gguf.writer import Written
 from jaxq.formats.hf import safetensors
 from jaxq.formats.hf.config import config_json
-from jaxq.formats.hf.mlx import BITS, GROUP_SIZES
+from jaxq.formats.hf.mlx import BITS, FLOAT_MODES, GROUP_SIZES, NVFP4_RANGE
 from jaxq.formats.hf.vocabulary import write_vocabulary
-from jaxq.formats.repack import cannot_hold, repack
-from jaxq.kernels.packed import Code, PackedWeight
+from jaxq.formats.repack import cannot_hold, repack, warn_of_widening
+from jaxq.kernels.codes import Code
+from jaxq.kernels.packed import PackedWeight
+from jaxq.kernels.weight_types import WEIGHT_TYPES
 
 # More than a header's entry takes, apart from its name.
-_ENTRY_BYTES = 128
+_ENTRY_BYTES = 144
+# A packed layer has at most codes, scales, biases or a global scale, and signs.
+_MOST_ARRAYS = 4
+
+
+class _Packing(NamedTuple):
+    group_size: int
+    bits: int
+    mode: str = "affine"
+
+    def settings(self) -> dict[str, Any]:
+        return {key: value for key, value in self._asdict().items() if value != "affine"}
 
 
 def write_mlx(checkpoint: Checkpoint, folder: Path) -> None:
+    written = {name: Written(name, t, t.spec.shape) for name, t in checkpoint.tensors.items()}
     config = config_json(checkpoint.config, checkpoint.path) | {"general": dict(checkpoint.about)}
+    config |= _rotation_settings(written)
     folder.mkdir()
-    if packings := _write_weights(checkpoint, folder / "model.safetensors"):
+    if packings := _write_weights(written, folder / "model.safetensors"):
         usual = Counter(packings.values()).most_common(1)[0][0]
-        others = {layer: _packing(*packing) for layer, packing in packings.items() if packing != usual}
-        config["quantization"] = config["quantization_config"] = _packing(*usual) | others
+        others = {layer: packing.settings() for layer, packing in packings.items() if packing != usual}
+        config["quantization"] = config["quantization_config"] = usual.settings() | others
     if checkpoint.vocabulary:
         config |= write_vocabulary(checkpoint.vocabulary, folder, checkpoint.path)
     write_json(folder / "config.json", config)
 
 
-def _packing(group_size: int, bits: int) -> dict[str, Any]:
-    return {"group_size": group_size, "bits": bits}
+def _rotation_settings(written: Mapping[str, Written]) -> dict[str, Any]:
+    """The list of rotated layers, as PrismML's configs have it."""
+    modules = []
+    for name, entry in written.items():
+        if isinstance(spec := entry.tensor.spec, PackedWeight) and spec.rotation:
+            if spec.rotation.kind != "sylvester":
+                raise JaxqError(f"MLX cannot hold the rotation of tensor {entry.name!r}; use --format orbax")
+            path, block = name.removesuffix(".weight"), spec.rotation.block
+            modules.append(
+                {"path": path, "block": block, "embedding": entry.name == EMBEDDING, "dtype": "float16"}
+            )
+    if not modules:
+        return {}
+    message = f"{len(modules)} layers rotate their input: jaxq reads their signs, but mlx-lm will refuse them"
+    warnings.warn(message, JaxqWarning, stacklevel=3)
+    return {"schema_version": 2, "modules": modules}
 
 
-def _write_weights(checkpoint: Checkpoint, path: Path) -> dict[str, tuple[int, int]]:
-    """Gives each packed layer's group size and bits."""
-    specs, packings = {}, {}
+def _write_weights(written: Mapping[str, Written], path: Path) -> dict[str, _Packing]:
+    """Gives each packed layer's settings."""
+    specs, packings, widened = {}, {}, []
     # The scales' type depends on their values, so the header goes in last.
     room = 64 + sum(
-        (len(name) + _ENTRY_BYTES) * (3 if isinstance(t.spec, PackedWeight) else 1)
-        for name, t in checkpoint.tensors.items()
+        (len(name) + _ENTRY_BYTES) * (_MOST_ARRAYS if isinstance(entry.tensor.spec, PackedWeight) else 1)
+        for name, entry in written.items()
     )
     room += -room % 8
     with path.open("wb") as file:
         file.seek(room)
-        for name, tensor in read_each(checkpoint.tensors):
-            arrays: dict[str, Any] = {name: tensor}
+        for name, tensor in read_each({name: entry.tensor for name, entry in written.items()}):
             if isinstance(tensor, PackedWeight):
-                layer, weight = name.removesuffix(".weight"), _affine(name, tensor)
-                arrays = {
-                    name: weight.codes,
-                    f"{layer}.scales": weight.scales,
-                    f"{layer}.biases": weight.biases,
-                }
-                packings[layer] = weight.group_size, weight.code.bits
+                layer = name.removesuffix(".weight")
+                packings[layer], parts = _layer(written[name], tensor)
+                arrays = {f"{layer}.{part}": array for part, array in parts.items()}
+                if packings[layer].bits > tensor.code.bits:
+                    widened.append(f"{layer} ({tensor.code.bits}-bit) in {packings[layer].bits} bits")
+            else:
+                arrays = {name: tensor.reshape(written[name].shape)}
             for key, array in arrays.items():
                 specs[key] = jax.ShapeDtypeStruct(array.shape, array.dtype)
                 file.write(np.ascontiguousarray(array).view(np.uint8).data)
         file.seek(0)
         file.write(safetensors.header_bytes(specs, {"format": "mlx"}, room))
+    warn_of_widening("MLX", widened)
     return packings
 
 
-def _affine(name: str, weight: PackedWeight) -> PackedWeight:
-    code = Code("unsigned", min(bits for bits in BITS if bits >= weight.code.bits))
+def _layer(entry: Written, weight: PackedWeight) -> tuple[_Packing, dict[str, np.ndarray]]:
+    """A packed layer's settings, and its arrays by the last parts of their names."""
+    leading = entry.shape[:-1]
+    held = (
+        None
+        if weight.order is not None
+        else _in_float_mode(weight, leading) or _in_affine_mode(weight, leading)
+    )
+    if held is None:
+        bits = weight.code.bits
+        raise cannot_hold("MLX", entry.name, weight, f"int{bits}" if bits in (2, 3, 4) else "int8", 32)
+    packing, arrays = held
+    if weight.rotation:
+        arrays["signs"] = weight.rotation.signs(weight.shape[1])
+    return packing, arrays
+
+
+def _in_float_mode(weight: PackedWeight, leading: tuple[int, ...]) -> tuple[_Packing, dict[str, Any]] | None:
+    own = weight.code, weight.group_size, weight.scaling
+    for mode in FLOAT_MODES:
+        kind = WEIGHT_TYPES[mode]
+        if own != (kind.code, kind.group_size, kind.scaling):
+            continue
+        packing = _Packing(weight.group_size, weight.code.bits, mode)
+        arrays = {"weight": weight.codes.reshape(*leading, -1), "scales": weight.scales.reshape(*leading, -1)}
+        if (weight.super_scales == 1).all():
+            return packing, arrays
+        # mlx-lm has a scale above the groups' only for stacks of experts.
+        if mode == "nvfp4" and len(leading) == 2:
+            by_expert = weight.super_scales.astype(np.float32).reshape(leading)
+            largest = by_expert[:, :1] * NVFP4_RANGE
+            if (largest / NVFP4_RANGE == by_expert).all():
+                return packing, arrays | {"global_scale": largest[:, 0]}
+    return None
+
+
+def _in_affine_mode(weight: PackedWeight, leading: tuple[int, ...]) -> tuple[_Packing, dict[str, Any]] | None:
     own = (weight.scales if weight.super_scales is None else weight.super_scales).dtype
     # float32 scales make MLX compute in float32, so signs from holo go back to their 16 bits.
-    dtypes = [np.float16 if code.bits == 1 and own == np.float32 else own, np.float32]
-    for group_size in GROUP_SIZES:
-        if repacked := repack(weight, code, group_size, dtypes):
-            return repacked
-    raise cannot_hold("MLX", name, weight, f"int{code.bits}" if code.bits in (2, 3, 4) else "int8", 32)
+    dtypes = [np.float16 if weight.code.bits == 1 and own == np.float32 else own, np.float32]
+    group_size = math.gcd(weight.group_size, max(GROUP_SIZES))
+    for bits in BITS if group_size in GROUP_SIZES else ():
+        if affine := repack(weight, Code("unsigned", bits), group_size, dtypes):
+            arrays = {"weight": affine.codes, "scales": affine.scales, "biases": affine.biases}
+            return _Packing(group_size, bits), {key: a.reshape(*leading, -1) for key, a in arrays.items()}
+    return None

@@ -22,7 +22,7 @@ from jaxq.formats.repack import cannot_hold, exactly, repack
 from jaxq.kernels.packed import PackedWeight
 from jaxq.models.language.families import FAMILIES
 
-_Q1_0 = next(kind for kind in BLOCK_TYPES.values() if kind.code == holo.SIGNS)
+_Q1_0 = next(kind for kind in BLOCK_TYPES.values() if kind.weight_type.code == holo.SIGNS)
 
 # More than a single file's header takes for one tensor, and for the rest apart from the model's name.
 _ENTRY_BYTES, _MANIFEST_BYTES = 256, 2048
@@ -90,7 +90,7 @@ def _gguf_header(checkpoint: Checkpoint) -> bytes:
     table, offset, form = [], 0, FAMILIES[config.model_type].gguf
     for name, tensor in checkpoint.tensors.items():
         shape, is_packed = tensor.spec.shape, isinstance(tensor.spec, PackedWeight)
-        if len(shape) == 2 and not is_packed:
+        if len(shape) == 2 and (not isinstance(tensor.spec, PackedWeight) or tensor.spec.is_transformed):
             raise cannot_hold("holo", name, tensor.spec, "1bit", holo.GROUP_SIZE)
         table.append(TableEntry(gguf_name(name, form), shape, _Q1_0.id if is_packed else 0, offset))
         offset += aligned(_Q1_0.describe(*shape).nbytes if is_packed else 4 * shape[0])
