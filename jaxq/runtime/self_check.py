@@ -97,14 +97,15 @@ def paged_check(
     query_heads, kv_heads, head_dim = heads
     pages, lengths = 8, np.array([8 * PAGE_SIZE - 3, 5 * PAGE_SIZE + 1], np.int32)
     table = np.random.default_rng(0).permutation(2 * pages).astype(np.int32).reshape(2, pages)
-    k, v = (_normal(i, (2, pages * PAGE_SIZE, kv_heads, head_dim), dtype) for i in (1, 2))
-    q = _normal(0, (2, tokens, query_heads, head_dim), dtype)
+    k, v = (_normal(i, (1, int(lengths.sum()), kv_heads, head_dim), dtype) for i in (1, 2))
+    q = _normal(0, (1, 2 * tokens, query_heads, head_dim), dtype)
     empty = partial(PagedCache.empty, 2 * pages, PAGE_SIZE, kv_heads, head_dim, cache_dtype)
 
     @partial(jax.jit, static_argnums=0)
     def run(implementation: Implementation, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-        cache = empty().write(k, v, Sequences(*map(jnp.asarray, (table, 0 * lengths, lengths))))
-        last = Sequences(*map(jnp.asarray, (table, lengths - tokens, 0 * lengths + tokens)))
+        pages, ends = jnp.asarray(table), jnp.asarray(lengths)
+        cache = empty().write(k, v, Sequences(pages, 0 * ends, ends))
+        last = Sequences(pages, ends - tokens, 0 * ends + tokens, decoding=tokens == 1)
         return paged_attention(q, cache, last, precision, implementation)
 
     case = f"{precision}, {jnp.dtype(cache_dtype).name} cache, {tokens} tokens"

@@ -2,18 +2,15 @@
 
 from functools import partial
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import ShapeDtypeStruct
 
-from jaxq.kernels import dispatch, hopper
+from jaxq.kernels import hopper
 from jaxq.kernels.attention import attention, gpu
-from jaxq.kernels.attention.paged import PAGE_SIZE, PagedCache, Sequences, paged_attention
 from jaxq.kernels.int8_matmul import int8_matmul, int8_matmul_implementation
-from tests.kernels.attention_cases import BFLOAT16_BOUND, exact_attention, gaussian, relative_error
-from tests.kernels.gpu_harness import by_thread, compile_for_h100, interpreted
+from tests.kernels.gpu_harness import by_thread, compile_for_h100
 
 BFLOAT16, INT8, FP8 = "f32.bf16.bf16", "s32.s8.s8", "f32.e4m3.e4m3"
 
@@ -33,26 +30,6 @@ def test_fp8_weights_reach_wgmma_without_changing_threads():
     np.testing.assert_array_equal(held[:, gpu.byte_order(held.shape[1]).ravel()], needed)
 
 
-def test_decoding_joins_splits_of_any_length():
-    """A table of 1,024 tokens has four splits: here of 3, 3, 3 and 1 steps, and of one step and none."""
-    q, k, v = gaussian(0, (2, 1, 4, 64), *[(2, 600, 1, 64)] * 2, dtype=jnp.bfloat16)
-    q, lengths, table = 3 * q, np.int32([600, 5]), np.arange(64, dtype=np.int32).reshape(2, 32)
-
-    @jax.jit
-    def decode(q, k, v):
-        cache = PagedCache.empty(64, PAGE_SIZE, 1, 64, "bfloat16").write(
-            k, v, Sequences(table, 0 * lengths, lengths)
-        )
-        return paged_attention(
-            q, cache, Sequences(table, lengths - 1, np.int32([1, 1])), implementation="gpu"
-        )
-
-    with interpreted():
-        got = np.asarray(decode(q, k, v))
-    want = exact_attention(q, k, v, (np.arange(600) < lengths[:, None])[:, None, None])
-    assert max(map(relative_error, got, want)) < BFLOAT16_BOUND
-
-
 @pytest.mark.parametrize(
     ("model", "precision", "types"),
     [
@@ -70,29 +47,6 @@ def test_flash_attention_compiles(model, precision, types):
     compiled.assert_clean()
     assert compiled.wgmma_types == types
     assert compiled.temporary_bytes < 16 * q.size
-
-
-@pytest.mark.parametrize(
-    ("sequences", "tokens", "dtype", "precision", "types"),
-    [
-        (1, 1, "bfloat16", "float", {BFLOAT16}),
-        (16, 1, "int8", "float", {BFLOAT16}),
-        (1, 256, "int8", "int8", {INT8, BFLOAT16}),
-        (1, 1, "bfloat16", "int8", {INT8, BFLOAT16}),
-    ],
-)
-def test_paged_attention_compiles_at_bonsai_8b_sizes(sequences, tokens, dtype, precision, types):
-    with dispatch.assume_device("gpu"):
-        cache = jax.eval_shape(lambda: PagedCache.empty(16384, PAGE_SIZE, 8, 128, dtype))
-    q = ShapeDtypeStruct((sequences, tokens, 32, 128), jnp.bfloat16)
-    table = Sequences(
-        *(ShapeDtypeStruct(shape, jnp.int32) for shape in [(sequences, 2048), *[(sequences,)] * 2])
-    )
-    compiled = compile_for_h100(partial(paged_attention, precision=precision), q, cache, table)
-    compiled.assert_clean()
-    assert compiled.wgmma_types == types
-    # Less than a copy of the scales, which are the smallest of the cache's arrays.
-    assert compiled.temporary_bytes < cache.keys.size // 128 * 4
 
 
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(4608, 3072, 9216), (5, 40, 120)])

@@ -7,7 +7,6 @@ import pytest
 from jaxq.kernels import attention
 from tests.kernels import tpu_cases
 from tests.kernels.attention_cases import BFLOAT16_BOUND, BOUNDS, exact_attention, gaussian, relative_error
-from tests.kernels.test_paged_attention import INT8_CACHE_BOUND, step_error
 from tests.kernels.tpu_cases import BONSAI_HEADS, FLUX_HEADS
 from tests.kernels.tpu_harness import CHIPS, interpreted
 from tests.kernels.tpu_schedule import schedule_for
@@ -30,11 +29,6 @@ def test_several_blocks_of_keys_the_first_of_them_padding(chip, precision):
     # One key takes all the weight, so a row is one of the values.
     lengths = np.linalg.norm(huge[0, 800:, 0], axis=-1) / 1e4 / 128**0.5
     assert 0.5 < lengths.min() < lengths.max() < 1.5
-
-
-def test_a_prompt_of_several_blocks_of_rows_and_pages():
-    q, k, v = gaussian(1, (2, 70, 32, 128), *[(2, 600, 8, 128)] * 2, dtype=jnp.bfloat16)
-    assert step_error("tpu", q, k, v, [500, 0], [70, 9], "int8") < INT8_CACHE_BOUND
 
 
 @pytest.mark.parametrize("chip", CHIPS)

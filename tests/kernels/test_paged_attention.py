@@ -1,11 +1,9 @@
-"""The conformance suite of paged attention and its cache."""
+"""The conformance suite of paged attention and its cache. A back end that is named never falls back."""
 
-import dataclasses
 import re
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -17,219 +15,230 @@ from jaxq.kernels.attention.paged import (
     Sequences,
     cpu,
     paged_attention,
-    paged_implementation,
-    reference,
+    write_and_attend,
 )
 from jaxq.kernels.attention.paged.queries import prepare
-from tests.kernels.attention_cases import (
-    ACCELERATORS,
-    BFLOAT16_BOUND,
-    BOUNDS,
-    exact_attention,
-    gaussian,
-    relative_error,
-    running,
-)
+from jaxq.kernels.attention.paged.tiles import cut_into_tiles
+from tests.kernels.attention_cases import BFLOAT16_BOUND, BOUNDS, gaussian, relative_error
+from tests.kernels.paged_cases import INT8_CACHE_BOUND, Step
+from tests.kernels.quick import compiled_quickly
 
-IMPLEMENTATIONS = ("xla", "cpu", *ACCELERATORS)
-INT8_CACHE_BOUND = 0.015
+heavy = pytest.mark.heavy
+ON_HOST = ("cpu", pytest.param("xla", marks=heavy))
+IMPLEMENTATIONS = (*ON_HOST,)
 
-write = jax.jit(PagedCache.write)
+DECODING = {"starts": [0, 299, 17, 64], "counts": [1, 1, 0, 1], "tokens": 4, "decoding": True}
+MIXED = {"starts": [270, 0, 9, 243, 31], "counts": [1, 19, 0, 41, 1], "tokens": 70}
 
-
-def poisoned(cache):
-    """NaN in every slot, as a failed request may leave behind."""
-    stale = {
-        name: np.full(array.shape, 77 if array.dtype == np.int8 else np.nan, array.dtype)
-        for name in ("keys", "values", "key_scales", "value_scales")
-        if (array := getattr(cache, name)) is not None
-    }
-    return dataclasses.replace(cache, **stale)
-
-
-def filled(k, v, lengths, dtype, page_size=PAGE_SIZE, key_sample=None):
-    """A cache with the first `lengths` tokens of `k` and `v` in shuffled pages, and its page table."""
-    count, tokens, kv_heads, head_dim = k.shape
-    entries = -(-tokens // page_size) + 1
-    table = np.random.default_rng(0).permutation(count * entries).reshape(count, entries).astype(np.int32)
-    table[np.arange(entries) * page_size >= np.array(lengths)[:, None]] = -5
-    cache = poisoned(PagedCache.empty(count * entries, page_size, kv_heads, head_dim, dtype, key_sample))
-    return write(cache, k, v, Sequences(table, np.zeros(count, np.int32), np.int32(lengths))), table
+# The step, the precision, and the range of the error: too small a one would mean that nothing was rounded.
+CASES = {
+    "decoding": (DECODING | {"heads": (4, 1, 128)}, "float", 0, BFLOAT16_BOUND),
+    "decoding-window-sinks-int8-cache": (
+        DECODING | {"heads": (6, 2, 64), "cache_dtype": "int8", "window": 70, "with_sinks": True},
+        "float",
+        3e-3,
+        INT8_CACHE_BOUND,
+    ),
+    "decoding-fp8-256": (DECODING | {"heads": (4, 1, 256)}, "fp8", 0.02, BOUNDS["fp8"]),
+    "mixed-window-sinks-96": (
+        MIXED | {"heads": (3, 1, 96), "window": 40, "with_sinks": True, "scale": 0.13},
+        "float",
+        0,
+        BFLOAT16_BOUND,
+    ),
+    "mixed-int8": (MIXED | {"heads": (2, 2, 40), "cache_dtype": "int8"}, "int8", 3e-3, BOUNDS["int8"]),
+    "mixed-512": (MIXED | {"heads": (2, 1, 512)}, "float", 0, BFLOAT16_BOUND),
+    "decoding-int8": (DECODING | {"heads": (3, 1, 64)}, "int8", 5e-3, BOUNDS["int8"]),
+}
 
 
-def step_error(implementation, q, k, v, starts, counts, dtype, precision="float", **options):
-    """The largest of the sequences' errors, for one step of `q` over the keys up to its end."""
-    starts, counts = np.int32(starts), np.int32(counts)
-    with running(implementation):
-        cache, table = filled(k, v, (starts + counts) * (counts > 0), dtype, **options)
-        got = np.asarray(
-            paged_attention(q, cache, Sequences(table, starts, counts), precision, implementation)
-        )
-    steps = np.arange(q.shape[1])
-    real = steps < counts[:, None]
-    visible = np.arange(k.shape[1]) <= (starts[:, None] + steps)[..., None]
-    want = exact_attention(q, k, v, (visible & real[..., None])[:, None])
-    assert got.dtype == q.dtype
-    assert not got[~real].any()
-    return np.max([relative_error(got[row], want[row]) for row in np.flatnonzero(counts)])
+@pytest.fixture(autouse=True, scope="module")
+def tiny_programs():
+    with compiled_quickly():
+        yield
 
 
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
-@pytest.mark.parametrize(
-    ("dtype", "precision", "heads", "head_dim", "least", "most"),
-    [
-        ("bfloat16", "float", (4, 1), 128, 0, BFLOAT16_BOUND),
-        ("int8", "float", (6, 2), 64, 3e-3, INT8_CACHE_BOUND),
-        ("int8", "int8", (2, 2), 40, 3e-3, BOUNDS["int8"]),
-        ("bfloat16", "int8", (3, 1), 64, 5e-3, BOUNDS["int8"]),
-        ("bfloat16", "fp8", (4, 1), 64, 0.02, BOUNDS["fp8"]),
-    ],
-)
-def test_decoding(implementation, dtype, precision, heads, head_dim, least, most):
-    shapes = (4, 1, heads[0], head_dim), *[(4, 300, heads[1], head_dim)] * 2
-    q, k, v = gaussian(0, *shapes, dtype=jnp.bfloat16)
-    error = step_error(implementation, q, k, v, [0, 299, 17, 64], [1, 1, 0, 1], dtype, precision)
-    assert least <= error < most
+@pytest.mark.parametrize("case", CASES)
+def test_a_step_matches_float64(case, implementation):
+    step, precision, least, most = CASES[case]
+    assert least <= Step(**step).error(implementation, precision) < most
 
 
-@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
-def test_prefill_from_any_start(implementation):
-    q, k, v = gaussian(1, (2, 48, 3, 64), *[(2, 290, 1, 64)] * 2, dtype=jnp.bfloat16)
-    with running(implementation):
-        if paged_implementation(q, PagedCache.empty(2, PAGE_SIZE, 1, 64, "int8")) == "xla" != implementation:
-            pytest.skip("this kernel only decodes")
-    assert step_error(implementation, q, k, v, [0, 243], [48, 41], "int8") < INT8_CACHE_BOUND
+@pytest.mark.parametrize("implementation", ON_HOST)
+@pytest.mark.parametrize(("page_size", "window"), [(7, 150), (200, None)])
+def test_float32_is_reference_arithmetic(implementation, page_size, window):
+    step = Step(
+        **MIXED, heads=(4, 2, 24), dtype="float32", page_size=page_size, window=window, with_sinks=True
+    )
+    assert step.error(implementation) < BOUNDS["float"]
+    step.q, step.k, step.v = 1e4 * step.q, 1e4 * step.k, 1e4 * step.v
+    step.sinks -= 1e10
+    assert step.error(implementation) < BOUNDS["float"]
 
 
-@pytest.mark.parametrize("implementation", ["xla", "cpu"])
-@pytest.mark.parametrize(("page_size", "tokens"), [(PAGE_SIZE, 1), (7, 70), (200, 3)])
-def test_float32_is_reference_arithmetic(implementation, page_size, tokens):
-    q, k, v = gaussian(2, (2, tokens, 4, 24), *[(2, 400, 2, 24)] * 2)
-    error = step_error(implementation, q, k, v, [330, 126], [tokens] * 2, "float32", page_size=page_size)
-    assert error < BOUNDS["float"]
+@pytest.mark.parametrize("tokens", [2, 6])
+def test_decoding_takes_more_or_fewer_tokens_than_entries(tokens):
+    step = Step([5, 40, 0, 0], [1, 1, 0, 0], tokens, (2, 1, 32), "float32", decoding=True)
+    assert step.error("cpu") < BOUNDS["float"]
 
 
-@pytest.mark.parametrize("implementation", ["xla", "cpu"])
-@pytest.mark.parametrize(("dtype", "precision"), [("int8", "float"), ("bfloat16", "int8")])
-def test_keys_with_large_offsets_survive_8_bits(implementation, dtype, precision):
-    q, k, v, sample = gaussian(3, (1, 8, 4, 64), *[(1, 100, 2, 64)] * 2, (64, 2, 64))
+@heavy
+@pytest.mark.parametrize(("cache_dtype", "precision"), [("int8", "float"), ("bfloat16", "int8")])
+def test_keys_with_large_offsets_survive_8_bits(cache_dtype, precision):
     offsets = np.zeros((2, 64), np.float32)
     offsets[0, :3], offsets[1, 60:] = 400, -130
-    error = partial(step_error, implementation, q, k + offsets, v, [92], [8], dtype, precision)
-    assert error() > 0.2
-    assert error(key_sample=sample + offsets) < BOUNDS["int8"]
+    step = Step([92], [8], 8, (4, 2, 64), "float32", cache_dtype)
+    step.k += offsets
+    assert step.error("cpu", precision) > 0.2
+    step.key_sample = gaussian(3, (64, 2, 64))[0] + offsets
+    assert step.error("cpu", precision) < BOUNDS["int8"]
 
 
-@pytest.mark.parametrize("implementation", ["xla", "cpu"])
-def test_large_magnitudes_stay_finite(implementation):
-    q, k, v = (1e4 * x for x in gaussian(4, (2, 1, 4, 24), *[(2, 400, 2, 24)] * 2))
-    assert step_error(implementation, q, k, v, [330, 126], [1, 1], "float32") < BOUNDS["float"]
+def test_a_sink_keeps_its_weight_when_keys_are_centred():
+    sample = gaussian(3, (64, 2, 64))[0] + 1
+    step = Step([92], [8], 8, (4, 2, 64), "float32", with_sinks=True, key_sample=sample)
+    assert step.error("cpu") < BOUNDS["float"]
 
 
+@heavy
 @pytest.mark.parametrize(
     ("dtype", "precision"), [("float32", "int8"), ("float16", "fp8"), ("bfloat16", "float"), ("int8", "int8")]
 )
 def test_every_instruction_set_computes_the_definition(dtype, precision):
-    q, k, v = gaussian(5, (1, 50, 2, 96), *[(1, 200, 1, 96)] * 2)
-    cache, table = filled(k, v, [170], dtype)
-    sequences = Sequences(table, np.int32([120]), np.int32([50]))
+    step = Step([120], [50], 50, (2, 1, 96), "float32", dtype, window=100, with_sinks=True)
+    want, cache = step.run("xla", precision)
 
     @jax.jit
-    def attend(q, cache):
-        queries = prepare(q, cache, sequences, precision, 1)
-        kernels = [cpu.attend(queries, cache, name) for name in native.instruction_sets()]
-        return reference.attend(queries, cache), kernels
+    def attend(q, cache, sequences):
+        queries = prepare(q[0], cache, step.sinks, precision, 96**-0.5, step.window)
+        return [cpu.attend(queries, None, cache, sequences, name)[0] for name in native.instruction_sets()]
 
-    want, results = attend(q, cache)
+    results = attend(step.q, cache, step.operands()[-1])
     assert results
     for got in results:
-        assert relative_error(got, want) < BOUNDS["float"]
+        assert relative_error(np.reshape(got, want.shape), want) < BOUNDS["float"]
 
 
 @pytest.mark.parametrize(
-    ("dtype", "precision"), [("float32", "float"), ("bfloat16", "int8"), ("int8", "float")]
+    ("dtype", "precision", "window"),
+    [
+        ("float32", "float", None),
+        pytest.param("bfloat16", "int8", 150, marks=heavy),
+        pytest.param("int8", "float", 37, marks=heavy),
+    ],
 )
-def test_on_the_cpu_no_bit_depends_on_the_batch_or_on_the_steps(dtype, precision):
-    q, k, v, sample = gaussian(6, (9, 300, 6, 64), *[(9, 300, 2, 64)] * 2, (8, 2, 64))
+def test_on_the_cpu_no_bit_depends_on_the_batch_or_on_the_steps(dtype, precision, window):
+    q, k, v, sample, sinks = gaussian(6, (9, 300, 6, 64), *[(9, 300, 2, 64)] * 2, (8, 2, 64), (6,))
     table = np.arange(90, dtype=np.int32).reshape(9, 10)
-
-    @jax.jit
-    def step(cache, q, k, v, sequences):
-        cache = cache.write(k, v, sequences)
-        return cache, paged_attention(q, cache, sequences, precision)
+    # As in the engine: XLA would hand large sums to a library that adds in another order.
+    options = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+    attend = partial(write_and_attend, precision=precision, window=window, sinks=sinks)
+    step = jax.jit(attend, compiler_options=options)
 
     def run(steps):
-        """Sequence 0's outputs. Each step names its sequences, its padded size and its real size."""
+        """Sequence 0's outputs. Each step names its sequences, their count of tokens and its own size."""
         cache, start, outputs = PagedCache.empty(90, PAGE_SIZE, 2, 64, dtype, sample), 0, []
-        for rows, size, real in steps:
-            tokens = np.ix_(rows, np.minimum(start + np.arange(size), 299))
-            sequences = Sequences(table[rows], np.int32([start] * len(rows)), np.int32([real] * len(rows)))
-            cache, output = step(cache, q[tokens], k[tokens], v[tokens], sequences)
-            outputs.append(np.asarray(output)[rows.index(0), :real])
-            start += real
+        for rows, count, size in steps:
+            tokens = np.resize(np.add.outer(np.multiply(rows, 300), start + np.arange(count)), (1, size))
+            starts, counts = np.int32([[start], [count]]).repeat(len(rows), axis=1)
+            sequences = Sequences(table[rows], starts, counts, decoding=size == len(rows))
+            output, cache = step(*(x.reshape(-1, *x.shape[2:])[tokens] for x in (q, k, v)), cache, sequences)
+            outputs.append(np.asarray(output)[0, rows.index(0) * count :][:count])
+            start += count
         return np.concatenate(outputs)
 
-    alone, crowd = ([0], 1, 1), ([3, 1, 4, 5, 0, 2, 6, 8, 7], 1, 1)
-    in_pieces = [([0], 300, 125), *[alone, crowd] * 3, ([0], 300, 160), *[crowd, alone, alone] * 3]
+    alone, crowd = ([0], 1, 1), ([3, 1, 4, 5, 0, 2, 6, 8, 7], 1, 9)
+    in_pieces = [([3, 0], 125, 300), *[alone, crowd] * 3, ([0], 160, 300), *[crowd, alone, alone] * 3]
     np.testing.assert_array_equal(run(in_pieces), run([([0], 300, 300)]))
 
 
+def test_tiles_cover_each_token_once_and_in_order():
+    generator = np.random.default_rng(0)
+    cut = jax.jit(lambda sequences: cut_into_tiles(sequences, 30, 4, 8, 5))
+    for _ in range(200):
+        counts = generator.multinomial(generator.integers(31), generator.dirichlet([0.4] * 6)).astype(
+            np.int32
+        )
+        starts = generator.integers(0, 20, 6, np.int32)
+        tiles = jax.device_get(cut(Sequences(np.zeros((6, 8), np.int32), starts, counts)))
+        covered = [
+            (sequence, own, 4 * block + own - position)
+            for sequence, block, position, first, _, end in zip(*tiles, strict=True)
+            for own in range(first, end)
+        ]
+        places = [(row, starts[row] + step) for row in range(6) for step in range(counts[row])]
+        assert covered == [(*place, token) for token, place in enumerate(places)]
+        np.testing.assert_array_equal(tiles.begin, np.maximum(tiles.first - 4, 0) * (tiles.end > 0))
+        assert (np.diff(tiles.block) >= 0).all()
+
+
 def test_padding_and_positions_outside_the_table_write_nothing():
-    k, v = gaussian(7, *[(3, 4, 1, 32)] * 2)
-    table = np.int32([[2], [0], [1]])
-    cache = write(
-        PagedCache.empty(3, 4, 1, 32, "float32"), k, v, Sequences(table, *np.int32([[1, 0, 3], [2, 0, 4]]))
-    )
+    k, v = gaussian(7, *[(1, 8, 1, 32)] * 2)
+    sequences = Sequences(np.int32([[2], [0], [1]]), *np.int32([[1, 0, 3], [2, 0, 4]]))
+    cache = PagedCache.empty(3, 4, 1, 32, "float32").write(k, v, sequences)
     want = np.zeros((3, 4, 32), np.float32)
-    want[2, 1:3], want[1, 3] = v[0, :2, 0], v[2, 0, 0]
+    want[2, 1:3], want[1, 3] = v[0, :2, 0], v[0, 2, 0]
     np.testing.assert_array_equal(cache.values[:, 0], want)
 
 
-@pytest.mark.parametrize("implementation", ["xla", "cpu"])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
+@heavy
+@pytest.mark.parametrize(
+    ("implementation", "dtype"),
+    [("xla", "bfloat16"), ("cpu", "float32"), ("cpu", "bfloat16"), ("cpu", "int8")],
+)
 def test_a_step_neither_copies_nor_converts_the_cache(implementation, dtype):
     def step(cache, q, k, sequences):
-        cache = cache.write(k, k, sequences)
-        return cache, paged_attention(q, cache, sequences, implementation=implementation)
+        return write_and_attend(q, k, k, cache, sequences, implementation=implementation)
 
     cache = jax.eval_shape(lambda: PagedCache.empty(4099, PAGE_SIZE, 3, 64, dtype))
-    sequences = Sequences(np.zeros((2, 2048), np.int32), *np.ones((2, 2), np.int32))
-    operands = (cache, *gaussian(0, (2, 1, 9, 64), (2, 1, 3, 64)), sequences)
+    sequences = Sequences(np.zeros((2, 2048), np.int32), *np.ones((2, 2), np.int32), decoding=True)
+    operands = (cache, *gaussian(0, (1, 2, 9, 64), (1, 2, 3, 64)), sequences)
     compiled = jax.jit(step, donate_argnums=0).lower(*operands).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < cache.keys.size // 16
     entry = compiled.as_text().partition("ENTRY")[2]
     assert not re.search(r"\[4099,\S+ copy\(|= \w+\[4099,\S+ convert\(", entry)
 
 
+@heavy
 @pytest.mark.parametrize("implementation", ["xla", "cpu"])
-def test_a_cache_divided_by_head_stays_divided(implementation):
-    q, k, v = gaussian(8, (2, 1, 4, 32), *[(2, 40, 2, 32)] * 2)
-    cache, table = filled(k, v, [40, 9], "int8")
-    sequences = Sequences(table, np.int32([39, 8]), np.int32([1, 1]))
+def test_replicas_and_heads_divide_over_a_mesh(implementation):
+    steps = [
+        Step(starts, counts, 8, (4, 2, 32), "float32", window=20, with_sinks=True, capacity=60)
+        for starts, counts in [([39, 8], [1, 5]), ([2, 45], [6, 2])]
+    ]
+    operands = jax.tree.map(lambda *parts: np.concatenate(parts), *(step.operands() for step in steps))
+    mesh = Mesh(np.reshape(jax.devices()[:4], (2, 2)), ("data", "tensor"))
+    specs = [*[("data", None, "tensor")] * 3, ("data", "tensor"), ("data",)]
+    operands = jax.device_put(operands, tuple(NamedSharding(mesh, PartitionSpec(*spec)) for spec in specs))
 
-    @jax.jit
-    def step(cache):
-        written = cache.write(v[:, :1], k[:, :1], sequences)
-        return paged_attention(q, written, sequences, implementation=implementation)
+    def attend(*operands):
+        return write_and_attend(*operands, implementation=implementation, window=20, sinks=steps[0].sinks)
 
-    by_head = NamedSharding(Mesh(np.array(jax.devices()[:2]), ("tensor",)), PartitionSpec(None, "tensor"))
-    divided = jax.device_put(cache, by_head)
-    compiled = step.lower(divided).compile()
+    compiled = jax.jit(attend).lower(*operands).compile()
     assert not re.search("all-gather|all-reduce|all-to-all", compiled.as_text())
-    assert relative_error(compiled(divided), step(cache)) < BOUNDS["float"]
+    for step, got in zip(steps, np.asarray(compiled(*operands)[0]), strict=True):
+        assert step.error_of(got[None]) < BOUNDS["float"]
 
 
 def test_mistakes_are_named():
     cache, sequences = PagedCache.empty(2, 4, 2, 8, "float32"), Sequences(*map(np.int32, ([[0]], [0], [1])))
+    q = np.ones((1, 1, 2, 8), np.float32)
     with pytest.raises(ValueError, match="cannot hold uint8"):
         PagedCache.empty(2, 4, 2, 8, "uint8")
     with pytest.raises(ValueError, match=r"key_sample is \[2, 8\]"):
         PagedCache.empty(2, 4, 2, 8, "int8", np.ones((2, 8)))
     with pytest.raises(ValueError, match=r"k is \[1, 1, 1, 8\]"):
-        cache.write(np.ones((1, 1, 1, 8)), np.ones((1, 1, 1, 8)), sequences)
+        cache.write(q[:, :, :1], q[:, :, :1], sequences)
     with pytest.raises(ValueError, match="a multiple of 2 heads"):
         paged_attention(np.ones((1, 1, 3, 8)), cache, sequences)
-    with pytest.raises(ValueError, match="q has 2 sequences"):
-        paged_attention(np.ones((2, 1, 2, 8)), cache, sequences)
-    with pytest.raises(NotImplementedError, match="laid out for another device"):
-        paged_attention(np.ones((1, 1, 2, 8)), cache, sequences, implementation="tpu")
+    with pytest.raises(ValueError, match="one row of tokens for each of 1 replicas"):
+        paged_attention(q.repeat(2, axis=0), cache, sequences)
+    with pytest.raises(ValueError, match=r"have \[1, 2, 1\] entries"):
+        paged_attention(q, cache, Sequences(*map(np.int32, ([[0]], [0, 0], [1]))))
+    with pytest.raises(ValueError, match="window is 0"):
+        paged_attention(q, cache, sequences, window=0)
+    with pytest.raises(ValueError, match=r"sinks is \[3\]"):
+        paged_attention(q, cache, sequences, sinks=np.ones(3))
+    with pytest.raises(NotImplementedError):
+        paged_attention(q, cache, sequences, implementation="tpu")

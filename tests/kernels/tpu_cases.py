@@ -51,8 +51,13 @@ def paged(dtype, sequences, tokens, precision="float"):
     with dispatch.assume_device("tpu"):
         cache = jax.eval_shape(lambda: PagedCache.empty(sequences * pages, PAGE_SIZE, kv_heads, 128, dtype))
     table, lengths = shaped(sequences, pages, dtype=jnp.int32), shaped(sequences, dtype=jnp.int32)
-    q = shaped(sequences, tokens, heads, 128)
-    return partial(paged_attention, precision=precision), q, cache, Sequences(table, lengths, lengths)
+    q = shaped(1, sequences * tokens, heads, 128)
+    return (
+        partial(paged_attention, precision=precision),
+        q,
+        cache,
+        Sequences(table, lengths, lengths, tokens == 1),
+    )
 
 
 def projection(tokens, inputs, outputs):

@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,31 +12,30 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxq.kernels import dispatch
 from jaxq.kernels.attention.levels import to_levels
 from jaxq.kernels.attention.paged.heads import HeadSpread
+from jaxq.kernels.attention.paged.sequences import Sequences
 from jaxq.kernels.mesh import on_each_device
-from jaxq.kernels.tiles import padded_to_tiles
+from jaxq.kernels.tiles import padded_to_tiles, round_up
 
 # One TPU tile of int8 rows, and one int8 wgmma step on Hopper.
 PAGE_SIZE = 32
 
 # Heads are padded to what each kernel loads at once. Given narrower ones, XLA would store the cache in
 # another order on the TPU and copy it at every call.
-HEAD_MULTIPLES = {"xla": 1, "cpu": 32, "gpu": 64, "tpu": 128}
+_HEAD_MULTIPLES = {"cpu": 32, "gpu": 64, "tpu": 128}
+
+# The logical axes of queries, keys and values.
+BY_HEAD = P("batch", None, "heads")
 
 _TYPES = ("float32", "bfloat16", "float16", "int8")
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Sequences:
-    """Where one step's tokens lie in the cache. All are int32.
+class Entries(NamedTuple):
+    """A step's keys and values as the cache stores them."""
 
-    On a mesh's data axis each device has an equal share of the sequences and of the pages, and its
-    sequences count pages within that share.
-    """
-
-    page_table: jax.Array  # [sequences, pages]; entries past a sequence's end may hold anything
-    starts: jax.Array  # [sequences]: the position of the step's first token
-    counts: jax.Array  # [sequences]: how many of the step's tokens are real; 0 for a padding row
+    keys: jax.Array  # [tokens, kv_heads, width]
+    values: jax.Array
+    key_scales: jax.Array | None  # float32 [tokens, kv_heads]; only for int8
+    value_scales: jax.Array | None
 
 
 @jax.tree_util.register_dataclass
@@ -72,7 +71,7 @@ class PagedCache:
         dtype = jnp.dtype(dtype)
         if dtype.name not in _TYPES:
             raise ValueError(f"a cache cannot hold {dtype}: choose from {', '.join(_TYPES)}")
-        width = head_dim + -head_dim % HEAD_MULTIPLES[dispatch.target_implementation()]
+        width = round_up(head_dim, _HEAD_MULTIPLES.get(dispatch.target_chip().platform, 1))
         heads = HeadSpread(kv_heads, devices)
         shape = (pages, heads.slots, page_size, width)
         # Flat within a page: XLA would copy an array with so short a last axis at every call on the TPU.
@@ -94,17 +93,24 @@ class PagedCache:
             heads=heads,
         )
 
+    @property
+    def page_size(self) -> int:
+        return self.keys.shape[2]
+
     def write(self, k: jax.Array, v: jax.Array, sequences: Sequences) -> Self:
-        """The cache with `k` and `v` `[sequences, tokens, kv_heads, head_dim]`. Padding writes nothing."""
+        """The cache with `k` and `v` `[replicas, tokens, kv_heads, head_dim]`. Padding writes nothing."""
+        self.check(k, v)
+        sequences.check("k", k, self)
+        own, operands = self.axes(), (self, self.heads.keys(k), self.heads.keys(v), sequences)
+        return on_each_device(_write, operands, (own, BY_HEAD, BY_HEAD, P("batch")), own)
+
+    def check(self, k: jax.Array, v: jax.Array) -> None:
         kv_heads = self.heads.kv_heads
         if k.shape != v.shape or k.shape[2:] != (kv_heads, self.head_dim):
             raise ValueError(
                 f"k is {list(k.shape)} and v is {list(v.shape)}, "
-                f"but the cache takes [sequences, tokens, {kv_heads}, {self.head_dim}]"
+                f"but the cache takes [replicas, tokens, {kv_heads}, {self.head_dim}]"
             )
-        own, operands = self.axes(), (self, self.heads.keys(k), self.heads.keys(v), sequences)
-        by_head = P("batch", None, "heads")
-        return on_each_device(type(self)._write, operands, (own, by_head, by_head, P("batch")), own)
 
     def axes(self) -> Self:
         """The logical axes of each array."""
@@ -112,33 +118,58 @@ class PagedCache:
         by_page = jax.tree.map(lambda _: P("batch", "heads"), self)
         return dataclasses.replace(by_page, key_offset=by_channel, key_spread=by_channel)
 
-    def _write(self, k: jax.Array, v: jax.Array, sequences: Sequences) -> Self:
-        page_count, kv_heads, page_size, width = self.keys.shape
-        steps, heads = jnp.arange(k.shape[1]), jnp.arange(kv_heads)
-        entries, slots = jnp.divmod(sequences.starts[:, None] + steps, page_size)
-        pages = jnp.take_along_axis(sequences.page_table, entries, axis=1, fill_value=page_count)
-        pages = jnp.where(steps < sequences.counts[:, None], pages, page_count)
+    # The methods below are for one device's share.
 
-        def put(old: jax.Array, new: jax.Array, *place: jax.Array) -> jax.Array:
-            at = old.at[pages[..., None], *place]
-            return at.set(new.astype(old.dtype), mode="drop", wrap_negative_indices=False)
-
+    def entries(self, k: jax.Array, v: jax.Array) -> Entries:
+        """`k` and `v` `[tokens, kv_heads, head_dim]`, centred, padded and rounded."""
         if self.key_offset is not None and self.key_spread is not None:
             k = (k - self.key_offset) / self.key_spread
-        k, v = padded_to_tiles(k, width), padded_to_tiles(v, width)
-        key_scales, value_scales = self.key_scales, self.value_scales
-        if key_scales is not None and value_scales is not None:
-            (k, v), scales = to_levels(jnp.stack([k, v]).astype(jnp.float32), "int8")
-            columns = heads * page_size + slots[..., None]
-            key_scales = put(key_scales, scales[0, ..., 0], columns)
-            value_scales = put(value_scales, scales[1, ..., 0], columns)
-        return dataclasses.replace(
-            self,
-            keys=put(self.keys, k, heads, slots[..., None]),
-            values=put(self.values, v, heads, slots[..., None]),
-            key_scales=key_scales,
-            value_scales=value_scales,
-        )
+        k, v = (padded_to_tiles(array, self.keys.shape[-1]) for array in (k, v))
+        if self.key_scales is None:
+            return Entries(k.astype(self.keys.dtype), v.astype(self.values.dtype), None, None)
+        levels, scales = to_levels(jnp.stack([k, v]).astype(jnp.float32), "int8")
+        return Entries(levels[0], levels[1], scales[0, ..., 0], scales[1, ..., 0])
+
+    def scattered(self, new: Entries | None, sequences: Sequences) -> Self:
+        """The cache with `new` written by XLA's scatters."""
+        if new is None:
+            return self
+        pages, slots = self._places(sequences, len(new.keys))
+        heads = jnp.arange(self.keys.shape[1])
+        keys = _put(self.keys, new.keys, pages, heads, slots)
+        values = _put(self.values, new.values, pages, heads, slots)
+        return dataclasses.replace(self, keys=keys, values=values).with_scales(new, sequences)
+
+    def with_scales(self, new: Entries, sequences: Sequences) -> Self:
+        """The cache with only the scales of `new` written."""
+        if self.key_scales is None or self.value_scales is None:
+            return self
+        pages, slots = self._places(sequences, len(new.keys))
+        columns = jnp.arange(self.keys.shape[1]) * self.page_size + slots
+        key_scales = _put(self.key_scales, new.key_scales, pages, columns)
+        value_scales = _put(self.value_scales, new.value_scales, pages, columns)
+        return dataclasses.replace(self, key_scales=key_scales, value_scales=value_scales)
+
+    def holds(self, sequences: Sequences, tokens: int) -> jax.Array:
+        """Whether each token has a slot. Padding has none, nor has a position past the page table."""
+        sequence, step, real = sequences.locate(tokens)
+        return real & (sequences.starts[sequence] + step < sequences.page_table.shape[1] * self.page_size)
+
+    def _places(self, sequences: Sequences, tokens: int) -> tuple[jax.Array, jax.Array]:
+        """Each token's page and slot, as `[tokens, 1]`. One with no slot gets a page past the last."""
+        sequence, step, _ = sequences.locate(tokens)
+        entries, slots = jnp.divmod(sequences.starts[sequence] + step, self.page_size)
+        pages = sequences.page_table.at[sequence, entries].get(mode="clip")
+        return jnp.where(self.holds(sequences, tokens), pages, len(self.keys))[:, None], slots[:, None]
+
+
+@jax.jit
+def _write(cache: PagedCache, k: jax.Array, v: jax.Array, sequences: Sequences) -> PagedCache:
+    return cache.scattered(cache.entries(k[0], v[0]), sequences)
+
+
+def _put(array: jax.Array, new: Any, *place: jax.Array) -> jax.Array:
+    return array.at[place].set(new, mode="drop", wrap_negative_indices=False)
 
 
 @jax.jit

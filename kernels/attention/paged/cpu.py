@@ -1,38 +1,63 @@
 """Paged attention on the CPU: C++ (`native/`) behind XLA's FFI, which reads the pages where they lie."""
 
+import itertools
 from typing import get_args
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxq.kernels import native
 from jaxq.kernels.attention.levels import Precision
-from jaxq.kernels.attention.paged.cache import PagedCache
+from jaxq.kernels.attention.paged.accepts import Accepts
+from jaxq.kernels.attention.paged.cache import Entries, PagedCache
 from jaxq.kernels.attention.paged.queries import Queries
+from jaxq.kernels.attention.paged.sequences import Sequences
 
-ROW_MULTIPLE = 1
+_FLOATS = ("float32", "bfloat16", "float16")
+_ANY = range(1, 2**31)
+
+ACCEPTS = Accepts(
+    types=list(itertools.product(_FLOATS, (*_FLOATS, "int8"))),
+    precisions=("float", "int8", "fp8"),
+    page_sizes=_ANY,
+    widths=range(32, 2**31, 32),
+    groups=_ANY,
+)
 
 
 def why_unsupported(q: jax.Array, cache: PagedCache, precision: Precision) -> str | None:
-    return native.why_unsupported()
+    return ACCEPTS.why_not(q, cache, precision) or native.why_unsupported()
 
 
-def attend(queries: Queries, cache: PagedCache, instruction_set: str | None = None) -> jax.Array:
+def attend(
+    queries: Queries,
+    new: Entries | None,
+    cache: PagedCache,
+    sequences: Sequences,
+    instruction_set: str | None = None,
+) -> tuple[jax.Array, PagedCache]:
     """`instruction_set` is the best that this CPU has, unless a test names another."""
-    rows = queries.rows.astype(jnp.float32)
+    cache = cache.scattered(new, sequences)
+    values = queries.values.astype(jnp.float32)
+    absent = np.zeros(0, np.float32)
     call = jax.ffi.ffi_call(
         native.ffi_target("jaxq_paged_attention"),
-        jax.ShapeDtypeStruct(rows.shape, rows.dtype),
+        jax.ShapeDtypeStruct(values.shape, values.dtype),
         vmap_method="sequential",
     )
-    return call(
-        rows,
-        queries.scales,
-        queries.page_table,
-        queries.starts,
-        queries.lengths,
+    mixed = call(
+        values,
+        absent if queries.scales is None else queries.scales,
+        absent if queries.sinks is None else queries.sinks,
+        sequences.page_table,
+        sequences.offsets(),
+        sequences.starts,
+        sequences.counts,
         *jax.tree.leaves((cache.keys, cache.values, cache.key_scales, cache.value_scales)),
-        group=queries.group,
+        scale=np.float32(queries.scale),
+        window=queries.window or 0,
         precision=get_args(Precision).index(queries.precision),
         instruction_set=native.INSTRUCTION_SETS.index(instruction_set or native.instruction_sets()[-1]),
     )
+    return mixed, cache

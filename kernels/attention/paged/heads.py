@@ -30,7 +30,7 @@ class HeadSpread:
         return _padded(jnp.repeat(k, self.copies, axis=-2), -2, self.slots)
 
     def queries(self, q: jax.Array) -> jax.Array:
-        """`[sequences, tokens, heads, head_dim]`, with an equal group of heads for each slot."""
+        """`[..., heads, head_dim]`, with an equal group of heads for each slot."""
         if self.slots == self.kv_heads:
             return q
         *tokens, heads, head_dim = q.shape

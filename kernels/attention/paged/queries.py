@@ -1,4 +1,4 @@
-"""A step's queries as the back ends take them: one matrix for each sequence and key head."""
+"""A step's queries as the back ends take them: grouped by key head, padded like the cache, and rounded."""
 
 from dataclasses import dataclass, field
 
@@ -6,63 +6,56 @@ import jax
 import jax.numpy as jnp
 
 from jaxq.kernels.attention.levels import Precision, to_levels
-from jaxq.kernels.attention.paged.cache import PagedCache, Sequences
+from jaxq.kernels.attention.paged.cache import PagedCache
 from jaxq.kernels.tiles import padded_to_tiles
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Queries:
-    """Row `r` is token `r // group`, and sees keys `j < min(starts + r // group + 1, lengths)`, by
+    """A query at position `p` sees the keys `p - window < j <= p` of its sequence, with the logits
 
-        (rows[r] . keys[j]) * scales[r] * key_scales[j]
+        (query . keys[j]) * scale * scales * key_scales[j]
 
     Unless the precision is float, float keys are first rounded by `to_levels`. Values are never rounded
-    further. Slots from `lengths` on may hold NaN, in the scales too.
+    further. A sink is one more logit, whose value is zero.
     """
 
-    rows: jax.Array  # [sequences, kv_heads, tokens * group, width]: float, int8 or e4m3fn
-    scales: jax.Array  # float32 [sequences, kv_heads, tokens * group, 1]
-    page_table: jax.Array  # int32 [sequences, pages]; every entry is a page of the cache
-    starts: jax.Array  # int32 [sequences]
-    lengths: jax.Array  # int32 [sequences]: the keys in use, this step's included; 0 for a padding row
-    group: int = field(metadata={"static": True})
+    values: jax.Array  # [tokens, kv_heads, group, width]: float, int8 or e4m3fn
+    scales: jax.Array | None  # float32 [tokens, kv_heads, group, 1]; None in float
+    sinks: jax.Array | None  # float32, of that shape too
+    scale: float = field(metadata={"static": True})
     precision: Precision = field(metadata={"static": True})
     window: int | None = field(metadata={"static": True})
+
+    @property
+    def tokens(self) -> int:
+        return self.values.shape[0]
+
+    @property
+    def group(self) -> int:
+        return self.values.shape[2]
 
 
 def prepare(
     q: jax.Array,
     cache: PagedCache,
-    sequences: Sequences,
+    sinks: jax.Array | None,
     precision: Precision,
-    row_multiple: int,
     scale: float,
     window: int | None,
 ) -> Queries:
-    count, tokens, heads, head_dim = q.shape
-    pages, kv_heads, page_size, width = cache.keys.shape
-    rows = (
-        q.reshape(count, tokens, kv_heads, -1, head_dim).swapaxes(1, 2).reshape(count, kv_heads, -1, head_dim)
-    )
-    if cache.key_spread is not None:
-        # The offset needs no undoing: it adds one constant to each row of logits.
-        rows *= cache.key_spread[:, None].astype(rows.dtype)
-    rows = padded_to_tiles(rows, row_multiple, width)
-    if precision == "float":
-        scales = jnp.ones((*rows.shape[:-1], 1), jnp.float32)
-    else:
-        rows, scales = to_levels(rows.astype(jnp.float32), precision)
-    capacity = sequences.page_table.shape[1] * page_size
-    return Queries(
-        rows=rows,
-        scales=scales * scale,
-        page_table=jnp.clip(sequences.page_table, 0, pages - 1),
-        starts=sequences.starts,
-        lengths=jnp.where(
-            sequences.counts > 0, jnp.clip(sequences.starts + sequences.counts, 0, capacity), 0
-        ),
-        group=heads // kv_heads,
-        precision=precision,
-        window=window,
-    )
+    """`q` is `[tokens, heads, head_dim]` and `sinks` is `[heads]`."""
+    _, kv_heads, _, width = cache.keys.shape
+    values = q.reshape(len(q), kv_heads, -1, cache.head_dim)
+    if sinks is not None:
+        sinks = jnp.broadcast_to(sinks.astype(jnp.float32).reshape(kv_heads, -1, 1), (*values.shape[:3], 1))
+    if cache.key_offset is not None and cache.key_spread is not None:
+        # The keys' offset takes one constant from a query's logits. The softmax notices only in the sink.
+        if sinks is not None:
+            sinks -= scale * (values * cache.key_offset[:, None]).sum(-1, keepdims=True)
+        values *= cache.key_spread[:, None].astype(values.dtype)
+    values, scales = padded_to_tiles(values, width), None
+    if precision != "float":
+        values, scales = to_levels(values.astype(jnp.float32), precision)
+    return Queries(values, scales, sinks, scale, precision, window)

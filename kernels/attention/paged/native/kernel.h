@@ -23,34 +23,47 @@ enum class Rounding { kNone, kInt8, kFp8 };
 struct Cache {
   const void *keys, *values;
   const float *key_scales, *value_scales;
-  int64_t heads, page_size, width;
+  int64_t pages, heads, page_size, width;
   Element element;
   Rounding rounding;
 };
 
-// Some rows of one sequence and head. Row `r` sees the keys before `start + (first_row + r) / group + 1`.
-struct Tile {
-  const float *rows, *scales;
+// Queries and their output are `[tokens, heads, group, width]`. Scales and sinks lack the width, and may be null.
+struct Queries {
+  const float *values, *scales, *sinks;
   float* output;
+  int64_t group, window;
+  float scale;
+};
+
+// Some rows of one sequence and head. The sequence's row `r` is its token `r / group` of this step.
+struct Tile {
   const int32_t* pages;
-  int64_t head, start, first_row, group;
-  int64_t keys;  // that the last row sees
+  int64_t head;
+  int64_t offset, start;  // the index and the position of the sequence's first token
+  int64_t first_row;
+  int64_t begin, end;  // the keys that any of the rows sees; no other is read
   int count;
 };
 
 // A row's sums are `width` weighted values, then the peak logit, then the total weight, in whole lines.
 constexpr int64_t sums_floats(int64_t width) { return width + kLineFloats; }
 
-// Two blocks, and each row's logits.
-constexpr int64_t scratch_floats(int64_t width, int rows) { return 2 * kBlockKeys * width + rows * kSegmentKeys; }
+// Two blocks, and each row's query and logits.
+constexpr int64_t scratch_floats(int64_t width, int rows) {
+  return 2 * kBlockKeys * width + rows * (width + kSegmentKeys);
+}
 
 struct Kernel {
+  // Copies the tile's queries into `scratch`, where `sum_segment` expects them.
+  void (*gather)(const Cache& cache, const Queries& queries, const Tile& tile, float* scratch);
   // Writes each row's sums over one segment.
-  void (*sum_segment)(const Cache& cache, const Tile& tile, int64_t segment, float* scratch, float* sums);
+  void (*sum_segment)(const Cache& cache, const Queries& queries, const Tile& tile, int64_t segment, float* scratch,
+                      float* sums);
   // Adds the sums over the next segment to those over all before it.
   void (*merge)(int64_t width, int rows, const float* next, float* sums);
   // Writes the tile's output.
-  void (*finish)(int64_t width, const Tile& tile, const float* sums);
+  void (*finish)(const Cache& cache, const Queries& queries, const Tile& tile, const float* sums);
 };
 
 // `kernels.cc`, compiled once for each instruction set.

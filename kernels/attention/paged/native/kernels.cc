@@ -68,21 +68,22 @@ JAXQ_INLINE float across_lanes(F32 values, Combine combine) {
   return combine(combine(quad[0], quad[2]), combine(quad[1], quad[3]));
 }
 
-// Turns a row of `count` products into weights, of which the first `visible` are not zero.
-JAXQ_INLINE void weigh(float* row, int count, int visible, float scale, const float* key_scales,
+// Turns a row's products from `first` to `count` into weights, which are zero outside `[begin, end)`.
+JAXQ_INLINE void weigh(float* row, int first, int count, int begin, int end, float scale, const float* key_scales,
                        const float* value_scales, float& peak, float& total) {
   I32 keys;
-  for (int lane = 0; lane < kLanes; ++lane) keys[lane] = lane;
+  for (int lane = 0; lane < kLanes; ++lane) keys[lane] = first + lane;
+  const uint32_t visible = larger(end - begin, 0);
   F32 peaks = splat(-__FLT_MAX__), totals{};
-  for (int key = 0; key < count; key += kLanes, keys += kLanes) {
+  for (int key = first; key < count; key += kLanes, keys += kLanes) {
     const F32 scaled = load<F32>(row + key) * scale * load<F32>(key_scales + key);
-    const F32 logits = keys < visible ? scaled : splat(-kInfinity);
+    const F32 logits = U32(keys - begin) < visible ? scaled : splat(-kInfinity);
     store(row + key, logits);
     peaks = larger(logits, peaks);
   }
   peak = across_lanes(peaks, [](auto a, auto b) { return larger(a, b); });
   peaks = splat(peak);
-  for (int key = 0; key < count; key += kLanes) {
+  for (int key = first; key < count; key += kLanes) {
     const F32 weights = exponential(load<F32>(row + key) - peaks);
     totals += weights;
     store(row + key, weights * load<F32>(value_scales + key));
@@ -91,14 +92,36 @@ JAXQ_INLINE void weigh(float* row, int count, int visible, float scale, const fl
 }
 
 // The slots of a segment's keys. Past the tile's last key they go on within its page, or are those of page 0.
+// Keys before the tile's first stand on that one, since their own pages may have been freed.
 void find_slots(const Cache& cache, const Tile& tile, int64_t first_key, int64_t* slots) {
-  int64_t entry = first_key / cache.page_size, offset = first_key % cache.page_size;
-  for (int key = 0; key < kSegmentKeys; ++entry, offset = 0) {
-    const int64_t page = first_key + key < tile.keys ? tile.pages[entry] : 0;
+  const int skipped = larger<int64_t>(tile.begin - first_key, 0);
+  int64_t entry = (first_key + skipped) / cache.page_size, offset = (first_key + skipped) % cache.page_size;
+  for (int key = skipped; key < kSegmentKeys; ++entry, offset = 0) {
+    const int64_t listed = first_key + key < tile.end ? tile.pages[entry] : 0;
+    const int64_t page = smaller(larger<int64_t>(listed, 0), cache.pages - 1);
     const int64_t first = (page * cache.heads + tile.head) * cache.page_size + offset;
     const int run = smaller<int64_t>(cache.page_size - offset, kSegmentKeys - key);
     for (int i = 0; i < run; ++i) slots[key + i] = first + i;
     key += run;
+  }
+  for (int key = 0; key < skipped; ++key) slots[key] = slots[skipped];
+}
+
+// Which of its sequence's tokens a row of the tile is, and its index among all the queries.
+struct Row {
+  int64_t token, index;
+};
+
+JAXQ_INLINE Row row_of(const Cache& cache, const Queries& queries, const Tile& tile, int row) {
+  const uint32_t in_sequence = tile.first_row + row, group = queries.group;
+  const int64_t token = in_sequence / group;
+  return {token, ((tile.offset + token) * cache.heads + tile.head) * group + in_sequence % group};
+}
+
+void gather(const Cache& cache, const Queries& queries, const Tile& tile, float* scratch) {
+  for (int row = 0; row < tile.count; ++row) {
+    const float* const query = queries.values + row_of(cache, queries, tile, row).index * cache.width;
+    std::memcpy(scratch + row * cache.width, query, cache.width * sizeof(float));
   }
 }
 
@@ -107,11 +130,14 @@ void read_scales(const float* array, const int64_t* slots, int count, float* sca
   for (int key = 0; array && key < count; ++key) scales[key] = array[slots[key]];
 }
 
-void sum_segment(const Cache& cache, const Tile& tile, int64_t segment, float* scratch, float* sums) {
+void sum_segment(const Cache& cache, const Queries& queries, const Tile& tile, int64_t segment, float* scratch,
+                 float* sums) {
   const int64_t width = cache.width, first_key = segment * kSegmentKeys;
-  const int count = smaller<int64_t>(kSegmentKeys, tile.keys - first_key);
+  const int first = larger<int64_t>(tile.begin - first_key, 0) / kBlockKeys * kBlockKeys;
+  const int count = smaller<int64_t>(kSegmentKeys, tile.end - first_key);
   const int padded_count = (count + kBlockKeys - 1) / kBlockKeys * kBlockKeys;
-  float *const block = scratch, *const turned = block + kBlockKeys * width;
+  const float* const rows = scratch;
+  float *const block = scratch + tile.count * width, *const turned = block + kBlockKeys * width;
   float* const logits = turned + kBlockKeys * width;
   const auto widen = kWiden[int(cache.element)];
 
@@ -122,21 +148,24 @@ void sum_segment(const Cache& cache, const Tile& tile, int64_t segment, float* s
   read_scales(cache.key_scales, slots, count, key_scales);
   read_scales(cache.value_scales, slots, count, value_scales);
 
-  for (int key = 0; key < count; key += kBlockKeys) {
+  for (int key = first; key < count; key += kBlockKeys) {
     widen(cache.keys, slots + key, smaller(kBlockKeys, count - key), cache.values, slots + key, width, block);
     transpose(block, width, turned);
     if (cache.rounding != Rounding::kNone) round_keys(cache.rounding, width, turned, key_scales + key);
-    multiply(tile.rows, width, tile.count, turned, width, kBlockKeys, {logits + key, kSegmentKeys}, false);
+    multiply(rows, width, tile.count, turned, width, kBlockKeys, {logits + key, kSegmentKeys}, false);
   }
   for (int row = 0; row < tile.count; ++row) {
-    const int64_t end = tile.start + uint32_t(tile.first_row + row) / uint32_t(tile.group) + 1;
+    const auto [token, index] = row_of(cache, queries, tile, row);
+    const int64_t end = tile.start + token + 1 - first_key;
+    const float scale = queries.scales ? queries.scales[index] * queries.scale : queries.scale;
     float* const tail = sums + row * sums_floats(width) + width;
-    weigh(logits + row * kSegmentKeys, padded_count, smaller<int64_t>(count, end - first_key), tile.scales[row],
-          key_scales, value_scales, tail[0], tail[1]);
+    weigh(logits + row * kSegmentKeys, first, padded_count, larger<int64_t>(end - queries.window, 0),
+          smaller<int64_t>(count, end), scale, key_scales, value_scales, tail[0], tail[1]);
   }
-  for (int key = 0; key < count; key += kBlockKeys) {
+  for (int key = first; key < count; key += kBlockKeys) {
     widen(cache.values, slots + key, smaller(kBlockKeys, count - key), cache.keys, next_slots + key, width, block);
-    multiply(logits + key, kSegmentKeys, tile.count, block, kBlockKeys, width, {sums, sums_floats(width)}, key > 0);
+    multiply(logits + key, kSegmentKeys, tile.count, block, kBlockKeys, width, {sums, sums_floats(width)},
+             key > first);
   }
 }
 
@@ -153,15 +182,23 @@ void merge(int64_t width, int rows, const float* next, float* sums) {
   }
 }
 
-void finish(int64_t width, const Tile& tile, const float* sums) {
+void finish(const Cache& cache, const Queries& queries, const Tile& tile, const float* sums) {
+  const int64_t width = cache.width;
   for (int row = 0; row < tile.count; ++row, sums += sums_floats(width)) {
-    const float reciprocal = 1 / sums[width + 1];
-    for (int64_t i = 0; i < width; i += kLanes) store(tile.output + row * width + i, load<F32>(sums + i) * reciprocal);
+    const int64_t index = row_of(cache, queries, tile, row).index;
+    float factor = 1 / sums[width + 1];
+    if (queries.sinks) {
+      const float peak = larger(sums[width], queries.sinks[index]);
+      const float kept = exponential(splat(sums[width] - peak))[0];
+      factor = kept / (sums[width + 1] * kept + exponential(splat(queries.sinks[index] - peak))[0]);
+    }
+    float* const output = queries.output + index * width;
+    for (int64_t i = 0; i < width; i += kLanes) store(output + i, load<F32>(sums + i) * factor);
   }
 }
 
 }  // namespace
 
-Kernel JAXQ_KERNEL() { return {sum_segment, merge, finish}; }
+Kernel JAXQ_KERNEL() { return {gather, sum_segment, merge, finish}; }
 
 }  // namespace jaxq::paged
