@@ -12,7 +12,7 @@ import typer
 
 from jaxq import progress
 from jaxq.cli.flags import LANGUAGE_FLAGS, Json, Model, load_flags, print_figures
-from jaxq.engine.kv_cache import MAX_BATCH
+from jaxq.engine.buckets import Buckets
 from jaxq.engine.speed import measure_speed
 from jaxq.runtime.options import LoadOptions
 from jaxq.sources import load_language_model
@@ -24,13 +24,14 @@ def bench(
     options: LoadOptions,
     prompt_tokens: Annotated[int, typer.Option(min=1)] = 128,
     new_tokens: Annotated[int, typer.Option(min=2)] = 32,
-    streams: Annotated[int, typer.Option(min=1, max=MAX_BATCH, help="Requests at once.")] = 1,
+    streams: Annotated[int, typer.Option(min=1, help="Requests at once.")] = 1,
     repeats: Annotated[int, typer.Option(min=1, help="Timed runs, of which the median is given.")] = 3,
     as_json: Json = False,
 ) -> None:
     """Measure prefill and decode speed, after one run that compiles."""
     context = options.context or prompt_tokens + new_tokens
-    loaded = load_language_model(model, dataclasses.replace(options, context=context))
+    max_batch = options.max_batch or max(Buckets.for_device().max_batch, streams)
+    loaded = load_language_model(model, dataclasses.replace(options, context=context, max_batch=max_batch))
     runs = []
     with progress.task("Timing", repeats + 1) as advance:
         for _ in range(repeats + 1):

@@ -18,6 +18,7 @@ from jaxq.runtime.cluster import Cluster
 from jaxq.runtime.hosts import on_all_hosts, require_agreement
 from jaxq.runtime.options import LoadOptions
 from jaxq.serve.pod.identity import model_facts, setting_facts
+from jaxq.text.loading import load_together
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_RECIPE = "int8"
@@ -104,7 +105,8 @@ def _load_all(opened: Mapping[str, Any], options: LoadOptions) -> dict[str, Any]
     is_language = [isinstance(checkpoint, Checkpoint) for checkpoint in opened.values()]
     for_language = dataclasses.replace(options, attention_scales=None) if not all(is_language) else options
     for_images = dataclasses.replace(options, kv_cache="float", context=None) if any(is_language) else options
-    return {
-        name: sources.load_opened(checkpoint, for_language if language else for_images)
-        for (name, checkpoint), language in zip(opened.items(), is_language, strict=True)
-    }
+    # Image models come first, since the caches of language models take the memory that is left.
+    texts = {name: checkpoint for name, checkpoint in opened.items() if isinstance(checkpoint, Checkpoint)}
+    loaded = {name: sources.load_opened(opened[name], for_images) for name in opened if name not in texts}
+    loaded |= zip(texts, load_together(list(texts.values()), for_language, bool(loaded)), strict=True)
+    return {name: loaded[name] for name in opened}

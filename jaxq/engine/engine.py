@@ -3,50 +3,71 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import jax
-import numpy as np
 
-from jaxq import progress
+from jaxq.engine.adjustments import AdjustmentBuilder
 from jaxq.engine.job import Job, Listener
-from jaxq.engine.kv_cache import MAX_BATCH
-from jaxq.engine.request import Delta, Request, Score
-from jaxq.engine.runner import Logits, Runner, Step
-from jaxq.engine.sampler import SamplingInputs, Scores
-from jaxq.engine.scheduler import Scheduler, Slot, Span
+from jaxq.engine.prompt_outputs import Owed, owed_positions, prompt_deltas, score_of
+from jaxq.engine.request import Delta, Request
+from jaxq.engine.runner import Command, Outputs, Runner, Sample
+from jaxq.engine.sampler import Sampler, SamplingInputs, Scores, cheapest_sampler
+from jaxq.engine.scheduler import Scheduler
+from jaxq.engine.sequence import SequenceState, Span
+from jaxq.engine.step import Step, build_step
+from jaxq.engine.warm_up import warm_up
 from jaxq.errors import ContextLengthError, JaxqError
-from jaxq.kernels.attention.paged import PAGE_SIZE
+
+
+@dataclass
+class Launched:
+    """A step that the device has been given. `rows` has the job that each row chooses a token for."""
+
+    step: Step
+    spans: list[list[Span]]
+    rows: dict[int, Job]
+    outputs: Outputs
+    scores: Scores | None = None
 
 
 class Engine:
     """It has no thread of its own: whoever wants results calls `step`. Any thread may submit or cancel."""
 
     def __init__(self, runner: Runner) -> None:
-        self.runner = runner
-        self.max_batch = MAX_BATCH * runner.plan.replicas
-        self.context, self.vocab_size = runner.plan.context, runner.vocab_size
+        self.runner, plan = runner, runner.plan
+        self.context, self.vocab_size = plan.context, runner.vocab_size
+        self.max_batch = plan.replicas * plan.buckets.max_batch
         # One for each replica along the mesh's data axis, with pages of its own.
-        self.schedulers = [
-            Scheduler(runner.plan.pages, PAGE_SIZE, MAX_BATCH, runner.chunk)
-            for _ in range(runner.plan.replicas)
-        ]
-        # A leader of several hosts puts in a function that has the others run the step too.
-        self.run_step: Callable[[Step], Logits] = runner.run
+        self.schedulers = [self._new_scheduler() for _ in range(plan.replicas)]
+        # A leader of several hosts puts in a function that has the others run the command too.
+        self.run_command: Callable[[Command], Outputs] = runner.run
+        # Whether a step is launched before the last one's tokens are read. A CPU has no idle device to fill.
+        self.overlaps = plan.buckets.on_accelerator
+        self._in_flight: Launched | None = None
         self._arrivals: deque[Job] = deque()
-        self._jobs: dict[Slot, Job] = {}
-        self._scheduler_of: dict[Slot, Scheduler] = {}
+        self._jobs: dict[SequenceState, Job] = {}
         self._lock = threading.Lock()
+        runner.promise_cache()
 
     def check(self, request: Request) -> None:
         """Raises unless `request` can run. Nothing is ever cut to fit."""
-        length, max_tokens = len(request.prompt), request.sampling.max_tokens
+        length, sampling = len(request.prompt), request.sampling
         if not length:
             raise JaxqError("the prompt is empty: give at least one token")
-        if length + (1 if max_tokens is None else max_tokens) > self.context:
-            reply = "" if max_tokens is None else f" and max_tokens is {max_tokens}"
+        if sampling.max_tokens is not None and length + sampling.max_tokens > self.context:
+            reply = f"max_tokens is {sampling.max_tokens}"
+            raise ContextLengthError(f"the prompt has {length} tokens and {reply}", self.context)
+        if sampling.max_tokens is None and length + max(sampling.min_tokens, 1) > self.context:
+            reply = f" and min_tokens is {sampling.min_tokens}" if sampling.min_tokens else ""
             raise ContextLengthError(f"the prompt has {length} tokens{reply}", self.context)
-        for token in (min(request.prompt), max(request.prompt), *request.sampling.logit_bias):
+        for token in (
+            min(request.prompt),
+            max(request.prompt),
+            *sampling.logit_bias,
+            *sampling.stop_token_ids,
+        ):
             if not 0 <= token < self.vocab_size:
                 raise JaxqError(
                     f"token {token} is outside the vocabulary: ids run from 0 to {self.vocab_size - 1}"
@@ -55,7 +76,7 @@ class Engine:
     def submit(self, request: Request, listener: Listener) -> Job:
         """Queues `request`. Setting the job's `cancelled` frees it at the next step."""
         self.check(request)
-        self._arrivals.append(job := Job(request, listener, self.context))
+        self._arrivals.append(job := Job(request, listener, self.context, self.vocab_size))
         return job
 
     def run(self, requests: Sequence[Request]) -> Iterator[tuple[int, Delta]]:
@@ -80,147 +101,188 @@ class Engine:
                 job.cancelled = True
 
     def step(self) -> bool:
-        """Advances the next batch of each replica. False if there was nothing to do."""
+        """Launches the next step, and hands out the tokens of one. False if there was nothing to do."""
         with self._lock:
-            self._update_jobs()
-            plans = [scheduler.plan() for scheduler in self.schedulers]
-            prompts = [[span for span in spans if not span.slot.decoding] for spans in plans]
-            replies = [[span for span in spans if span.slot.decoding] for spans in plans]
             try:
-                for replicas in filter(any, (prompts, replies)):
-                    self._advance(replicas)
+                return self._step()
             except BaseException as error:
-                # The cache was donated to the step, so no running sequence can go on.
-                for slot in [slot for scheduler in self.schedulers for slot in scheduler.running]:
-                    self._end(self._jobs[slot], error if isinstance(error, Exception) else InterruptedError())
-                self.runner.drop_cache()
-                self._forget_prefixes()
+                self._recover(error if isinstance(error, Exception) else InterruptedError())
                 raise
-            return any(plans)
 
     def warm_up(self) -> None:
-        """Compiles every program that any request can need, through the calls that requests make."""
-        runner = self.runner
-        with self._lock, progress.task("Compiling", len(runner.step_shapes)) as advance:
-            for rows, tokens in runner.step_shapes:
-                step = runner.blank_step(rows, tokens)._replace(wants_last=True, wants_all=rows == 1)
-                logits = self.run_step(step)
-                chosen = runner.choose(logits.last, _stacked([], len(logits.last)), None)
-                runner.run_ahead(step, chosen)
-                runner.score(logits.last, np.asarray(chosen)[:, 0])
-                if step.wants_all:
-                    runner.score(logits.all[0], np.zeros(tokens, np.int32))
-                advance(1)
-
-    def _follow_module(self) -> None:
+        """Compiles every program that any request can need."""
         with self._lock:
-            if self.runner.read_weights():
-                self._forget_prefixes()
+            self._finish_in_flight()
+            warm_up(self.runner, self.run_command)
 
-    def _forget_prefixes(self) -> None:
-        for scheduler in self.schedulers:
-            scheduler.pool.forget_prefixes()
+    def _step(self) -> bool:
+        self._update_jobs()
+        plans = [scheduler.plan() for scheduler in self.schedulers]
+        if not any(plans):
+            return self._finish_in_flight()
+        launched = self._launch(plans)
+        # The device now has this step to work on, while the host deals with the one before.
+        self._finish_in_flight()
+        self._commit(launched)
+        if not self.overlaps:
+            self._finish_in_flight()
+        return True
+
+    def _launch(self, plans: list[list[Span]]) -> Launched:
+        choosing = [self._put_choosing_first(spans) for spans in plans]
+        owed = [
+            (replica, index)
+            for replica, spans in enumerate(plans)
+            for index, span in enumerate(spans)
+            if span.sequence.outputs_seen is not None and owed_positions(self._jobs[span.sequence], span)
+        ]
+        step = build_step(self.runner.plan, plans, list(map(len, choosing)), may_decode=not owed)
+        rows: dict[int, Job] = {}
+        for replica, jobs in enumerate(choosing):
+            first = replica * step.scored.shape[1]
+            rows.update(enumerate(jobs, first))
+            if jobs:
+                step.sampling[:-1, first : first + len(jobs)].T[:] = [job.sampling_options for job in jobs]
+                step.sampling[-1, first : first + len(jobs)] = [job.next_uniform() for job in jobs]
+        if not any(job.adjusts_logits for job in rows.values()):
+            step = step._replace(sampler=self._sampler(step))
+        launched = Launched(step, plans, rows, self.run_command(step))
+        if owed:
+            self._report_prompts(launched, owed)
+        return launched
+
+    def _put_choosing_first(self, spans: list[Span]) -> list[Job]:
+        """Sorts `spans` so that those that end in the choice of a token lead, and gives their jobs."""
+        jobs, leading, others = [], [], []
+        for span in spans:
+            job = self._jobs[span.sequence]
+            if span.stop >= len(span.sequence.tokens) and job.max_tokens:
+                jobs.append(job)
+                leading.append(span)
+            else:
+                others.append(span)
+        spans[:] = leading + others
+        return jobs
+
+    def _report_prompts(self, launched: Launched, places: list[tuple[int, int]]) -> None:
+        step, owed = launched.step, []
+        for replica, index in places:
+            span = launched.spans[replica][index]
+            job = self._jobs[span.sequence]
+            positions = owed_positions(job, span)
+            first = replica * step.tokens.shape[1] + int(step.counts[replica, :index].sum())
+            owed.append(Owed(job, positions, first + positions.start - span.start))
+        for job, delta in prompt_deltas(self.runner, self.run_command, step, owed):
+            job.listener(delta)
+
+    def _commit(self, launched: Launched) -> None:
+        """What needs the tokens of the step before: masks, penalties, and the digests of pages."""
+        wants_scores = any(job.request.top_logprobs is not None for job in launched.rows.values())
+        if launched.step.sampler is None:
+            launched.outputs = self.run_command(self._adjusted_sample(launched, wants_scores))
+        if wants_scores:
+            launched.scores = self.runner.score(launched.outputs.values, launched.outputs.tokens)
+        for scheduler, spans in zip(self.schedulers, launched.spans, strict=True):
+            for span in spans:
+                if job := self._jobs.get(span.sequence):
+                    scheduler.advance(span)
+                    if not job.max_tokens and span.stop == span.sequence.limit:
+                        self._end(
+                            job, Delta(finish_reason="length", cached_tokens=job.sequence.cached_tokens or 0)
+                        )
+        for row, job in launched.rows.items():
+            job.sequence.pending_row = row
+        # The logits are large, and nothing more is read of them.
+        launched.outputs = launched.outputs._replace(values=None)
+        self._in_flight = launched
+
+    def _adjusted_sample(self, launched: Launched, keeps_logits: bool) -> Sample:
+        builder = AdjustmentBuilder(self.vocab_size)
+        for row, job in launched.rows.items():
+            if job.adjusts_logits and not job.ended:
+                try:
+                    job.add_adjustments(builder, row)
+                except Exception as error:
+                    self._end(job, error)
+        return Sample(self._sampler(launched.step), keeps_logits, launched.step.sampling, builder.build())
+
+    def _sampler(self, step: Step) -> Sampler:
+        if not self.runner.plan.buckets.on_accelerator:
+            return "by_row"
+        return cheapest_sampler(SamplingInputs(*step.sampling))
+
+    def _finish_in_flight(self) -> bool:
+        """Waits for the step in flight, if there is one, and gives each job its token."""
+        if (launched := self._in_flight) is None:
+            return False
+        if not launched.rows:  # Without a wait, a long prompt would be queued whole, past cancelling.
+            jax.block_until_ready(launched.outputs)
+        chosen, scores = self.runner.fetch((launched.outputs.tokens, launched.scores))
+        tokens = chosen.tolist()
+        for row, job in launched.rows.items():
+            job.sequence.pending_row = None
+            if not job.ended:
+                self._accept(job, tokens[row], scores, row)
+        self._in_flight = None
+        return True
+
+    def _accept(self, job: Job, token: int, scores: Scores | None, row: int) -> None:
+        try:
+            if token < 0:
+                raise FloatingPointError("the model's logits are not finite: load it with more precision")
+            count = job.request.top_logprobs
+            delta = job.accept(
+                token, None if scores is None or count is None else score_of(scores, row, token, count)
+            )
+        except Exception as error:
+            self._end(job, error)
+            return
+        if delta.finish_reason:
+            self._end(job, delta)
+        else:
+            job.listener(delta)
 
     def _update_jobs(self) -> None:
         while self._arrivals:
             job = self._arrivals.popleft()
-            least_busy = min(
-                self.schedulers, key=lambda scheduler: len(scheduler.running) + len(scheduler.waiting)
-            )
-            self._jobs[job.slot], self._scheduler_of[job.slot] = job, least_busy
-            least_busy.add(job.slot)
+            loads = [len(scheduler.running) + len(scheduler.waiting) for scheduler in self.schedulers]
+            job.replica = loads.index(min(loads))
+            self._jobs[job.sequence] = job
+            self.schedulers[job.replica].add(job.sequence)
         for job in [job for job in self._jobs.values() if job.cancelled]:
             self._end(job, None)
 
-    def _advance(self, replicas: list[list[Span]]) -> None:
-        step, spans = self.runner.step_for(replicas)
-        jobs = {row: self._jobs[span.slot] for row, span in spans.items()}
-        reporting = [row for row, span in spans.items() if _owes_prompt_outputs(jobs[row], span)]
-        ended = [row for row, span in spans.items() if span.stop == len(span.slot.tokens)]
-        ready = {row: jobs[row] for row in ended if jobs[row].remaining}
-        logits = self.run_step(step._replace(wants_last=bool(ready), wants_all=bool(reporting)))
-        for row in reporting:
-            self._report_prompt(jobs[row], spans[row], logits.all[row])
-        for span in spans.values():
-            self._scheduler_of[span.slot].advance(span)
-        for job in [jobs[row] for row in ended if row not in ready]:
-            self._end(job, Delta(finish_reason="length", cached_tokens=job.slot.cached_tokens or 0))
-        if ready:
-            chosen = self._choose(ready, logits.last)
-            if len(ready) == len(self._jobs) and all(job.remaining > 1 for job in ready.values()):
-                self.runner.run_ahead(step, chosen)
-            self._accept(ready, logits.last, np.asarray(chosen)[:, 0])
-
-    def _report_prompt(self, job: Job, span: Span, logits: jax.Array) -> None:
-        prompt, seen = job.request.prompt, span.slot.outputs_seen or 0
-        stop = min(span.stop, len(prompt))
-        rows = slice(seen - span.start, stop - span.start)
-        if job.request.prompt_output == "logits":
-            job.listener(Delta(prompt_logits=np.asarray(logits)[rows]))
-            return
-        following = prompt[span.start + 1 : stop + 1]
-        targets = np.pad(np.array(following, np.int32), (0, len(logits) - len(following)))
-        scores = self.runner.score(logits, targets)
-        scored = range(len(following))[rows]
-        job.listener(Delta(prompt_scores=[_score(scores, row, following[row], job) for row in scored]))
-
-    def _choose(self, jobs: dict[int, Job], logits: jax.Array) -> jax.Array:
-        bias = self._bias(jobs, logits.shape)
-        draw = _stacked([(row, job.sampling_inputs()) for row, job in jobs.items()], len(logits))
-        return self.runner.choose(logits, draw, bias)
-
-    def _accept(self, jobs: dict[int, Job], logits: jax.Array, tokens: np.ndarray) -> None:
-        scored = any(job.request.top_logprobs is not None for job in jobs.values())
-        scores = self.runner.score(logits, tokens) if scored else None
-        for row, job in jobs.items():
-            token = int(tokens[row])
-            try:
-                if token < 0:
-                    raise FloatingPointError("the model's logits are not finite: load it with more precision")
-                wants_score = scores is not None and job.request.top_logprobs is not None
-                delta = job.accept(token, _score(scores, row, token, job) if scores and wants_score else None)
-            except Exception as error:
-                self._end(job, error)
-                continue
-            if delta.finish_reason:
-                self._end(job, delta)
-            else:
-                job.listener(delta)
-
-    def _bias(self, jobs: dict[int, Job], shape: tuple[int, ...]) -> np.ndarray | None:
-        """What the jobs add to their logits. One whose grammar fails is ended, and taken from `jobs`."""
-        biased = {row: job for row, job in jobs.items() if job.is_biased}
-        if not biased:
-            return None
-        bias = np.zeros(shape, np.float32)
-        for row, job in biased.items():
-            try:
-                job.write_bias(bias[row])
-            except Exception as error:
-                self._end(jobs.pop(row), error)
-        return bias
-
     def _end(self, job: Job, event: Delta | Exception | None) -> None:
-        self._scheduler_of.pop(job.slot).remove(job.slot)
-        del self._jobs[job.slot]
+        self.schedulers[job.replica].remove(job.sequence)
+        del self._jobs[job.sequence]
+        job.ended = True
         if event is not None:
             job.listener(event)
 
+    def _recover(self, error: Exception) -> None:
+        """The cache was donated to the step that failed, so only the jobs that were waiting can go on."""
+        self.runner.drop_cache()
+        self._in_flight = None
+        for replica, old in enumerate(self.schedulers):
+            self.schedulers[replica] = self._new_scheduler()
+            self.schedulers[replica].preemptions = old.preemptions
+        failed = []
+        for sequence, job in self._jobs.items():
+            if sequence.tables or sequence.pending_row is not None:
+                failed.append(job)
+            self.schedulers[job.replica].add(sequence)
+        for job in failed:
+            self._end(job, error)
 
-def _owes_prompt_outputs(job: Job, span: Span) -> bool:
-    seen = span.slot.outputs_seen
-    return seen is not None and seen < min(span.stop, len(job.request.prompt))
+    def _follow_module(self) -> None:
+        with self._lock:
+            if self.runner.read_weights():
+                for scheduler in self.schedulers:
+                    scheduler.forget_prefixes()
 
-
-def _stacked(draws: list[tuple[int, SamplingInputs]], rows: int) -> SamplingInputs:
-    """The rows' draws as arrays. The other rows are greedy, which costs least."""
-    table = np.zeros((len(SamplingInputs._fields), rows), np.float32)
-    for row, draw in draws:
-        table[:, row] = draw
-    return SamplingInputs(*table)
-
-
-def _score(scores: Scores, row: int, token: int, job: Job) -> Score:
-    count = job.request.top_logprobs or 0
-    top = zip(scores.top_tokens[row, :count].tolist(), scores.top_logprobs[row, :count].tolist(), strict=True)
-    return Score(token, float(scores.logprob[row]), list(top))
+    def _new_scheduler(self) -> Scheduler:
+        plan = self.runner.plan
+        allocators = [group.allocator() for group in plan.groups]
+        return Scheduler(
+            allocators, plan.buckets.max_batch, plan.buckets.token_budget, plan.buckets.step_size
+        )

@@ -6,9 +6,9 @@ from typing import Literal
 
 import numpy as np
 
+from jaxq.engine.adjustments import AdjustmentBuilder, token_bits
 from jaxq.engine.request import Delta, Request, Score
-from jaxq.engine.sampler import SamplingInputs
-from jaxq.engine.scheduler import Slot
+from jaxq.engine.sequence import SequenceState
 
 Listener = Callable[[Delta | Exception], None]
 
@@ -16,56 +16,87 @@ Listener = Callable[[Delta | Exception], None]
 class Job:
     """`listener` gets each `Delta` up to one with a finish reason, or an exception. It must not block."""
 
-    def __init__(self, request: Request, listener: Listener, context: int) -> None:
-        self.request, self.listener = request, listener
-        sampling, room = request.sampling, context - len(request.prompt)
-        self.slot = Slot(list(request.prompt), outputs_seen=0 if request.prompt_output else None)
-        self.remaining = room if sampling.max_tokens is None else sampling.max_tokens
-        self.cancelled = False
-        self._random = np.random.default_rng(
-            None if sampling.seed is None else [sampling.seed % 2**64, request.choice]
+    def __init__(self, request: Request, listener: Listener, context: int, vocab_size: int) -> None:
+        self.request, self.listener, self._vocab_size = request, listener, vocab_size
+        sampling, prompt = request.sampling, request.prompt
+        self.max_tokens = context - len(prompt) if sampling.max_tokens is None else sampling.max_tokens
+        self.generated, self.cancelled, self.ended = 0, False, False
+        self.replica = 0
+        self.sequence = SequenceState(
+            list(prompt),
+            limit=len(prompt) + max(self.max_tokens - 1, 0),
+            group=object() if request.group is None else request.group,
+            outputs_seen=0 if request.prompt_output else None,
         )
-        self._counts: Counter[int] = Counter()
+        self.sampling_options = (sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p)
+        seed = None if sampling.seed is None else [sampling.seed % 2**64, request.choice]
+        self.next_uniform = np.random.default_rng(seed).random
+        self._stop_tokens = {
+            *sampling.stop_token_ids,
+            *(request.reader.stop_tokens if request.reader else ()),
+        }
+        is_penalised = sampling.presence_penalty or sampling.frequency_penalty
+        self._counts: Counter[int] | None = Counter() if is_penalised else None
+        self._seen = token_bits(prompt, vocab_size) if sampling.repetition_penalty != 1 else None
+        # Whether the host has to see each token before the next can be chosen, or has biases to add.
+        self.adjusts_logits = self._has_adjustments()
 
-    def sampling_inputs(self) -> SamplingInputs:
-        sampling = self.request.sampling
-        return SamplingInputs(
-            sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, self._random.random()
-        )
-
-    @property
-    def is_biased(self) -> bool:
-        sampling = self.request.sampling
-        penalised = sampling.presence_penalty or sampling.frequency_penalty
-        return bool(penalised or sampling.logit_bias or self.request.constraint)
-
-    def write_bias(self, bias: np.ndarray) -> None:
-        """Adds to `bias` `[vocabulary]` all that the request adds to the next token's logits."""
-        sampling = self.request.sampling
-        bias[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
-        counts = np.array(list(self._counts.values()))
-        bias[list(self._counts)] -= sampling.presence_penalty + sampling.frequency_penalty * counts
-        if self.request.constraint:
-            bias[~self.request.constraint.allowed()] = -np.inf
+    def add_adjustments(self, builder: AdjustmentBuilder, row: int) -> None:
+        """All that the request changes in the next token's logits."""
+        sampling, constraint = self.request.sampling, self.request.constraint
+        banned = self._banned_tokens()
+        if constraint:
+            allowed = constraint.bitmask().view(np.uint32)
+            builder.allow_only(row, allowed)
+            # A grammar that is complete must be allowed to end.
+            others = ~token_bits(banned, self._vocab_size) if banned else None
+            if others is not None and not (allowed[: len(others)] & others).any():
+                banned = []
+        if sampling.logit_bias:
+            builder.add_bias(row, sampling.logit_bias, list(sampling.logit_bias.values()))
+        if self._seen is not None:
+            builder.penalise_repeats(row, self._seen, sampling.repetition_penalty)
+        if self._counts:
+            counts = np.fromiter(self._counts.values(), float)
+            builder.add_penalty(
+                row, self._counts, -sampling.presence_penalty - sampling.frequency_penalty * counts
+            )
+        if banned:
+            builder.add_penalty(row, banned, -np.inf)
 
     def accept(self, token: int, score: Score | None) -> Delta:
-        self.slot.tokens.append(token)
-        self._counts[token] += 1
-        self.remaining -= 1
+        self.sequence.tokens.append(token)
+        self.generated += 1
         reader, text = self.request.reader, ""
-        stopped = reader is not None and token in reader.stop_tokens
-        if self.request.constraint and not stopped:
-            self.request.constraint.advance(token)
+        stopped = token in self._stop_tokens
+        if self.adjusts_logits and not stopped:
+            self._remember(token)
         if reader and not stopped:
             text, stopped = reader.feed(token), reader.stopped
         reason: Literal["stop", "length"] | None = None
-        if stopped or not self.remaining:
+        if stopped or self.generated == self.max_tokens:
             reason = "stop" if stopped else "length"
             text += reader.flush() if reader else ""
-        return Delta(
-            text=text,
-            token=token,
-            score=score,
-            finish_reason=reason,
-            cached_tokens=self.slot.cached_tokens or 0,
+        cached_tokens = self.sequence.cached_tokens or 0
+        return Delta(text=text, token=token, score=score, finish_reason=reason, cached_tokens=cached_tokens)
+
+    def _remember(self, token: int) -> None:
+        if self._counts is not None:
+            self._counts[token] += 1
+        if self._seen is not None:
+            self._seen[token // 32] |= np.uint32(1 << token % 32)
+        if self.request.constraint:
+            self.request.constraint.advance(token)
+        self.adjusts_logits = self._has_adjustments()
+
+    def _has_adjustments(self) -> bool:
+        request = self.request
+        is_penalised = self._counts is not None or self._seen is not None
+        return bool(
+            is_penalised or request.constraint or request.sampling.logit_bias or self._banned_tokens()
         )
+
+    def _banned_tokens(self) -> list[int]:
+        if self.generated >= self.request.sampling.min_tokens:
+            return []
+        return [token for token in self._stop_tokens if token < self._vocab_size]

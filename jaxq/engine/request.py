@@ -75,7 +75,8 @@ class Sampling:
 class Constraint(Protocol):
     """Which tokens may come next, in one sequence."""
 
-    def allowed(self) -> np.ndarray: ...
+    def bitmask(self) -> np.ndarray:
+        """32-bit words, in which token `t` is allowed if bit `t % 32` of word `t // 32` is set."""
 
     def advance(self, token: int) -> None: ...
 

@@ -1,52 +1,59 @@
-"""The engine's compiled programs. Every input has one of a few fixed shapes."""
+"""The device's side of the engine: the weights, the caches, and the commands that launch programs on them."""
 
 import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 
-from jaxq.engine.kv_cache import MAX_BATCH, CachePlan, empty_caches
-from jaxq.engine.sampler import SamplingInputs, Scores, choose_tokens, score_tokens
-from jaxq.engine.scheduler import Span
-from jaxq.kernels import dispatch
-from jaxq.kernels.attention.paged import PAGE_SIZE, PagedCache, Sequences
-from jaxq.kernels.mesh import constrain
-from jaxq.kernels.tiles import cdiv
-from jaxq.models.language.blocks import Block, Context
-from jaxq.models.language.cache import LayerCache
+from jaxq.engine import programs
+from jaxq.engine.adjustments import Adjustments, uploads
+from jaxq.engine.cache_plan import CachePlan
+from jaxq.engine.sampler import Sampler, Scores
+from jaxq.engine.step import Step, StepShape, pack
+from jaxq.models.language.cache import CacheSpec
 from jaxq.models.language.decoder import Decoder
-from jaxq.models.language.trunk import run_blocks
+from jaxq.runtime import hosts, memory
 
-_DECODE_ROWS = (1, 2, 4, 8, MAX_BATCH)
-
-# XLA:CPU hands large sums to a library that adds in another order than it does for small ones, so a norm
-# would depend on the batch. This leaves the library the dense products alone.
-_SAME_IN_ANY_BATCH = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+_READOUT_LOGITS = 128
 
 
-class Step(NamedTuple):
-    """`tokens` is `[sequences, 1]` when decoding and `[replicas, tokens]` in a prompt."""
+class Sample(NamedTuple):
+    """Chooses the last step's tokens from adjusted logits. Those are lost, unless `keeps_logits`."""
 
-    tokens: Any
-    sequences: Sequences
-    wants_last: bool = False
-    wants_all: bool = False
+    sampler: Sampler
+    keeps_logits: bool
+    sampling: np.ndarray
+    adjustments: Adjustments
 
 
-class Logits(NamedTuple):
-    """Those that a step wanted, on one device."""
+class Readout(NamedTuple):
+    """Asks for outputs at `tokens` of the last step, which had prompts in it."""
 
-    last: Any  # [sequences, vocabulary], after each sequence's last token
-    all: Any  # for each sequence, [tokens, vocabulary]
+    kind: Literal["logits", "hidden"]
+    tokens: np.ndarray
+
+
+Command = Step | Sample | Readout
+
+
+class Outputs(NamedTuple):
+    """What a command gives, not yet awaited."""
+
+    tokens: Any = None  # The choice for each row, and then padding.
+    values: Any = None  # Each row's logits, or what a readout asked for.
+    hidden: Any = None
 
 
 class Runner:
+    """The hosts of a pod must all `run` the same commands. The other methods involve no other host."""
+
     def __init__(
         self,
         module: Decoder,
@@ -57,17 +64,13 @@ class Runner:
         """`launch` is called with each jitted program and its arguments. The planner's only compiles."""
         self.plan, self.vocab_size = plan, module.config.vocab_size
         self._module, self._sample_ids, self._launch = module, sample_ids, launch
-        self._on_cpu, layers = dispatch.target_device_kind() == "cpu", module.config.num_hidden_layers
-        self._prefill_tokens = (32, 128) if self._on_cpu else (64, 512)
-        # Stages of blocks that are alike share a compilation, so they start several times sooner than one
-        # whole program. Each is queued while the one before it runs.
-        self._stage_size = next((size for size in (4, 3, 5) if layers % size == 0), 4)
+        self._groups = tuple(map(plan.group_of, range(len(plan.specs))))
+        self._table_widths, self._most_rows = plan.table_widths, plan.replicas * plan.buckets.max_batch
+        # One program has the fewest dispatches, which is what holds an accelerator's decoding back.
+        self.decodes_in_one_program = plan.buckets.on_accelerator
         self._weights: list[jax.Array] = []
-        self._caches: list[PagedCache] = []
-        self._no_bias: dict[int, jax.Array] = {}
-        # A CPU has no idle device to fill, and the hosts of a mesh must be told each step's tokens.
-        self.runs_ahead = not self._on_cpu and plan.mesh is None
-        self._ahead: tuple[Step, Logits] | None = None
+        self._caches: list[Any] = []
+        self._last = Outputs()
         self.read_weights()
 
     def read_weights(self) -> bool:
@@ -75,147 +78,131 @@ class Runner:
         weights, structure = jax.tree.flatten(self._module)
         if list(map(id, weights)) == list(map(id, self._weights)):
             return False
-        self._ahead = None
         self._weights, ends = weights, jax.tree.unflatten(structure, weights)
         blocks, ends.model.layers = list(ends.model.layers), nnx.List([])
-        stages = itertools.batched(blocks, self._stage_size)
-        self._stages = [self._bind(_run_blocks, stage, donate=(1,)) for stage in stages]
-        self._begin, self._last_logits, self._all_logits = (
-            self._bind(function, ends) for function in (_begin, _last_logits, _all_logits)
+        self._stages = [
+            (layers, self._bind(programs.stage, blocks[layers])) for layers in _stages(self.plan.specs)
+        ]
+        self._decode = self._bind(programs.decode, self._module)
+        self._begin, self._head, self._read_out = (
+            self._bind(function, ends) for function in (programs.begin, programs.head, programs.read_out)
         )
         return True
 
+    def promise_cache(self) -> None:
+        """Keeps other models from planning on the cache's memory, which is taken only at the first step."""
+        memory.promise(self, self.plan.nbytes, self.plan.mesh)
+
     def drop_cache(self) -> None:
-        self._caches, self._ahead = [], None
+        self._caches, self._last = [], Outputs()
+        self.promise_cache()
+
+    def describe_cache(self) -> None:
+        """Puts descriptions in place of the cache, for a `launch` that only compiles."""
+        self._caches = self.plan.described_caches()
+        self._last = Outputs(jax.ShapeDtypeStruct((self._most_rows,), np.int32, sharding=self._whole))
+
+    def run(self, command: Command) -> Outputs:
+        if isinstance(command, Readout):
+            return Outputs(values=self._read_out(self._last.hidden, command.tokens, kind=command.kind))
+        self._last = self._step(command) if isinstance(command, Step) else self._sample(command)
+        return self._last
+
+    def readout_size(self, step: Step, kind: str) -> int:
+        """How many tokens one readout takes. Logits are large, so they come in parts."""
+        tokens = step.tokens.shape[1]
+        return min(tokens, _READOUT_LOGITS) if kind == "logits" else tokens
+
+    def score(self, logits: jax.Array, tokens: jax.Array | np.ndarray) -> Scores:
+        """Not awaited."""
+        return self._launch(programs.score, *self._on_one_device((logits, tokens)))
+
+    def fetch[T](self, arrays: T) -> T:
+        """Waits for `arrays`, and brings them to the host."""
+        try:
+            return jax.tree.map(np.asarray, self._on_one_device(arrays))
+        except Exception as error:
+            if self.plan.mesh and self.plan.mesh.is_multi_process:
+                raise hosts.lost(error) from None
+            raise
+
+    def _step(self, step: Step) -> Outputs:
+        if not self._caches:
+            self._allocate()
+        upload, shape = pack(step, self._table_widths)
+        previous = self._last.tokens
+        if step.decoding and self.decodes_in_one_program:
+            settings = {"shape": shape, "groups": self._groups, "sampler": step.sampler or "greedy"}
+            tokens, logits, self._caches = self._decode(self._caches, upload, previous, **settings)
+            return Outputs(tokens, logits)
+        x, scored = self._run_stages(upload, shape)
+        if not (rows := step.scored.shape[1]):
+            return Outputs(previous, None, x)
+        if step.decoding:
+            logits = self._head(x)
+        else:
+            logits = self._head(
+                self._launch(programs.select_rows, x, scored, sizes=self.plan.buckets.rows)[rows]
+            )
+        return Outputs(
+            self._choose(logits, step.sampling, step.sampler) if step.sampler else previous, logits, x
+        )
+
+    def _run_stages(self, upload: np.ndarray, shape: StepShape) -> tuple[jax.Array, jax.Array]:
+        x, context, sequences, scored = self._begin(upload, self._last.tokens, shape=shape)
+        for layers, stage in self._stages:
+            x, self._caches[layers] = stage(
+                self._caches[layers], x, context, sequences, groups=self._groups[layers]
+            )
+        return x, scored
+
+    def _sample(self, sample: Sample) -> Outputs:
+        raw = self._last.values
+        logits = self._launch(programs.copy, raw) if sample.keeps_logits else raw
+        for holds_sets, upload in uploads(sample.adjustments, len(logits)):
+            logits = self._launch(
+                programs.penalise_sets if holds_sets else programs.add_entries, logits, upload
+            )
+        tokens = self._choose(logits, sample.sampling, sample.sampler)
+        return Outputs(tokens, raw if sample.keeps_logits else None, self._last.hidden)
+
+    def _choose(self, logits: jax.Array, sampling: np.ndarray, sampler: Sampler) -> jax.Array:
+        return self._launch(programs.sample, logits, sampling, sampler=sampler, size=self._most_rows)
+
+    def _allocate(self) -> None:
+        self._caches = self.plan.empty_caches(self._module.model, self._sample_ids)
+        zeros = np.zeros(self._most_rows, np.int32)
+        if whole := self._whole:
+            self._last = Outputs(jax.make_array_from_callback(zeros.shape, whole, lambda _: zeros))
+        else:
+            self._last = Outputs(jax.device_put(zeros))
+        memory.promise(self, 0, self.plan.mesh)
 
     @property
-    def step_shapes(self) -> list[tuple[int, int]]:
-        """The (batch, tokens) buckets compiled at warm-up, for each replica."""
-        return [(1, tokens) for tokens in self._prefill_tokens] + [(rows, 1) for rows in _DECODE_ROWS]
+    def _whole(self) -> NamedSharding | None:
+        return NamedSharding(self.plan.mesh, P()) if self.plan.mesh else None
 
-    def chunk(self, left: int) -> int:
-        """How many tokens of a prompt to take next. A CPU pays in full for padding."""
-        small, large = self._prefill_tokens
-        return small if self._on_cpu and left <= large - small else large
+    def _on_one_device[T](self, arrays: T) -> T:
+        if self.plan.mesh is None:
+            return arrays
+        return jax.tree.map(lambda a: a.addressable_data(0) if isinstance(a, jax.Array) else a, arrays)
 
-    def step_for(self, replicas: Sequence[Sequence[Span]]) -> tuple[Step, dict[int, Span]]:
-        """The step that computes each replica's spans, and the span in each of its rows."""
-        longest = max(span.stop - span.start for spans in replicas for span in spans)
-        rows = _bucket(max(map(len, replicas)), _DECODE_ROWS)
-        step = self.blank_step(rows, _bucket(longest, (1, *self._prefill_tokens)))
-        by_row = {i * rows + j: span for i, spans in enumerate(replicas) for j, span in enumerate(spans)}
-        page_table, starts, counts = jax.tree.leaves(step.sequences)
-        for row, (slot, start, stop) in by_row.items():
-            step.tokens[row, : stop - start] = slot.tokens[start:stop]
-            page_table[row, : len(slot.pages)] = slot.pages
-            starts[row], counts[row] = start, stop - start
-        return step, by_row
-
-    def blank_step(self, rows: int, tokens: int) -> Step:
-        """A step of padding alone, which leaves the cache as it is."""
-        zeros: Any = functools.partial(np.zeros, dtype=np.int32)
-        rows *= self.plan.replicas
-        table = zeros((rows, cdiv(self.plan.context, PAGE_SIZE)))
-        return Step(zeros((rows, tokens)), Sequences(table, zeros(rows), zeros(rows)))
-
-    def run(self, step: Step) -> Logits:
-        """Adds the step's tokens to the cache. All the work that hosts do together is in here."""
-        ahead, self._ahead = self._ahead, None
-        if ahead and _is_same(step, ahead[0]):
-            return ahead[1]
-        caches = self._caches or empty_caches(self._module.model, self.plan, self._sample_ids)
-        logits, self._caches = self.compute(step, caches)
-        if not step.wants_last:
-            # Or a long prompt would be queued whole, past cancelling.
-            self._caches[-1].keys.block_until_ready()
-        return jax.tree.map(lambda array: array.addressable_data(0), logits) if self.plan.mesh else logits
-
-    def run_ahead(self, step: Step, tokens: jax.Array) -> None:
-        """Queues the decoding step after `step`, on `tokens` that the device may still be choosing.
-
-        The device then works while the host handles those tokens. If another step comes next, this one has
-        only written past the ends of its sequences, in pages that no other holds.
-        """
-        page_table, starts, counts = jax.tree.leaves(step.sequences)
-        needs_page = (counts > 0) & ((starts + counts) % PAGE_SIZE == 0)
-        if self.runs_ahead and step.tokens.shape[1] == 1 and not needs_page.any():
-            following = Step(tokens, Sequences(page_table, starts + counts, counts), wants_last=True)
-            self._ahead = following, self.run(following)
-
-    def compute(self, step: Step, caches: Sequence[PagedCache]) -> tuple[Logits, list[PagedCache]]:
-        x, context, sequences = self._begin(step.tokens, step.sequences)
-        written: list[PagedCache] = []
-        for stage, own in zip(self._stages, itertools.batched(caches, self._stage_size), strict=True):
-            x, own = stage(own, x, context, sequences)
-            written += own
-        last = self._last_logits(x, sequences.counts) if step.wants_last else None
-        return Logits(last, self._all_logits(x) if step.wants_all else None), written
-
-    def choose(self, logits: jax.Array, draw: SamplingInputs, bias: np.ndarray | None) -> jax.Array:
-        """Tokens `[sequences, 1]`, not awaited."""
-        if len(logits) not in self._no_bias:
-            self._no_bias[len(logits)] = jax.device_put(np.zeros(logits.shape, np.float32))
-        added = self._no_bias[len(logits)] if bias is None else jax.device_put(bias)
-        return _choose(logits, draw, added)
-
-    def score(self, logits: jax.Array, tokens: np.ndarray) -> Scores:
-        return jax.device_get(_score(logits, tokens))
-
-    def _bind(self, function: Callable[..., Any], module: Any, donate: tuple[int, ...] = ()) -> Any:
-        """`function`, jitted, with `module` flattened once: walking it takes longer than a small step."""
+    def _bind(self, function: Callable[..., Any], module: Any) -> Any:
         weights, structure = jax.tree.flatten(module)
-        return functools.partial(self._launch, _program(function, structure, donate), weights)
+        return functools.partial(self._launch, programs.jitted(function, structure), weights)
 
 
-def _bucket(size: int, buckets: Sequence[int]) -> int:
-    return next(bucket for bucket in buckets if bucket >= size)
+def _stages(specs: Sequence[CacheSpec]) -> list[slice]:
+    """The layers in stages. Each is queued while the one before it runs.
 
+    Stages that are alike share a compilation, so they start several times sooner than one whole program.
+    """
 
-def _is_same(step: Step, other: Step) -> bool:
-    """Rows of padding may hold any token."""
-    if not all(map(np.array_equal, jax.tree.leaves(step[1:]), jax.tree.leaves(other[1:]))):
-        return False
-    used = step.sequences.counts > 0
-    return np.array_equal(step.tokens[used], np.asarray(other.tokens)[used])
+    def layers_to_compile(size: int) -> int:
+        return sum(map(len, set(itertools.batched(specs, size))))
 
-
-@functools.cache
-def _program(function: Callable[..., Any], structure: Any, donate: tuple[int, ...]) -> Callable[..., Any]:
-    def program(weights: list[jax.Array], *arguments: Any) -> Any:
-        return function(jax.tree.unflatten(structure, weights), *arguments)
-
-    program.__name__ = function.__name__
-    return jax.jit(program, donate_argnums=donate, compiler_options=_SAME_IN_ANY_BATCH)
-
-
-def _begin(decoder: Decoder, tokens: jax.Array, sequences: Sequences) -> tuple[jax.Array, Context, Sequences]:
-    positions = sequences.starts[:, None] + jnp.arange(tokens.shape[1])
-    return *decoder.model.begin(tokens, positions), sequences
-
-
-def _run_blocks(
-    blocks: Sequence[Block],
-    caches: Sequence[PagedCache],
-    x: jax.Array,
-    context: Context,
-    sequences: Sequences,
-) -> tuple[jax.Array, tuple[PagedCache, ...]]:
-    x, written = run_blocks(blocks, x, context, [LayerCache(cache, sequences) for cache in caches])
-    return x, tuple(written)
-
-
-def _last_logits(decoder: Decoder, hidden: jax.Array, counts: jax.Array) -> jax.Array:
-    last = jax.vmap(lambda row, count: row[count - 1])(hidden, counts)
-    return constrain(decoder.finish(last))
-
-
-def _all_logits(decoder: Decoder, hidden: jax.Array) -> list[jax.Array]:
-    return list(constrain(decoder.finish(hidden)))
-
-
-@functools.partial(jax.jit, compiler_options=_SAME_IN_ANY_BATCH)
-def _choose(logits: jax.Array, draw: SamplingInputs, bias: jax.Array) -> jax.Array:
-    return choose_tokens(logits + bias, draw)[:, None]
-
-
-_score = jax.jit(score_tokens, compiler_options=_SAME_IN_ANY_BATCH)
+    # A block that keeps nothing reads another's pages, so they must be in one program.
+    size = (
+        len(specs) if None in specs else min((4, 5, 6, 3), key=lambda size: max(layers_to_compile(size), 5))
+    )
+    return [slice(start, start + size) for start in range(0, len(specs), size)]

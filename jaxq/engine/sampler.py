@@ -1,13 +1,18 @@
-"""Choosing tokens on the device. Options are arrays, so no choice of them compiles anything new."""
+"""Choosing tokens on the device. Options are arrays, so no value of them compiles anything new."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxq.engine.request import MAX_TOP_LOGPROBS
-from jaxq.kernels import dispatch
+
+# An accelerator runs all rows alike, so the host picks the cheapest program that serves them all. A CPU goes
+# "by_row": each row has the same arithmetic in any batch, and skips what its own options do not need.
+Sampler = Literal["greedy", "plain", "filtered", "by_row"]
+ACCELERATOR_SAMPLERS: tuple[Sampler, ...] = ("greedy", "plain", "filtered")
 
 _BLOCK = 256
 
@@ -28,67 +33,81 @@ class Scores(NamedTuple):
     top_logprobs: Any
 
 
-def choose_tokens(logits: jax.Array, draw: SamplingInputs) -> jax.Array:
+def cheapest_sampler(inputs: SamplingInputs) -> Sampler:
+    """For an accelerator, from the rows' inputs on the host."""
+    is_drawn = inputs.temperature > 0
+    if not is_drawn.any():
+        return "greedy"
+    return "filtered" if np.any(is_drawn & ((inputs.top_k > 0) | (inputs.top_p < 1))) else "plain"
+
+
+def choose_tokens(logits: jax.Array, inputs: SamplingInputs, sampler: Sampler) -> jax.Array:
     """A token for each row of `logits` `[rows, vocabulary]`, or -1 where they hold NaN or allow nothing."""
-    tokens = _for_rows(draw.temperature > 0, _draw_token, _likeliest, logits, draw)
+
+    def one_row(row: tuple[jax.Array, SamplingInputs]) -> jax.Array:
+        draw = partial(_draw_token, sampler=sampler)
+        return jax.lax.cond(row[1].temperature > 0, draw, lambda logits, _: _likeliest(logits), *row)
+
+    if sampler == "greedy":
+        tokens = logits.argmax(-1)
+    elif sampler == "by_row":
+        tokens = jax.lax.map(one_row, (logits, inputs))
+    else:
+        tokens = jax.vmap(one_row)((logits, inputs))
     return jnp.where(jnp.isfinite(logits.max(-1)) & ~jnp.isnan(logits).any(-1), tokens, -1)
 
 
 def score_tokens(logits: jax.Array, tokens: jax.Array) -> Scores:
+    """`tokens` may be padded past the rows of `logits`."""
     logprobs = jax.nn.log_softmax(logits)
     top_logprobs, top_tokens = jax.lax.top_k(logprobs, min(MAX_TOP_LOGPROBS, logits.shape[-1]))
-    return Scores(jnp.take_along_axis(logprobs, tokens[:, None], axis=1)[:, 0], top_tokens, top_logprobs)
+    own = jnp.take_along_axis(logprobs, tokens[: len(logits), None], axis=1)[:, 0]
+    return Scores(own, top_tokens, top_logprobs)
 
 
-def _for_rows(
-    wanted: jax.Array, function: Callable[..., Any], otherwise: Callable[..., Any], *rows: Any
-) -> Any:
-    def one_row(row: tuple[Any, ...]) -> Any:
-        return jax.lax.cond(row[0], function, otherwise, *row[1:])
-
-    # A loop gives each row the same arithmetic in any batch, and skips what its options do not need.
-    if dispatch.target_device_kind() == "cpu":
-        return jax.lax.map(one_row, (wanted, *rows))
-    return jax.lax.cond(
-        wanted.any(), lambda: jax.vmap(one_row)((wanted, *rows)), lambda: jax.vmap(otherwise)(*rows)
-    )
-
-
-def _likeliest(logits: jax.Array, draw: SamplingInputs) -> jax.Array:
+def _likeliest(logits: jax.Array) -> jax.Array:
     # Two plain reductions vectorise on the CPU, where `argmax` does not.
     return jnp.where(logits == logits.max(), jnp.arange(len(logits)), len(logits) - 1).min()
 
 
-@jax.jit  # So that every size of batch shares one trace.
-def _draw_token(logits: jax.Array, draw: SamplingInputs) -> jax.Array:
-    weights = jnp.exp((logits - logits.max()) / draw.temperature)
-    weights = jax.lax.cond(
-        draw.top_k > 0, lambda w: _keep_top(w, jnp.ones_like(w), draw.top_k), lambda w: w, weights
-    )
-    weights = jax.lax.cond(
-        draw.top_p < 1, lambda w: _keep_top(w, w, draw.top_p * w.sum()), lambda w: w, weights
-    )
-    weights = jnp.where(weights >= draw.min_p, weights, 0)
+@partial(jax.jit, static_argnames="sampler")  # So that every size of batch shares one trace.
+def _draw_token(logits: jax.Array, inputs: SamplingInputs, sampler: Sampler) -> jax.Array:
+    weights = jnp.exp((logits - logits.max()) / inputs.temperature)
+    if sampler != "plain":
+        # An accelerator pays for each pass over the weights, and a CPU for each comparison.
+        keep = partial(_keep_top, bits_per_pass=1 if sampler == "by_row" else 3)
+        top_k, top_p = inputs.top_k, inputs.top_p
+        weights = jax.lax.cond(top_k > 0, lambda w: keep(w, jnp.ones_like(w), top_k), lambda w: w, weights)
+        weights = jax.lax.cond(top_p < 1, lambda w: keep(w, w, top_p * w.sum()), lambda w: w, weights)
+    weights = jnp.where(weights >= inputs.min_p, weights, 0)
     # First a block and then a token in it, which is far cheaper than a running sum over the vocabulary.
     blocks = jnp.pad(weights, (0, -len(weights) % _BLOCK)).reshape(-1, _BLOCK)
     block_weights = blocks.sum(-1)
-    block, remainder = _locate(block_weights, draw.uniform * block_weights.sum())
+    block, remainder = _locate(block_weights, inputs.uniform * block_weights.sum())
     return block * _BLOCK + _locate(blocks[block], remainder)[0]
 
 
-def _keep_top(weights: jax.Array, mass: jax.Array, wanted: jax.Array) -> jax.Array:
+def _keep_top(weights: jax.Array, mass: jax.Array, wanted: jax.Array, bits_per_pass: int) -> jax.Array:
     """Zeroes all but the largest `weights` whose `mass` reaches `wanted`. Ties are kept.
 
-    Floats in [0, 1] order as their bits do, so the threshold is found bit by bit, with no sort.
+    Floats in [0, 1] order as their 30 bits do, so the threshold is found a digit at a time, with no sort.
     """
     bits = jax.lax.bitcast_convert_type(weights, jnp.int32)
 
-    def refine(i: jax.Array, threshold: jax.Array) -> jax.Array:
-        higher = threshold | (1 << 29) >> i
-        return jnp.where(jnp.where(bits >= higher, mass, 0).sum() >= wanted, higher, threshold)
+    def refine(index: jax.Array, threshold: jax.Array) -> jax.Array:
+        unit = (1 << 30 - bits_per_pass) >> index * bits_per_pass
+        above = [jnp.where(bits >= threshold + digit * unit, mass, 0) for digit in range(1, 2**bits_per_pass)]
+        return threshold + unit * sum((total >= wanted).astype(jnp.int32) for total in _sums(above))
 
-    threshold = jnp.minimum(jax.lax.fori_loop(0, 30, refine, jnp.int32(0)), bits.max())
-    return jnp.where(bits >= threshold, weights, 0)
+    threshold = jax.lax.fori_loop(0, 30 // bits_per_pass, refine, jnp.int32(0))
+    return jnp.where(bits >= jnp.minimum(threshold, bits.max()), weights, 0)
+
+
+def _sums(vectors: list[jax.Array]) -> list[jax.Array]:
+    """The sum of each, in one pass."""
+    if len(vectors) == 1:
+        return [vectors[0].sum()]
+    return jax.lax.reduce(vectors, [np.float32(0)] * len(vectors), lambda a, b: list(map(jnp.add, a, b)), [0])
 
 
 def _locate(weights: jax.Array, position: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -1,131 +1,217 @@
-"""Which sequences the next step advances. It knows only tokens and pages, and needs no device."""
+"""Which tokens the next step computes. It knows only tokens and pages, and needs no device."""
 
-from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
 
-from jaxq.engine.pages import PagePool, chain_digest
+from jaxq.engine.allocators import Allocator, PageAllocator, StateAllocator
+from jaxq.engine.sequence import FairQueue, SequenceState, Span
 from jaxq.kernels.tiles import cdiv
 
+# A chat's next turn seldom repeats the last few tokens of this one's prompt, which open the reply.
+_REPLY_OPENING_TOKENS = 8
 
-@dataclass(eq=False)
-class Slot:
-    """A sequence. The first `computed` of its `tokens` have their keys and values in `pages`.
-
-    With `outputs_seen`, the prompt's outputs are wanted: only so many tokens may be skipped as cached.
-    """
-
-    tokens: list[int]
-    outputs_seen: int | None = None
-    pages: list[int] = field(default_factory=list)
-    digests: list[bytes] = field(default_factory=list)
-    computed: int = 0
-    decoding: bool = False
-    cached_tokens: int | None = None
-
-
-class Span(NamedTuple):
-    """The tokens `start` to `stop` of a sequence, which a step computes."""
-
-    slot: Slot
-    start: int
-    stop: int
+# How many requests that wait for another's prefix are passed over in one step, to bound its time.
+_MOST_SKIPPED = 16
 
 
 class Scheduler:
-    """First come, first served. When pages run out the youngest sequence gives its own back and waits, so
-    the oldest, which fits alone, always advances.
+    """Each step has one token of every decoding sequence, and as much of the prompts as its budget leaves.
+
+    Groups of sequences get equal shares of the batch. When pages run out, the youngest sequence of the
+    largest group gives its own back and waits, so the oldest of all, which fits alone, always advances.
     """
 
-    def __init__(self, pages: int, page_size: int, max_batch: int, chunk: Callable[[int], int]) -> None:
-        """`chunk` says how many tokens to take next, of so many left in a prompt."""
-        self.pool = PagePool(pages)
-        self._page_size, self._max_batch, self._chunk = page_size, max_batch, chunk
-        self.waiting: deque[Slot] = deque()
-        self.running: list[Slot] = []
+    def __init__(
+        self,
+        allocators: Sequence[Allocator],
+        max_batch: int,
+        token_budget: int,
+        step_size: Callable[[int, int], int] = lambda wanted, decoding: wanted,
+    ) -> None:
+        """`step_size` may take fewer tokens than are wanted, of which so many decode, to save padding."""
+        self.allocators, self._page_size = allocators, allocators[0].page_size
+        self._max_batch, self._token_budget, self._step_size = max_batch, token_budget, step_size
+        self._has_state = any(isinstance(allocator, StateAllocator) for allocator in allocators)
+        self.waiting = FairQueue()
+        self.running: dict[SequenceState, None] = {}  # The oldest first.
         self.preemptions = 0
-        self._prefilled_last = False
+        self._shares: Counter[Hashable] = Counter()  # How many sequences of each group are running.
 
-    def add(self, slot: Slot) -> None:
-        self.waiting.append(slot)
+    @property
+    def pages(self) -> int:
+        """Those of all allocators, slots of recurrent state included."""
+        return sum(allocator.pool.size for allocator in self.allocators)
 
-    def remove(self, slot: Slot) -> None:
-        (self.running if slot in self.running else self.waiting).remove(slot)
-        self.pool.release(slot.pages)
-        slot.pages, slot.computed, slot.decoding = [], 0, False
+    @property
+    def free_pages(self) -> int:
+        return sum(allocator.pool.free for allocator in self.allocators)
+
+    def add(self, sequence: SequenceState) -> None:
+        self.waiting.append(sequence)
+
+    def remove(self, sequence: SequenceState) -> None:
+        if sequence not in self.running:
+            self.waiting.remove(sequence)
+            return
+        del self.running[sequence]
+        self._shares[sequence.group] -= 1
+        if not self._shares[sequence.group]:
+            del self._shares[sequence.group]
+        for table in sequence.tables:
+            table.close()
+        sequence.tables, sequence.computed = [], 0
+
+    def forget_prefixes(self) -> None:
+        for allocator in self.allocators:
+            allocator.pool.forget_prefixes()
 
     def plan(self) -> list[Span]:
-        """One chunk of one prompt, or one token of every decoding sequence. They take turns."""
-        if self._prefilled_last:
-            spans = self._plan_decode()
-            self._prefilled_last = not spans
-            return spans or self._plan_prefill()
-        spans = self._plan_prefill()
-        self._prefilled_last = bool(spans)
-        return spans or self._plan_decode()
+        """The next step's spans, with their pages reserved. A span's token may still be pending."""
+        self._admit_waiting()
+        spans, prompts = [], []
+        for sequence in self.running:
+            start = sequence.computed
+            if len(sequence.tokens) - start > 1:
+                prompts.append(sequence)
+            elif start < sequence.limit:
+                spans.append(Span(sequence, start, start + 1))
+        if prompts:
+            spans += self._share_budget(prompts, len(spans))
+        preemptions = self.preemptions
+        for sequence, _, stop in spans:
+            for table in sequence.tables:
+                while sequence.tables and not table.reserve(stop):
+                    self._preempt()
+        if self.preemptions == preemptions:
+            return spans
+        return [span for span in spans if span.sequence.tables] or self.plan()
 
     def advance(self, span: Span) -> None:
-        """Records a finished step. At a sequence's end, the caller appends a token or removes it."""
-        slot = span.slot
-        slot.computed, slot.decoding = span.stop, span.stop == len(slot.tokens)
-        if slot.outputs_seen is not None:
-            slot.outputs_seen = max(slot.outputs_seen, span.stop)
-        for index in range(span.start // self._page_size, span.stop // self._page_size):
-            self.pool.publish(slot.pages[index], self._digest(slot, index))
+        """Records a step that has been launched, once all of the span's tokens are known."""
+        sequence, start, stop = span
+        sequence.computed = stop
+        if sequence.outputs_seen is not None:
+            sequence.outputs_seen = max(sequence.outputs_seen, stop)
+        if stop // self._page_size > len(sequence.digests):
+            sequence.hash_pages(self._page_size)
+        for table in sequence.tables:
+            table.advance(start, stop, sequence.digests, sequence.checkpoints)
 
-    def _plan_prefill(self) -> list[Span]:
-        # One prompt at a time, so that each finds the pages of those before it.
-        slot = next((slot for slot in self.running if not slot.decoding), None) or self._admit()
-        if slot is None:
-            return []
-        left = len(slot.tokens) - slot.computed
-        return [Span(slot, slot.computed, slot.computed + min(left, self._chunk(left)))]
+    def _share_budget(self, prompts: list[SequenceState], decoding: int) -> list[Span]:
+        """Half goes to the oldest prompt, so that none starves, and the rest to the shortest first."""
+        wanted = {sequence: _next_stop(sequence) - sequence.computed for sequence in prompts}
+        available = min(decoding + sum(wanted.values()), self._token_budget) - decoding
+        # A recurrence rounds alike in any batch if its prompt is cut at the ends of pages.
+        unit = self._page_size if self._has_state and available >= self._page_size else 1
+        left = self._step_size(decoding + available, decoding) - decoding
+        if left < unit:
+            left = available
+        counts = dict.fromkeys(prompts, 0)
+        shortest = sorted(prompts, key=lambda sequence: len(sequence.tokens) - sequence.computed)
+        for sequence, most in [(prompts[0], max(left // 2, unit)), *((one, left) for one in shortest)]:
+            more, room = wanted[sequence] - counts[sequence], min(most, left)
+            if more > room:
+                more = room - room % unit
+            counts[sequence] += more
+            left -= more
+        return [Span(one, one.computed, one.computed + count) for one, count in counts.items() if count]
 
-    def _plan_decode(self) -> list[Span]:
-        for slot in list(self.running):
-            while slot.decoding and len(slot.pages) < self._pages_for(slot):
-                if page := self.pool.acquire([], 1):
-                    slot.pages += page
-                else:
-                    self._preempt(self.running[-1])
-        return [Span(slot, slot.computed, slot.computed + 1) for slot in self.running if slot.decoding]
+    def _admit_waiting(self) -> None:
+        skipped: set[Hashable] = set()
+        growing = None
+        while len(skipped) < _MOST_SKIPPED and (sequence := self.waiting.first(self._shares, skipped)):
+            is_full = len(self.running) == self._max_batch
+            if is_full and not self._is_owed_room(sequence):
+                return
+            sequence.hash_pages(self._page_size)
+            prefix, branch = self._find_prefix(sequence)
+            if sequence.pending_row is not None or self._prefix_is_coming(sequence, len(prefix)):
+                skipped.add(sequence.group)
+                continue
+            # Without a spare page for each sequence that will need one, the newcomer would soon be sent back.
+            if growing is None:
+                growing = sum(map(self._will_grow, self.running))
+            if not is_full and self._admit(sequence, prefix, branch, growing):
+                growing += self._will_grow(sequence)
+            elif self._is_owed_room(sequence):
+                self._preempt()
+                growing = None
+            else:
+                return
 
-    def _admit(self) -> Slot | None:
-        if not self.waiting or len(self.running) == self._max_batch:
-            return None
-        slot = self.waiting[0]
-        # Without a spare page for each running sequence, the newcomer would soon be sent back.
-        shared = self._cached_pages(slot)
-        fresh = self._pages_for(slot) - len(shared)
-        if fresh + len(self.running) > self.pool.free or (pages := self.pool.acquire(shared, fresh)) is None:
-            return None
-        slot.pages, slot.computed = pages, len(shared) * self._page_size
-        if slot.cached_tokens is None:
-            slot.cached_tokens = slot.computed
-        self.running.append(self.waiting.popleft())
-        return slot
+    def _admit(self, sequence: SequenceState, prefix: list[bytes], branch: int, spare: int) -> bool:
+        start, length = len(prefix) * self._page_size, len(sequence.tokens)
+        # A window's pages are taken a step at a time. All others are taken for the whole prompt.
+        stops = [
+            min(length, start + self._token_budget) if _has_window(allocator) else length
+            for allocator in self.allocators
+        ]
+        if not all(one.fits(prefix, stop, spare) for one, stop in zip(self.allocators, stops, strict=True)):
+            return False
+        sequence.tables, sequence.computed = [allocator.open(prefix) for allocator in self.allocators], start
+        for table, stop in zip(sequence.tables, stops, strict=True):
+            table.reserve(stop)
+        if self._has_state:
+            last = (length - 1 - _REPLY_OPENING_TOKENS) // self._page_size
+            sequence.checkpoints = tuple(sorted({branch * self._page_size, last * self._page_size}))
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = start
+        self.waiting.remove(sequence)
+        self.running[sequence] = None
+        self._shares[sequence.group] += 1
+        return True
 
-    def _preempt(self, slot: Slot) -> None:
-        self.remove(slot)
-        self.waiting.appendleft(slot)
+    def _find_prefix(self, sequence: SequenceState) -> tuple[list[bytes], int]:
+        """The digests of the longest prefix that is cached, and how many pages are, but for recurrent state.
+
+        The latter is where this prompt branches off an earlier one, as the next is likely to.
+        """
+        digests = sequence.digests[: self._skippable_pages(sequence)]
+        in_all = in_pages = set(range(len(digests) + 1))
+        for allocator in self.allocators:
+            resumable = allocator.resumable(digests)
+            in_all = in_all & resumable
+            if isinstance(allocator, PageAllocator):
+                in_pages = in_pages & resumable
+        return digests[: max(in_all)], max(in_pages)
+
+    def _prefix_is_coming(self, sequence: SequenceState, cached_pages: int) -> bool:
+        """Whether a running prompt is about to compute a page that `sequence` could then skip."""
+        skippable = self._skippable_pages(sequence)
+        if cached_pages == skippable:
+            return False
+        for other in self.running:
+            index = max(cached_pages, other.computed // self._page_size)
+            if index < min(skippable, len(other.digests)) and other.digests[index] == sequence.digests[index]:
+                return True
+        return False
+
+    def _skippable_pages(self, sequence: SequenceState) -> int:
+        # The last token is always computed: its output chooses the next.
+        tokens = len(sequence.tokens) - 1
+        if sequence.outputs_seen is not None:
+            tokens = min(tokens, sequence.outputs_seen)
+        return tokens // self._page_size
+
+    def _will_grow(self, sequence: SequenceState) -> bool:
+        return cdiv(len(sequence.tokens), self._page_size) * self._page_size < sequence.limit
+
+    def _is_owed_room(self, sequence: SequenceState) -> bool:
+        return self._shares[sequence.group] + 1 < max(self._shares.values(), default=0)
+
+    def _preempt(self) -> None:
+        largest = max(self._shares.values())
+        youngest = next(one for one in reversed(self.running) if self._shares[one.group] == largest)
+        self.remove(youngest)
+        self.waiting.prepend(youngest)
         self.preemptions += 1
 
-    def _cached_pages(self, slot: Slot) -> list[int]:
-        # The last token is always computed: its output chooses the next.
-        skippable = len(slot.tokens) - 1 if slot.outputs_seen is None else slot.outputs_seen
-        pages: list[int] = []
-        for index in range(skippable // self._page_size):
-            if (page := self.pool.find(self._digest(slot, index))) is None:
-                break
-            pages.append(page)
-        return pages
 
-    def _digest(self, slot: Slot, index: int) -> bytes:
-        while (done := len(slot.digests)) <= index:
-            tokens = slot.tokens[done * self._page_size : (done + 1) * self._page_size]
-            slot.digests.append(chain_digest(slot.digests[-1] if done else b"", tokens))
-        return slot.digests[index]
+def _next_stop(sequence: SequenceState) -> int:
+    """How far one step may take a prompt: to its next checkpoint, or its end."""
+    ahead = (position for position in sequence.checkpoints if position > sequence.computed)
+    return next(ahead, len(sequence.tokens))
 
-    def _pages_for(self, slot: Slot) -> int:
-        return cdiv(len(slot.tokens), self._page_size)
+
+def _has_window(allocator: Allocator) -> bool:
+    return isinstance(allocator, PageAllocator) and allocator.window is not None

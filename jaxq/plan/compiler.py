@@ -8,6 +8,8 @@ from typing import Any
 
 import jax
 
+from jaxq.engine.dry_run import added_bytes, described_results
+
 _KERNEL_CALL = re.compile(r'custom_call_target="(?:tpu_custom_call|mosaic_gpu)')
 _COLLECTIVE = re.compile(
     r" = (.*?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\("
@@ -33,16 +35,11 @@ class StepCompiler:
         if (source := lowered.as_text()) not in self._compiled:
             self._compiled[source] = lowered.compile()
         self._read(compiled := self._compiled[source])
-        return jax.tree.map(
-            lambda out, sharding: jax.ShapeDtypeStruct(out.shape, out.dtype, sharding=sharding),
-            compiled.out_info,
-            compiled.output_shardings,
-        )
+        return described_results(compiled)
 
     def _read(self, compiled: Any) -> None:
-        memory, text = compiled.memory_analysis(), compiled.as_text()
-        new_bytes = memory.output_size_in_bytes - memory.alias_size_in_bytes
-        self.temporary_bytes = max(self.temporary_bytes, memory.temp_size_in_bytes + new_bytes)
+        text = compiled.as_text()
+        self.temporary_bytes = max(self.temporary_bytes, added_bytes(compiled))
         self.kernel_calls += len(_KERNEL_CALL.findall(text))
         for line in text.splitlines():
             if found := _COLLECTIVE.search(line, 0, 2000):

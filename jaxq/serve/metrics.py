@@ -40,7 +40,7 @@ class Metrics:
         self._sequences = Gauge("jaxq_sequences", "Sequences", ["model", "state"], registry=registry)
         self._pages = Gauge("jaxq_kv_pages", "Pages of the KV cache", ["model", "state"], registry=registry)
         self._preemptions = Gauge(
-            "jaxq_preemptions", "Times a sequence gave way for lack of pages", **by_model
+            "jaxq_preemptions", "Times a sequence gave way, for lack of pages or for fairness", **by_model
         )
 
     def count_compilations(self) -> None:
@@ -56,8 +56,8 @@ class Metrics:
 
         total(self._sequences.labels(name, "running"), lambda scheduler: len(scheduler.running))
         total(self._sequences.labels(name, "waiting"), lambda scheduler: len(scheduler.waiting))
-        total(self._pages.labels(name, "free"), lambda scheduler: scheduler.pool.free)
-        total(self._pages.labels(name, "used"), lambda scheduler: scheduler.pool.size - scheduler.pool.free)
+        total(self._pages.labels(name, "free"), lambda scheduler: scheduler.free_pages)
+        total(self._pages.labels(name, "used"), lambda scheduler: scheduler.pages - scheduler.free_pages)
         total(self._preemptions.labels(name), lambda scheduler: scheduler.preemptions)
         return EngineMetrics._make(metric.labels(name) for metric in self._by_model)
 

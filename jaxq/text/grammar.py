@@ -54,6 +54,9 @@ class GrammarConstraint:
             raise _unenforceable(self._matcher.get_error())
         return mask[: self._vocab_size] != 0
 
+    def bitmask(self) -> np.ndarray:
+        return np.packbits(np.pad(self.allowed(), (0, -self._vocab_size % 32)), bitorder="little").view("<u4")
+
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)
 

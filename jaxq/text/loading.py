@@ -1,10 +1,11 @@
 """From a language model's checkpoint to the model."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-from jaxq.engine.kv_cache import described_caches, plan_cache
+from jaxq.engine.cache_plan import CachePlan, plan_cache
+from jaxq.engine.dry_run import temporary_bytes
 from jaxq.errors import JaxqError
 from jaxq.fields import Fields
 from jaxq.formats import Checkpoint
@@ -14,28 +15,100 @@ from jaxq.models.language.decoder import Decoder
 from jaxq.quantize.recipes import Recipe, read_recipe
 from jaxq.runtime import memory, weights
 from jaxq.runtime.options import LoadOptions
-from jaxq.runtime.placement import bytes_per_device, device_bytes, splits
+from jaxq.runtime.placement import device_bytes, splits
 from jaxq.runtime.random_weights import random_tensors
 from jaxq.runtime.self_check import vet_kernels
 from jaxq.text.model import LanguageModel
 
+# A step's temporaries may lie beside the logits of the step before it, and the allocator needs slack.
+_TEMPORARY_COPIES = 3
+_SLACK = 0.02
+
+
+class _Placed(NamedTuple):
+    """A model whose weights are on the devices, as `LanguageModel` takes it."""
+
+    module: Decoder
+    checkpoint: Checkpoint
+    plan: CachePlan
+    options: LoadOptions
+
 
 def load(checkpoint: Checkpoint, options: LoadOptions) -> LanguageModel:
+    return LanguageModel(*_place(checkpoint, options))
+
+
+def load_together(
+    checkpoints: Sequence[Checkpoint], options: LoadOptions, leave_half: bool = False
+) -> list[LanguageModel]:
+    """Models with the devices to themselves. All weights are placed, and their caches divide the rest.
+
+    `leave_half` keeps half of the rest for programs whose needs are unknown, such as an image model's.
+    """
+    if not checkpoints:
+        return []
+    if options.cache_memory:
+        options = dataclasses.replace(options, cache_memory=max(options.cache_memory // len(checkpoints), 1))
+    models = [_place(checkpoint, options) for checkpoint in checkpoints]
+    mesh = models[0].options.mesh
+    if not options.cache_memory:
+        models = _divide(models, _memory_for_caches(models, leave_half))
+    names = " and ".join(checkpoint.path for checkpoint in checkpoints)
+    remedy = "choose a shorter --context, less --cache-memory, or fewer models"
+    memory.require_memory(sum(model.plan.nbytes for model in models), f"the cache of {names}", remedy, mesh)
+    return [LanguageModel(*model) for model in models]
+
+
+def plan_alone(module: Decoder, options: LoadOptions, spare: int, source: str) -> CachePlan:
+    """The cache takes half of `spare`, so that gradients or another model still fit. Sets the context."""
+    plan = plan_cache(module, options, spare // 2, source)
+    module.model.context = plan.context
+    return plan
+
+
+def _place(checkpoint: Checkpoint, options: LoadOptions) -> _Placed:
     config, options = checkpoint.config, options.on_devices(default_mesh)
     module, tensors = prepare(checkpoint, options)
     divided = splits(module, options)
     weight_bytes = sum(device_bytes(t.spec, options, divided.get(name)) for name, t in tensors.items())
-    plan = plan_cache(config, options, memory.free_bytes(options.mesh) - weight_bytes, checkpoint.path)
-    module.model.context = plan.context
+    plan = plan_alone(module, options, memory.free_bytes(options.mesh) - weight_bytes, checkpoint.path)
+    smaller_cache = "less --cache-memory" if options.cache_memory else "a shorter --context"
     memory.require_memory(
-        weight_bytes + bytes_per_device(described_caches(config, plan)),
+        weight_bytes + plan.nbytes,
         f"{checkpoint.path} with a context of {plan.context} tokens",
-        "choose fewer bits with --quantize, a shorter --context, or a smaller model",
+        f"choose fewer bits with --quantize, {smaller_cache}, or a smaller model",
         options.mesh,
     )
     vet_kernels(tensors, options, (config.num_attention_heads, config.num_key_value_heads, config.head_dim))
     weights.fill(module, tensors, options, checkpoint.path)
-    return LanguageModel(module, checkpoint, plan, options)
+    return _Placed(module, checkpoint, plan, options)
+
+
+def _memory_for_caches(models: list[_Placed], leave_half: bool) -> int:
+    mesh = models[0].options.mesh
+    free = memory.free_bytes(mesh)
+    if leave_half or not models[0].plan.buckets.on_accelerator:
+        return free // 2
+    temporaries = sum(temporary_bytes(model.module, model.plan) for model in models)
+    return memory.least_over_hosts(int(free * (1 - _SLACK)) - _TEMPORARY_COPIES * temporaries, mesh)
+
+
+def _divide(models: list[_Placed], nbytes: int) -> list[_Placed]:
+    """Each gets its least cache and an equal part of the rest. What one does not want goes to the others."""
+
+    def plan(index: int, allowance: int) -> CachePlan:
+        module, checkpoint, _, options = models[index]
+        return plan_cache(module, options, allowance, checkpoint.path)
+
+    least = [plan(index, 0).nbytes for index in range(len(models))]
+    by_want = sorted(range(len(models)), key=lambda index: plan(index, nbytes).nbytes - least[index])
+    surplus, divided = max(nbytes - sum(least), 0), list(models)
+    for served, index in enumerate(by_want):
+        own = plan(index, least[index] + surplus // (len(models) - served))
+        surplus -= own.nbytes - least[index]
+        divided[index] = models[index]._replace(plan=own)
+        divided[index].module.model.context = own.context
+    return divided
 
 
 def prepare(checkpoint: Checkpoint, options: LoadOptions) -> tuple[Decoder, Mapping[str, StoredTensor]]:

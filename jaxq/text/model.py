@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxq import formats
+from jaxq.engine.cache_plan import CachePlan
 from jaxq.engine.engine import Engine
-from jaxq.engine.kv_cache import CachePlan
 from jaxq.engine.request import Request, Sampling
 from jaxq.engine.runner import Runner
 from jaxq.formats.writing import format_for

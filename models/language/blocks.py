@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxq.kernels.attention.paged import paged_attention
+from jaxq.kernels.attention.paged import write_and_attend
 from jaxq.kernels.mesh import constrain
 from jaxq.models.language.cache import CacheSpec, KeysAndValues, KVCacheSpec, LayerCache
 from jaxq.models.language.config import DecoderConfig
@@ -80,9 +80,8 @@ class SelfAttention(nnx.Module):
         if cache is None:
             mask = _window_mask(q.shape[1], window)
             return self.attention(q, k, v, mask=mask, scale=self.scale, is_causal=True), KeysAndValues(k, v)
-        pages = cache.state.write(k, v, cache.sequences)
         precision = self.attention.precision
-        return paged_attention(q, pages, cache.sequences, precision, scale=self.scale, window=window), pages
+        return write_and_attend(q, k, v, *cache, precision, scale=self.scale, window=window)
 
     def sources(self, norm: Source) -> dict[str, Source]:
         values = Source("self_attn.v_proj", self.value_channels())

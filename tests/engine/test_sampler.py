@@ -4,12 +4,13 @@ import jax
 import numpy as np
 import pytest
 
-from jaxq.engine.sampler import SamplingInputs, choose_tokens
-from jaxq.kernels import dispatch
+from jaxq.engine.sampler import SamplingInputs, cheapest_sampler, choose_tokens
 
 ROWS = 2000
 LOGITS = np.random.default_rng(0).normal(0, 2, 700).astype(np.float32)
-choose = jax.jit(choose_tokens)
+choose = jax.jit(
+    lambda logits, inputs, sampler="by_row": choose_tokens(logits, inputs, sampler), static_argnums=2
+)
 
 
 def draws(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, rows=ROWS):
@@ -48,16 +49,26 @@ def test_evenly_spread_draws_follow_the_distribution(options):
     assert not counts[expected == 0].any()
 
 
-def test_masked_tokens_are_never_chosen_and_nan_is_reported():
+@pytest.mark.parametrize("sampler", ["by_row", "greedy", "plain"])
+def test_masked_tokens_are_never_chosen_and_nan_is_reported(sampler):
     logits = np.full((4, 700), -np.inf, np.float32)
     logits[:3, 300], logits[2, 5] = 0, np.nan
     for temperature in (0, 1):
-        assert choose(logits, draws(temperature, rows=4)).tolist() == [300, 300, -1, -1]
+        assert choose(logits, draws(temperature, rows=4), sampler).tolist() == [300, 300, -1, -1]
 
 
-def test_accelerators_choose_the_same_tokens(monkeypatch):
-    draw = draws(top_k=30, top_p=0.9, rows=8)._replace(temperature=np.float32([0, 1] * 4))
-    logits = np.tile(LOGITS, (8, 1))
-    expected = choose(logits, draw)
-    monkeypatch.setattr(dispatch, "target_device_kind", lambda: "TPU v5 lite")
-    np.testing.assert_array_equal(jax.jit(lambda *a: choose_tokens(*a))(logits, draw), expected)
+@pytest.mark.parametrize(
+    ("options", "sampler"),
+    [
+        ({"temperature": 0, "top_k": 30}, "greedy"),
+        ({"min_p": 0.1}, "plain"),
+        ({"top_k": 30}, "filtered"),
+        ({"top_p": 0.0}, "filtered"),
+        ({"temperature": 1.7, "top_k": 40, "top_p": 0.8, "min_p": 0.05}, "filtered"),
+    ],
+)
+def test_an_accelerators_cheapest_sampler_chooses_the_same_tokens(options, sampler):
+    inputs, logits = draws(**options), np.tile(LOGITS, (ROWS, 1))
+    inputs.temperature[::7] = 0
+    assert cheapest_sampler(inputs) == sampler
+    np.testing.assert_array_equal(choose(logits, inputs, sampler), choose(logits, inputs))

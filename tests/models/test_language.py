@@ -9,13 +9,13 @@ from flax import nnx
 from safetensors.numpy import load_file
 
 import jaxq
-from jaxq.engine import kv_cache
 from jaxq.kernels import PackedWeight
+from jaxq.models.language.decoder import Decoder
 from jaxq.models.parameters import named_parameters
 from jaxq.runtime import memory
 from jaxq.runtime.options import LoadOptions
 from jaxq.sources import open_source
-from jaxq.text import evaluation
+from jaxq.text import evaluation, loading
 from tests.kernels import gpu_harness, tpu_harness
 
 DECODERS = Path(__file__).parents[1] / "data" / "decoders"
@@ -92,8 +92,8 @@ def test_smollm2_has_transformers_perplexity(smollm2, shared):
 
 def test_the_default_cache_fits_the_memory_there_is(monkeypatch):
     config = open_source("random:bonsai-8b", LoadOptions()).config
-    plan = kv_cache.plan_cache(config, LoadOptions(), 800_000_000, "bonsai")
-    assert 1024 < plan.context <= plan.pages * 32 < 800_000_000 / (144 * 1024)
+    plan = loading.plan_alone(Decoder(config), LoadOptions(), 800_000_000, "bonsai")
+    assert 1024 < plan.context <= plan.groups[0].size * 32 < 800_000_000 / (144 * 1024)
     monkeypatch.setattr(memory, "free_bytes", lambda mesh: 2_000_000_000)
     with pytest.raises(jaxq.JaxqError, match=r"bonsai-8b with a context of 65536.*10\.8\d GB.*2\.00 GB free"):
         jaxq.load("random:bonsai-8b", context=65536)

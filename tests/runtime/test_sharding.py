@@ -10,6 +10,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 import jaxq
+from jaxq.engine.request import Request, Sampling
 from jaxq.kernels.attention.paged.heads import HeadSpread
 from jaxq.kernels.split import Split
 from jaxq.quantize.schemes import SCHEMES
@@ -57,9 +58,9 @@ def test_replicas_share_out_a_crowd_and_say_the_same(unsharded):
     assert model.generate(prompts, **options) == unsharded["1-bit"].generate(prompts, **options)
     events, engine = [], model.engine
     for prompt in prompts:
-        engine.submit(model._request(prompt, 5, ignore_eos=True), events.append)
+        engine.submit(Request(prompt, Sampling(max_tokens=5)), events.append)
     engine.step()
-    assert [len(scheduler.running) for scheduler in engine.schedulers] == [1, 1]
+    assert [len(scheduler.running) for scheduler in engine.schedulers] == [2, 1]
 
 
 def test_the_kernels_and_the_int8_cache_run_on_a_mesh(unsharded):

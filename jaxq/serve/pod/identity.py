@@ -26,6 +26,10 @@ def setting_facts(options: LoadOptions) -> dict[str, object]:
         "--attention-scales": scales and scales.is_file() and hashlib.sha256(scales.read_bytes()).hexdigest(),
         "--kv-cache": options.kv_cache,
         "--context": options.context,
+        "--max-batch": options.max_batch,
+        "--cache-memory": options.cache_memory,
+        "--part": [name for name, _ in options.parts],
+        "--adapter": [name for name, _ in options.adapters],
     }
 
 

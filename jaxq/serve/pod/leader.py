@@ -13,13 +13,12 @@ import jax
 import numpy as np
 from PIL import Image
 
-from jaxq.engine.runner import Logits, Runner, Step
+from jaxq.engine.runner import Command, Outputs, Runner
 from jaxq.errors import HostLostError, JaxqError
 from jaxq.image.model import ImageModel
-from jaxq.kernels.attention.paged import Sequences
 from jaxq.runtime.hosts import from_each_host, lost
 from jaxq.serve.images import ImageJob, Made
-from jaxq.serve.pod.orders import Order
+from jaxq.serve.pod.orders import Order, command_of, order_for
 from jaxq.text.model import LanguageModel
 
 Models = Mapping[str, LanguageModel | ImageModel]
@@ -41,7 +40,7 @@ class Leader:
     def lead(self, models: Models, stop_serving: Callable[[], None]) -> None:
         for position, model in enumerate(models.values()):
             if isinstance(model, LanguageModel):
-                model.engine.run_step = partial(self._run_step, position, model.engine.runner)
+                model.engine.run_command = partial(self._run_command, position, model.engine.runner)
             else:
                 self._positions[model] = position
         threading.Thread(target=self._work, args=(stop_serving,), name="pod", daemon=True).start()
@@ -58,10 +57,8 @@ class Leader:
         """Ends the followers. Raises if the pod has already failed."""
         self._do(Order("stop"))
 
-    def _run_step(self, position: int, runner: Runner, step: Step) -> Logits:
-        arrays = [step.tokens, *jax.tree.leaves(step.sequences)]
-        order = Order("step", position, [step.wants_last, step.wants_all], arrays)
-        return self._do(order, partial(_run, runner, step))
+    def _run_command(self, position: int, runner: Runner, command: Command) -> Outputs:
+        return self._do(order_for(position, command), partial(runner.run, command))
 
     def _do(self, order: Order, work: Callable[[], Any] = lambda: None) -> Any:
         self._queue.put((order, work, result := Future[Any]()))
@@ -82,12 +79,16 @@ class Leader:
                     self.leaver = news.index(_WANTS_TO_STOP)
                     stop_serving()
                 dismissed = order.kind == "stop"
-                result.set_result(work())
+                result.set_result(outcome := work())
+                if order.kind == "step":
+                    # The engine prepares its next step meanwhile. Collectives must not overtake each other.
+                    jax.block_until_ready(outcome)
             except JaxqError as error:  # The followers have met it too, so they are still in step.
                 result.set_exception(error)
             except Exception as error:
                 self.failure = error if isinstance(error, HostLostError) else lost(error)
-                result.set_exception(self.failure)
+                if not result.done():
+                    result.set_exception(self.failure)
                 stop_serving()
 
 
@@ -102,9 +103,8 @@ def follow(models: Sequence[Any]) -> None:
             match order:
                 case Order("stop"):
                     return
-                case Order("step", model, wants, [tokens, page_table, starts, counts]):
-                    sequences = Sequences(page_table, starts, counts)  # type: ignore[arg-type]
-                    _run(models[model].engine.runner, Step(tokens, sequences, *wants))
+                case Order("step", model):
+                    jax.block_until_ready(models[model].engine.runner.run(command_of(order)))
                 case Order("start", model, [prompts, arguments], pictures):
                     job = ImageJob(prompts, arguments, list(map(Image.fromarray, pictures)))
                     pieces = job.pieces(models[model])
@@ -113,10 +113,6 @@ def follow(models: Sequence[Any]) -> None:
                         _advance(pieces)
         except Exception as error:
             raise lost(error) from error
-
-
-def _run(runner: Runner, step: Step) -> Logits:
-    return jax.block_until_ready(runner.run(step))
 
 
 def _advance(pieces: Generator[None, None, Made]) -> Made | None:

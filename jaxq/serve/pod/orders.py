@@ -2,10 +2,16 @@
 
 import io
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+
+from jaxq.engine.adjustments import Adjustments
+from jaxq.engine.runner import Command, Readout, Sample
+from jaxq.engine.step import Step
+
+_RECORDS = {record.__name__: record for record in (Step, Sample, Readout, Adjustments)}
 
 
 class Order(NamedTuple):
@@ -31,3 +37,30 @@ class Order(NamedTuple):
         file = io.BytesIO(data)
         kind, model, details, count = json.loads(file.readline())
         return cls(kind, model, details, [np.load(file, allow_pickle=False) for _ in range(count)])
+
+
+def order_for(model: int, command: Command) -> Order:
+    arrays: list[np.ndarray] = []
+    return Order("step", model, _to_json(command, arrays), arrays)
+
+
+def command_of(order: Order) -> Command:
+    return _from_json(order.details, iter(order.arrays))
+
+
+def _to_json(value: Any, arrays: list[np.ndarray]) -> Any:
+    """A record becomes a list of its name and its fields. An array is moved to `arrays`, and leaves `[]`."""
+    if isinstance(value, np.ndarray):
+        arrays.append(value)
+        return []
+    if isinstance(value, tuple):
+        return [type(value).__name__, *(_to_json(field, arrays) for field in value)]
+    return value
+
+
+def _from_json(value: Any, arrays: Iterator[np.ndarray]) -> Any:
+    if not isinstance(value, list):
+        return value
+    if not value:
+        return next(arrays)
+    return _RECORDS[value[0]](*(_from_json(field, arrays) for field in value[1:]))

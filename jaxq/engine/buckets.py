@@ -1,0 +1,63 @@
+"""The few sizes that steps are padded to, so that nothing compiles after warm-up."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from jaxq.errors import JaxqError
+from jaxq.kernels import dispatch
+
+MOST_SEQUENCES = 4096
+
+
+@dataclass(frozen=True)
+class Buckets:
+    """For each replica: the `rows` of a decoding step, and the `tokens` of a step that has prompts in it."""
+
+    rows: tuple[int, ...]
+    tokens: tuple[int, ...]
+    on_accelerator: bool
+
+    @classmethod
+    def for_device(cls, max_batch: int | None = None) -> Self:
+        if max_batch and max_batch > MOST_SEQUENCES:
+            raise JaxqError(f"max_batch is {max_batch}: give at most {MOST_SEQUENCES}")
+        if on_accelerator():
+            # A whole model is compiled for each number of rows, and a matrix unit's tile has at least 8.
+            max_batch = max_batch or 256
+            rows, tokens = [1, 8, *_growing(32, 2, max_batch)], _growing(64, 2, max(2048, 2 * max_batch))
+        else:
+            max_batch = max_batch or 16
+            rows, tokens = _growing(1, 2, max_batch), _growing(32, 4, max(128, 2 * max_batch))
+        return cls((*(size for size in rows if size < max_batch), max_batch), tuple(tokens), on_accelerator())
+
+    @property
+    def max_batch(self) -> int:
+        return self.rows[-1]
+
+    @property
+    def token_budget(self) -> int:
+        return self.tokens[-1]
+
+    def step_size(self, wanted: int, decoding: int) -> int:
+        """How many of the `wanted` tokens to take. A CPU pays in full for padding, and prefers to wait."""
+        padded = round_up(wanted, self.tokens)
+        smaller = [size for size in self.tokens if 2 * decoding <= size < padded]
+        if self.on_accelerator or not smaller or wanted > padded - smaller[-1]:
+            return wanted
+        return smaller[-1]
+
+
+def on_accelerator() -> bool:
+    return dispatch.target_device_kind() != "cpu"
+
+
+def round_up(size: int, sizes: Sequence[int]) -> int:
+    return next(bucket for bucket in sizes if bucket >= size)
+
+
+def _growing(first: int, factor: int, enough: int) -> list[int]:
+    sizes = [first]
+    while sizes[-1] < enough:
+        sizes.append(factor * sizes[-1])
+    return sizes

@@ -1,0 +1,133 @@
+"""What the runner compiles. A function's first argument is its module, and its keywords are static."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+
+from jaxq.engine import adjustments
+from jaxq.engine.kv_cache import keep_in_place
+from jaxq.engine.sampler import Sampler, SamplingInputs, choose_tokens, score_tokens
+from jaxq.engine.step import StepInputs, StepShape, unpack
+from jaxq.kernels.attention.paged import Sequences
+from jaxq.kernels.mesh import constrain
+from jaxq.models.language.blocks import Block, Context
+from jaxq.models.language.cache import LayerCache
+from jaxq.models.language.decoder import Decoder
+from jaxq.models.language.trunk import run_blocks
+
+# XLA:CPU hands large sums to a library that adds in another order than it does for small ones, so a norm
+# would depend on the batch. This leaves the library the dense products alone.
+_SAME_IN_ANY_BATCH = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+
+_jit = functools.partial(jax.jit, compiler_options=_SAME_IN_ANY_BATCH)
+
+
+@functools.cache
+def jitted(function: Callable[..., Any], structure: Any) -> Any:
+    """`function` of its module's flat weights, since walking a module takes longer than a small step.
+
+    Its `caches` are donated.
+    """
+
+    def program(weights: list[jax.Array], *arguments: Any, **settings: Any) -> Any:
+        return function(jax.tree.unflatten(structure, weights), *arguments, **settings)
+
+    program.__name__ = function.__name__
+    parameters = inspect.signature(function).parameters
+    static = [name for name, parameter in parameters.items() if parameter.kind is parameter.KEYWORD_ONLY]
+    donated = [index for index, name in enumerate(parameters) if name == "caches"]
+    return _jit(program, static_argnames=static, donate_argnums=donated)
+
+
+def decode(
+    decoder: Decoder,
+    caches: Sequence[Any],
+    upload: jax.Array,
+    previous: jax.Array,
+    *,
+    shape: StepShape,
+    groups: tuple[int, ...],
+    sampler: Sampler,
+) -> tuple[jax.Array, jax.Array, list[Any]]:
+    """A whole decoding step: the chosen tokens, the logits and the caches."""
+    inputs = unpack(upload, shape)
+    x, context, sequences = _embed(decoder, inputs, previous, shape)
+    x, caches = stage(list(decoder.model.layers), caches, x, context, sequences, groups=groups)
+    logits = head(decoder, x)
+    return _choose(logits, inputs.sampling, sampler, len(previous)), logits, caches
+
+
+def begin(
+    decoder: Decoder, upload: jax.Array, previous: jax.Array, *, shape: StepShape
+) -> tuple[jax.Array, Context, list[Sequences], jax.Array]:
+    """The start of a step in stages: what the blocks take, and the tokens to score."""
+    inputs = unpack(upload, shape)
+    return *_embed(decoder, inputs, previous, shape), inputs.scored
+
+
+def stage(
+    blocks: Sequence[Block],
+    caches: Sequence[Any],
+    x: jax.Array,
+    context: Context,
+    sequences: Sequence[Sequences],
+    *,
+    groups: tuple[int, ...],
+) -> tuple[jax.Array, list[Any]]:
+    """Consecutive blocks. `groups` has the index in `sequences` of each one's page table."""
+    layers = [LayerCache(state, sequences[group]) for state, group in zip(caches, groups, strict=True)]
+    x, states = run_blocks(blocks, x, context, layers)
+    return x, [keep_in_place(block.cache_spec, state) for block, state in zip(blocks, states, strict=True)]
+
+
+def head(decoder: Decoder, x: jax.Array) -> jax.Array:
+    """`[replicas, rows, width]` to logits `[replicas * rows, vocabulary]`, whole on each device."""
+    logits = decoder.finish(x)
+    return constrain(logits.reshape(-1, logits.shape[-1]))
+
+
+def read_out(
+    decoder: Decoder, x: jax.Array, tokens: jax.Array, *, kind: Literal["logits", "hidden"]
+) -> jax.Array:
+    """The logits or the normed hidden states of a step's `tokens`, which count through all replicas."""
+    chosen = x.reshape(-1, x.shape[-1])[tokens][None]
+    if kind == "logits":
+        return head(decoder, chosen)
+    return constrain(decoder.model.norm(chosen)[0].astype(jnp.float32))
+
+
+@functools.partial(_jit, static_argnames="sizes")
+def select_rows(x: jax.Array, scored: jax.Array, *, sizes: tuple[int, ...]) -> dict[int, jax.Array]:
+    """The states to score, cut to each of `sizes`. One `head` for each then serves steps of any length."""
+    rows = jnp.take_along_axis(x, scored[..., None], axis=1)
+    return {size: constrain(rows[:, :size], "batch", "tokens") for size in sizes if size <= rows.shape[1]}
+
+
+@functools.partial(_jit, static_argnames=("sampler", "size"))
+def sample(logits: jax.Array, sampling: jax.Array, *, sampler: Sampler, size: int) -> jax.Array:
+    return _choose(logits, SamplingInputs(*sampling), sampler, size)
+
+
+add_entries = _jit(adjustments.add_entries, donate_argnums=0)
+penalise_sets = _jit(adjustments.penalise_sets, donate_argnums=0)
+copy = _jit(jnp.copy)
+score = _jit(score_tokens)
+
+
+def _embed(
+    decoder: Decoder, inputs: StepInputs, previous: jax.Array, shape: StepShape
+) -> tuple[jax.Array, Context, list[Sequences]]:
+    # A row whose logits were not finite chose -1. Its sequence is about to be ended.
+    chosen = jnp.maximum(previous.take(-1 - inputs.tokens, mode="clip"), 0)
+    x, context = decoder.model.begin(jnp.where(inputs.tokens < 0, chosen, inputs.tokens), inputs.positions)
+    starts, counts = inputs.starts.reshape(-1), inputs.counts.reshape(-1)
+    return x, context, [Sequences(table, starts, counts, decoding=shape.decoding) for table in inputs.tables]
+
+
+def _choose(logits: jax.Array, sampling: SamplingInputs, sampler: Sampler, size: int) -> jax.Array:
+    """Tokens padded to one `size`, so that a step of any shape can read them."""
+    return constrain(jnp.pad(choose_tokens(logits, sampling, sampler), (0, size - len(logits))))

@@ -1,0 +1,85 @@
+"""The logits, scores or hidden states of a prompt's own tokens, for the requests that ask for them."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from jaxq.engine.job import Job
+from jaxq.engine.request import Delta, Score
+from jaxq.engine.runner import Command, Outputs, Readout, Runner
+from jaxq.engine.sampler import Scores
+from jaxq.engine.sequence import Span
+from jaxq.engine.step import Step
+
+
+class Owed(NamedTuple):
+    """The positions of a job's prompt whose outputs a step has, and where the first lies among its tokens."""
+
+    job: Job
+    positions: range
+    token: int
+
+
+def owed_positions(job: Job, span: Span) -> range:
+    """A sequence that was preempted computes some tokens again, whose outputs have been given."""
+    seen = span.sequence.outputs_seen
+    return range(0) if seen is None else range(seen, min(span.stop, len(job.request.prompt)))
+
+
+def prompt_deltas(
+    runner: Runner, run: Callable[[Command], Outputs], step: Step, owed: list[Owed]
+) -> Iterator[tuple[Job, Delta]]:
+    """Waits for `step`, which was the last to be launched. Jobs that ask alike share their readouts."""
+    for output in ("scores", "logits", "hidden"):
+        if not (asking := [one for one in owed if one.job.request.prompt_output == output]):
+            continue
+        kind: Literal["logits", "hidden"] = "hidden" if output == "hidden" else "logits"
+        tokens = [one.token + offset for one in asking for offset in range(len(one.positions))]
+        targets = [target for one in asking for target in _following(one)]
+        size = runner.readout_size(step, kind)
+        parts: list[Any] = []
+        for start in range(0, len(tokens), size):
+            values = run(Readout(kind, _padded(tokens[start : start + size], size))).values
+            if output == "scores":
+                values = runner.score(values, _padded(targets[start : start + size], size))
+            parts.append(runner.fetch(values))
+        yield from _deltas(asking, output, parts)
+
+
+def score_of(scores: Scores, row: int, token: int, alternatives: int) -> Score:
+    tokens, logprobs = scores.top_tokens[row, :alternatives], scores.top_logprobs[row, :alternatives]
+    return Score(
+        token, float(scores.logprob[row]), list(zip(tokens.tolist(), logprobs.tolist(), strict=True))
+    )
+
+
+def _deltas(asking: list[Owed], output: str, parts: list[Any]) -> Iterator[tuple[Job, Delta]]:
+    values: Any = parts[0]
+    if len(parts) > 1:
+        values = (
+            Scores(*map(np.concatenate, zip(*parts, strict=True)))
+            if output == "scores"
+            else np.concatenate(parts)
+        )
+    row = 0
+    for job, positions, _ in asking:
+        if output == "scores":
+            following = job.request.prompt[positions.start + 1 : positions.stop + 1]
+            count = job.request.top_logprobs or 0
+            scores = [score_of(values, row + i, token, count) for i, token in enumerate(following)]
+            yield job, Delta(prompt_scores=scores)
+        else:
+            own = values[row : row + len(positions)]
+            yield job, Delta(prompt_logits=own) if output == "logits" else Delta(prompt_hidden=own)
+        row += len(positions)
+
+
+def _following(owed: Owed) -> list[int]:
+    """The token after each position. The prompt's last has none, and gets a zero."""
+    tokens = list(owed.job.request.prompt[owed.positions.start + 1 : owed.positions.stop + 1])
+    return tokens + [0] * (len(owed.positions) - len(tokens))
+
+
+def _padded(values: list[int], size: int) -> np.ndarray:
+    return np.array(values + [0] * (size - len(values)), np.int32)

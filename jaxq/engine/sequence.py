@@ -1,0 +1,81 @@
+"""A sequence as the scheduler sees it, and the queue in which it waits."""
+
+from collections import OrderedDict, deque
+from collections.abc import Container, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from jaxq.engine.allocators import Table
+from jaxq.engine.pages import chain_digest
+
+
+@dataclass(eq=False, slots=True)
+class SequenceState:
+    """The first `computed` of `tokens` are in the cache, or in a step that has been launched.
+
+    No more than `limit` are ever computed. With `outputs_seen`, the prompt's outputs are wanted, and only so
+    many tokens may be skipped as cached. While the device is choosing the next token, `pending_row` is its
+    row in that step.
+    """
+
+    tokens: list[int]
+    limit: int
+    group: Hashable = field(default_factory=object)
+    outputs_seen: int | None = None
+    pending_row: int | None = None
+    computed: int = 0
+    cached_tokens: int | None = None
+    tables: list[Table] = field(default_factory=list)  # One for each allocator, while it runs.
+    checkpoints: tuple[int, ...] = ()  # The positions, in order, at which its recurrent state is to be kept.
+    digests: list[bytes] = field(default_factory=list)
+
+    def hash_pages(self, page_size: int) -> None:
+        """Brings `digests` up to the last full page."""
+        for start in range(len(self.digests) * page_size, len(self.tokens) - page_size + 1, page_size):
+            before = self.digests[-1] if start else b""
+            self.digests.append(chain_digest(before, self.tokens[start : start + page_size]))
+
+
+class Span(NamedTuple):
+    """The tokens `start` to `stop` of a sequence, which a step computes."""
+
+    sequence: SequenceState
+    start: int
+    stop: int
+
+
+class FairQueue:
+    """Waiting sequences: in order within each group, and the groups in the order of their arrival."""
+
+    def __init__(self) -> None:
+        self._groups: OrderedDict[Hashable, deque[SequenceState]] = OrderedDict()
+        self._length = 0
+
+    def __len__(self) -> int:
+        return self._length
+
+    def append(self, sequence: SequenceState) -> None:
+        self._groups.setdefault(sequence.group, deque()).append(sequence)
+        self._length += 1
+
+    def prepend(self, sequence: SequenceState) -> None:
+        self._groups.setdefault(sequence.group, deque()).appendleft(sequence)
+        self._groups.move_to_end(sequence.group, last=False)
+        self._length += 1
+
+    def remove(self, sequence: SequenceState) -> None:
+        self._groups[sequence.group].remove(sequence)
+        if not self._groups[sequence.group]:
+            del self._groups[sequence.group]
+        self._length -= 1
+
+    def first(self, running: Mapping[Hashable, int], skipped: Container[Hashable]) -> SequenceState | None:
+        """The next of the group that has the fewest sequences `running`."""
+        sharing = []
+        for group, sequences in self._groups.items():
+            if group in skipped:
+                continue
+            if group not in running:
+                return sequences[0]
+            sharing.append(sequences[0])
+        return min(sharing, key=lambda sequence: running[sequence.group], default=None)

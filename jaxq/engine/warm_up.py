@@ -1,0 +1,61 @@
+"""Commands that between them compile every program that a request can need."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from jaxq import progress
+from jaxq.engine.adjustments import AdjustmentBuilder, token_bits
+from jaxq.engine.buckets import round_up
+from jaxq.engine.cache_plan import CachePlan
+from jaxq.engine.runner import Command, Outputs, Readout, Runner, Sample
+from jaxq.engine.sampler import ACCELERATOR_SAMPLERS, Sampler
+from jaxq.engine.step import Step, blank_step
+
+
+def warm_up(runner: Runner, run: Callable[[Command], Outputs]) -> None:
+    """`run` is the call that requests go through."""
+    steps = every_step(runner.plan)
+    with progress.task("Compiling", len(steps)) as advance:
+        for step in steps:
+            runner.fetch(exercise(runner, run, step).tokens)
+            advance(1)
+
+
+def exercise(runner: Runner, run: Callable[[Command], Outputs], step: Step) -> Outputs:
+    """Runs a blank step, and all that can follow it."""
+    run(step)
+    if not step.decoding:
+        run(Readout("hidden", np.zeros(runner.readout_size(step, "hidden"), np.int32)))
+        tokens = np.zeros(runner.readout_size(step, "logits"), np.int32)
+        runner.score(run(Readout("logits", tokens)).values, tokens)
+    builder = AdjustmentBuilder(runner.vocab_size)
+    builder.add_bias(0, [0], 0)
+    builder.allow_only(0, token_bits([0], runner.vocab_size))
+    assert step.sampler
+    outputs = run(Sample(step.sampler, True, step.sampling, builder.build()))
+    runner.score(outputs.values, outputs.tokens)
+    return outputs
+
+
+def largest_step(plan: CachePlan, decoding: bool) -> Step:
+    buckets = plan.buckets
+    tokens = buckets.max_batch if decoding else buckets.token_budget
+    return blank_step(plan, tokens, buckets.max_batch, decoding)._replace(sampler=_samplers(plan)[-1])
+
+
+def every_step(plan: CachePlan) -> list[Step]:
+    buckets, samplers = plan.buckets, _samplers(plan)
+    # The first step comes twice, since a fresh cache may be placed otherwise than one that a step gave back.
+    shapes = [(rows, rows, True, sampler) for rows in (1, *buckets.rows) for sampler in samplers]
+    shapes += [(tokens, 1, False, samplers[0]) for tokens in buckets.tokens]
+    if buckets.on_accelerator:  # There, decoding does not share its output layer with prompts.
+        shapes += [(round_up(rows, buckets.tokens), rows, False, samplers[0]) for rows in buckets.rows[1:]]
+    return [
+        blank_step(plan, tokens, rows, decoding)._replace(sampler=sampler)
+        for tokens, rows, decoding, sampler in shapes
+    ]
+
+
+def _samplers(plan: CachePlan) -> tuple[Sampler, ...]:
+    return ACCELERATOR_SAMPLERS if plan.buckets.on_accelerator else ("by_row",)
