@@ -15,6 +15,8 @@ from jaxq.kernels import chips
 from jaxq.kernels.chips import Chip, Feature
 
 Implementation = Literal["xla", "tpu", "gpu", "cpu"]
+# A back end's name and one of its variants.
+Kernel = tuple[str, str]
 
 # JAX user contexts are part of jit's cache key, so a change of either takes effect in traced functions.
 
@@ -24,7 +26,7 @@ assume_device = jax.make_user_context(None)
 _STAND_INS = {"gpu": "h100", "tpu": "v5e"}
 
 # `with without_kernels(frozenset({"matmul"})):` keeps automatic choices off some kernels. An entry is an
-# operation's name, a back end's, or a back end's name and one of its variants, as a pair.
+# operation's name, a back end's, or a `Kernel`.
 without_kernels = jax.make_user_context(frozenset())
 
 _SWITCH = {"on": True, "1": True, "true": True, "off": False, "0": False, "false": False}
@@ -77,10 +79,12 @@ class Operation:
         """
         if requested is not None:
             return self._requested(requested, why_unsupported, variant)
-        allowed = (each for each in self._on_target() if kernels_are_on() and not _is_off(each, variant))
+        allowed = (each for each in self.on_target() if kernels_are_on() and not _is_off(each, variant))
         chosen = next((each for each in allowed if why_unsupported(each) is None), self.reference)
         if (record := _record.get()) is not None:
             record.choices.setdefault(self.name, set()).add(chosen.implementation)
+            if chosen.implementation != "xla":
+                record.kernels.add((chosen.name, variant))
         return chosen
 
     def record_call(self, **arguments: Any) -> None:
@@ -90,7 +94,8 @@ class Operation:
             if call not in record.calls:
                 record.calls.append(call)
 
-    def _on_target(self) -> list[Backend]:
+    def on_target(self) -> list[Backend]:
+        """The back ends that the target chip has."""
         chip = target_chip()
         return [each for each in self.backends if each.needs is None or chip.has(each.needs)]
 
@@ -101,7 +106,7 @@ class Operation:
             raise ValueError(f"unknown implementation {requested!r}: choose from {get_args(Implementation)}")
         # On another platform the caller is laying weights out for the kernel, or interpreting it.
         chip = target_chip()
-        backends = self._on_target() if chip.platform == requested else self.backends
+        backends = self.on_target() if chip.platform == requested else self.backends
         candidates = [each for each in (*backends, self.reference) if each.implementation == requested]
         reason = f"it has no such kernel for {chip.kind}"
         for each in sorted(candidates, key=lambda each: each != self.reference and _is_off(each, variant)):
@@ -121,9 +126,10 @@ class Call:
 
 @dataclass
 class Record:
-    """The implementations that each operation chose by itself, and the distinct calls."""
+    """The implementations and the kernels that operations chose by themselves, and the distinct calls."""
 
     choices: dict[str, set[str]] = field(default_factory=dict)
+    kernels: set[Kernel] = field(default_factory=set)
     calls: list[Call] = field(default_factory=list)
 
 
@@ -151,6 +157,13 @@ def calls_of(trace: Callable[[], object]) -> list[Call]:
     with _recording() as record:
         trace()
     return record.calls
+
+
+def kernels_of(function: Callable[[], object]) -> tuple[Kernel, ...]:
+    """The kernels that `function` would choose. It is traced, and not run."""
+    with _recording() as record:
+        jax.eval_shape(lambda: function())  # A new function, so that no earlier trace is reused.
+    return tuple(sorted(record.kernels))
 
 
 def kernels_are_on() -> bool:

@@ -44,6 +44,7 @@ class Plan:
 
 
 def plan(source: sources.Source, options: LoadOptions, target: Target) -> Plan:
+    target.claim_assembler()
     result = _compiled(_workload(source, options, target), target)
     if result.fits:
         return result

@@ -17,6 +17,7 @@ from jaxq.errors import JaxqError
 from jaxq.kernels import chips
 
 _COMPILERS = {"tpu": "libtpu", "gpu": "jax_cuda13_plugin"}
+_assembling_for: dict[str, str] = {}
 
 # Without these libtpu asks the cloud's metadata server what it runs on, and locks the machine's chips.
 _NO_TPU_HERE = {
@@ -69,6 +70,11 @@ class Target:
             jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
         ):
             yield
+
+    def claim_assembler(self) -> None:
+        """Call it before compiling. Mosaic GPU assembles all of a process's kernels for the first card."""
+        if self.platform == "gpu" and (first := _assembling_for.setdefault("gpu", self.chip)) != self.chip:
+            raise JaxqError(f"this process has compiled for {first}: plan for {self.chip} in another one")
 
     def larger(self) -> list["Target"]:
         return [other for other in _targets() if other.chip == self.chip and other.size > self.size]

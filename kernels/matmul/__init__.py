@@ -34,7 +34,12 @@ Activations = Literal["float", "int8", "fp8"]
 OPERATION = Operation(
     "matmul",
     __name__,
-    [Backend("cpu", needs="cpu"), Backend("tpu", needs="tpu"), Backend("gpu", needs="wgmma")],
+    [
+        Backend("cpu", needs="cpu"),
+        Backend("tpu", needs="tpu"),
+        Backend("gpu", needs="wgmma"),
+        Backend("gpu_mma", needs="mma"),
+    ],
 )
 
 

@@ -1,11 +1,11 @@
-"""A weight in the order in which Hopper's threads hold the left operand of wgmma.
+"""A weight in the order in which a GPU's threads hold the left operand of the tensor cores.
 
 Of each 8 columns of a row, one thread holds two neighbours, as the halves of one register: a *pair*. So a row
 is stored as four streams of pairs, one for each of its threads, and a shift and a mask yield two codes.
 
 - `codes` is uint32 `[tiles, planes, 256]`. A tile has 64 rows. Plane `p` has word `p` of each stream,
   the two words of each of a warpgroup's 128 threads side by side. Each half of the words is a bit stream.
-- Scales and biases, of both levels, are `[tiles, groups, 64]`.
+- Scales, biases and zeros, of both levels, are `[tiles, groups, 64]`.
 
 Rows are padded to whole tiles, columns only to whole words.
 """
@@ -18,6 +18,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxq.kernels.bits import pack_bits, unpack_bits
 from jaxq.kernels.packed import NEUTRAL, Layout, PackedWeight
@@ -29,6 +30,11 @@ PLANE_WORDS = 256
 RUN_PAIRS = 16
 PAIR_COLUMNS = 8
 SLAB_COLUMNS = RUN_PAIRS * PAIR_COLUMNS
+
+# Planes `[n, 256]` in registers: thread `t` holds words `2t` and `2t + 1` of each.
+PLANES = plgpu.Layout.TILED(
+    plgpu.Tiling(((256,), (64,), (2,))), warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1
+)
 
 _HALF_BITS = 16
 _STREAMS = 4

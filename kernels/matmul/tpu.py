@@ -4,7 +4,7 @@ A grid step takes whole rows of the weight. The forms themselves are in `tpu_for
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,13 +15,22 @@ from jax.experimental.pallas import tpu as pltpu
 
 from jaxq.kernels.matmul import Activations, tpu_forms
 from jaxq.kernels.matmul.reference import round_tokens
-from jaxq.kernels.matmul.tpu_layout import SLAB, SlabLayout
+from jaxq.kernels.matmul.tpu_layout import SLAB, SlabLayout, has_byte_levels
 from jaxq.kernels.packed import Layout, PackedWeight
-from jaxq.kernels.tiles import round_up
+from jaxq.kernels.tiles import padded_to_tiles, round_up
 from jaxq.kernels.tpu_chip import LANES, VMEM_BYTES, block_size, matrix_depth
 from jaxq.kernels.weight_types import INTEGER_CODES, Accepts
 
-ACCEPTS = Accepts(codes=INTEGER_CODES, scalings=("float", "two-level"))
+ACCEPTS = Accepts(
+    codes={
+        **INTEGER_CODES,
+        "table": range(1, 5),
+        "float8_e4m3fn": [8],
+        "float8_e4m3fnuz": [8],
+        "float8_e5m2": [8],
+    },
+    scalings=("float", "zero-point", "two-level", "e8m0", "e4m3"),
+)
 
 
 @dataclass(frozen=True)
@@ -35,22 +44,25 @@ class Tiles:
 
 DECODE_TILES = Tiles(tokens=32, outputs=512, inputs=2048)
 PREFILL_TILES = Tiles(tokens=512, outputs=512, inputs=1024)
+# The pipeline holds the blocks of `x` and of the weight twice. A third is left for all else.
+BLOCK_BYTES = VMEM_BYTES // 6
 
 _GROUP_SIZES = (16, 32, 64, 128, 256)
 _MOST_INPUTS = 2**15
 
 
+# Runs a form: `by_token` is `x`, or its levels and scales, and `kept` is scratch that lasts through the grid.
+Launch = Callable[
+    [Callable[..., None], list[jax.Array], PackedWeight, jnp.dtype, Tiles, Sequence[Any]], jax.Array
+]
+
+
 def why_unsupported(weight: PackedWeight, activations: Activations | None) -> str | None:
     inputs = weight.shape[1]
-    if weight.code.is_float or activations == "fp8":
-        return "the kernel takes integer codes, and float or int8 activations"
     if weight.group_size not in (*_GROUP_SIZES, inputs):
         return f"groups must be whole rows or one of {_GROUP_SIZES}, not {weight.group_size}"
     if inputs > _MOST_INPUTS:
         return f"a row of {inputs} does not fit on the chip: the most is {_MOST_INPUTS}"
-    for leaf in jax.tree.leaves(replace(weight, codes=None)):
-        if leaf.dtype.name not in ("int8", "float16", "bfloat16", "float32"):
-            return f"scales must be float16, bfloat16 or float32, not {leaf.dtype}"
     return None
 
 
@@ -59,46 +71,71 @@ def layout(weight: PackedWeight) -> Layout:
 
 
 def matmul(x: jax.Array, weight: PackedWeight, activations: Activations | None) -> jax.Array:
+    return in_best_form(_launch, x, weight, activations)
+
+
+def in_best_form(
+    launch: Launch, x: jax.Array, weight: PackedWeight, activations: Activations | None
+) -> jax.Array:
+    """`launch` of the form that suits `x` `[..., tokens, in]`."""
     if x.dtype not in (jnp.bfloat16, jnp.float32):
-        return matmul(x.astype(jnp.float32), weight, activations).astype(x.dtype)
-    x = jnp.pad(x, [(0, 0), (0, -x.shape[1] % SLAB)])
-    sharing = tpu_forms.groups_in_a_pass(weight)
-    if activations == "int8":
-        levels, scales = round_tokens(x, "int8")
-        if sharing == 1:
-            return _call(tpu_forms.int8, [levels, scales], weight, x.dtype, PREFILL_TILES)
+        return in_best_form(launch, x.astype(jnp.float32), weight, activations).astype(x.dtype)
+    x = padded_to_tiles(x, SLAB)
+    sharing, takes_int8 = tpu_forms.groups_in_a_pass(weight), has_byte_levels(weight.code)
+    if activations in ("int8", "fp8"):
+        levels, scales = round_tokens(x, activations)
         # Small groups would leave most of the int8 unit idle.
-        x = (levels * scales).astype(x.dtype)
-    tokens = round_up(len(x), 2)
+        if activations == "int8" and takes_int8 and sharing == 1:
+            return launch(tpu_forms.int8, [levels, scales], weight, x.dtype, PREFILL_TILES, ())
+        x = (levels.astype(jnp.float32) * scales).astype(x.dtype)
+    tokens, inputs = x.shape[-2:]
+    digit_rows = sharing * round_up(tokens, 2)
     # With more rows of digits, scaling the sums costs more than scaling the weights.
-    if tpu_forms.DIGITS * sharing * tokens > matrix_depth() // 2:
-        return _call(tpu_forms.prefill, [x], weight, x.dtype, PREFILL_TILES)
-    kept = [pltpu.VMEM((sharing * tokens, x.shape[1]), jnp.int32), pltpu.VMEM((len(x), 1), jnp.float32)]
-    return _call(tpu_forms.decode, [x], weight, x.dtype, DECODE_TILES, kept)
+    if not takes_int8 or tpu_forms.DIGITS * digit_rows > matrix_depth() // 2:
+        return launch(tpu_forms.prefill, [x], weight, x.dtype, PREFILL_TILES, ())
+    kept = [pltpu.VMEM((digit_rows, inputs), jnp.int32), pltpu.VMEM((tokens, 1), jnp.float32)]
+    return launch(tpu_forms.decode, [x], weight, x.dtype, DECODE_TILES, kept)
 
 
-def _call(
+def most_outputs(weight: PackedWeight, tiles: Tiles) -> int:
+    """How many of the weight's rows a grid step has room for."""
+    groups, lanes = weight.scales.shape
+    return min(tiles.outputs, BLOCK_BYTES // (weight.nbytes // lanes + 4 * groups))
+
+
+def scratch(weight: PackedWeight, block_outputs: int, kept: Sequence[Any]) -> list[Any]:
+    has_biases = weight.biases is not None or weight.zeros is not None or weight.code.is_unsigned
+    return [[pltpu.VMEM((len(weight.scales), block_outputs), jnp.float32)] * (1 + has_biases), *kept]
+
+
+def loadable(weight: PackedWeight) -> PackedWeight:
+    """The chip cannot load float16. Fused into the kernel, the cast to bits copies nothing."""
+    return jax.tree.map(lambda leaf: leaf.view(jnp.int16) if leaf.dtype == jnp.float16 else leaf, weight)
+
+
+def compiler_params(operands_before: int, weight: PackedWeight, kept: Sequence[Any]) -> pltpu.CompilerParams:
+    is_cast = [leaf.dtype == jnp.float16 for leaf in jax.tree.leaves(weight)]
+    return pltpu.CompilerParams(
+        dimension_semantics=("parallel", "arbitrary" if kept else "parallel"),
+        allow_input_fusion=[False] * operands_before + is_cast,
+        vmem_limit_bytes=VMEM_BYTES,
+    )
+
+
+def _launch(
     form: Callable[..., None],
     by_token: list[jax.Array],
     weight: PackedWeight,
     dtype: jnp.dtype,
     tiles: Tiles,
-    kept: Sequence[Any] = (),
+    kept: Sequence[Any],
 ) -> jax.Array:
-    """`by_token` is `x`, or its levels and scales. `kept` is scratch memory that lasts through the grid."""
     x, outputs = by_token[0], weight.shape[0]
-    (tokens, inputs), (groups, lanes) = x.shape, weight.scales.shape
-    # The pipeline holds the blocks of `x` and of the weight twice. A third is left for all else.
-    room = VMEM_BYTES // 6
-    block_tokens = min(tokens, block_size(tokens, min(tiles.tokens, room // (x.nbytes // tokens)), SLAB))
-    block_outputs = block_size(
-        lanes, min(tiles.outputs, room // (weight.nbytes // lanes + 4 * groups)), LANES
-    )
+    tokens, inputs = x.shape
+    most_tokens = min(tiles.tokens, BLOCK_BYTES // (x.nbytes // tokens))
+    block_tokens = min(tokens, block_size(tokens, most_tokens, SLAB))
+    block_outputs = block_size(weight.scales.shape[1], most_outputs(weight, tiles), LANES)
     grid = (pl.cdiv(tokens, block_tokens), pl.cdiv(outputs, block_outputs))
-    has_biases = weight.biases is not None or weight.code.kind == "unsigned"
-    # The chip cannot load float16. Fused into the kernel, the cast to bits copies nothing.
-    fused = [False] * len(by_token) + [leaf.dtype == jnp.float16 for leaf in jax.tree.leaves(weight)]
-    weight = jax.tree.map(lambda leaf: leaf.view(jnp.int16) if leaf.dtype == jnp.float16 else leaf, weight)
     return pl.pallas_call(
         partial(form, chunk=tiles.inputs),
         out_shape=jax.ShapeDtypeStruct((tokens, outputs), dtype),
@@ -108,16 +145,12 @@ def _call(
             jax.tree.map(lambda leaf: pl.BlockSpec((len(leaf), block_outputs), lambda i, j: (0, j)), weight),
         ],
         out_specs=pl.BlockSpec((block_tokens, block_outputs), lambda i, j: (i, j)),
-        scratch_shapes=[[pltpu.VMEM((groups, block_outputs), jnp.float32)] * (1 + has_biases), *kept],
-        compiler_params=pltpu.CompilerParams(
-            dimension_semantics=("parallel", "arbitrary" if kept else "parallel"),
-            allow_input_fusion=fused,
-            vmem_limit_bytes=VMEM_BYTES,
-        ),
+        scratch_shapes=scratch(weight, block_outputs, kept),
+        compiler_params=compiler_params(len(by_token), weight, kept),
         cost_estimate=pl.CostEstimate(
             flops=2 * tokens * inputs * outputs,
             bytes_accessed=grid[0] * weight.nbytes + x.nbytes + tokens * outputs * dtype.itemsize,
             transcendentals=0,
         ),
         name=f"packed_matmul_{form.__name__}",
-    )(*by_token, weight)
+    )(*by_token, loadable(weight))

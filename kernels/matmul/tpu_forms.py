@@ -14,8 +14,9 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jaxq.kernels.matmul.tpu_layout import byte_to_level, load_floats, unpack_bytes, word_rows
+from jaxq.kernels.matmul.tpu_layout import as_floats, byte_to_level, load_floats, unpack_bytes, word_rows
 from jaxq.kernels.packed import PackedWeight
+from jaxq.kernels.small_floats import decode_scales
 from jaxq.kernels.tpu_chip import LANES, SUBLANES, has_bfloat16_arithmetic, matrix_depth
 
 DIGITS = 4
@@ -45,14 +46,17 @@ def prefill(x_ref: Any, weight: PackedWeight, out_ref: Any, affine_refs: list[An
             return jnp.concatenate([jnp.broadcast_to(row, (size, lanes)) for row in rows]).astype(scale_in)
 
         scales, *biases = map(per_weight, affine_refs)
-        dense = sum(biases, codes.astype(scale_in)[: len(scales)] * scales).astype(dtype)
+        dense = sum(biases, as_floats(codes, weight.code, scale_in)[: len(scales)] * scales).astype(dtype)
         return dot(x[:, : len(dense)], dense)
+
+    def with_levels(x: jax.Array, codes: jax.Array, groups: pl.Slice) -> jax.Array:
+        return dot(x, as_floats(codes, weight.code, dtype))
 
     _store_affine(weight, *affine_refs)
     if _is_grouped(weight) or len(affine_refs) > 1:
         total = _sum_chunks(with_scaled_weights, x_ref, weight, chunk)
     else:
-        total = _sum_chunks(lambda x, codes, _: dot(x, codes.astype(dtype)), x_ref, weight, chunk)
+        total = _sum_chunks(with_levels, x_ref, weight, chunk)
         total *= affine_refs[0][...]
     out_ref[...] = total.astype(dtype)
 
@@ -185,18 +189,23 @@ def _store_affine(weight: PackedWeight, scales_ref: Any, biases_ref: Any = None)
     factor, addend = byte_to_level(weight.code)
 
     def per_group(ref: Any, super_ref: Any, lanes: pl.Slice) -> jax.Array:
-        values = load_floats(ref[:, lanes])
+        stored = ref[:, lanes]
+        values = decode_scales(stored, weight.scale_code) if weight.scale_code else load_floats(stored)
         if super_ref is None:
             return values
-        multipliers = load_floats(super_ref[:, lanes])[:, None]
-        return (values.reshape(len(multipliers), -1, values.shape[1]) * multipliers).reshape(values.shape)
+        multipliers = load_floats(super_ref[:, lanes])
+        if len(multipliers) == 1:
+            return values * multipliers
+        by_super_group = values.reshape(len(multipliers), -1, values.shape[1])
+        return (by_super_group * multipliers[:, None]).reshape(values.shape)
 
     def store(lanes: pl.Slice) -> None:
         scales = per_group(weight.scales, weight.super_scales, lanes)
         scales_ref[:, lanes] = scales * factor
         if biases_ref is not None:
             biases = 0 if weight.biases is None else per_group(weight.biases, weight.super_biases, lanes)
-            biases_ref[:, lanes] = biases + scales * addend
+            zeros = 0 if weight.zeros is None else load_floats(weight.zeros[:, lanes])
+            biases_ref[:, lanes] = biases + scales * (addend - zeros)
 
     groups, outputs = scales_ref.shape
     _in_pieces(store, outputs, LANES * max(_AFFINE_REGISTERS * SUBLANES // groups, 1))

@@ -10,14 +10,17 @@ import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.pallas import tpu as pltpu
+from jax.typing import DTypeLike
 
 from jaxq.kernels.bits import pack_bits, unpack_bits
 from jaxq.kernels.packed import NEUTRAL, Code, Layout, PackedWeight
+from jaxq.kernels.small_floats import decode_float8
 from jaxq.kernels.tiles import cdiv
 from jaxq.kernels.tpu_chip import LANES, SUBLANES
 
@@ -65,17 +68,43 @@ def unpack_bytes(words: jax.Array, code: Code, inputs: int) -> jax.Array:
         slab = _moved_bits(registers[:, register], bit, bits - beyond, to=8 - bits)
         if beyond:
             slab |= _moved_bits(registers[:, register + 1], 0, beyond, to=8 - beyond)
-        slabs.append(slab | _in_each_byte(0x40) if code.kind == "sign" else slab)
-    return pltpu.bitcast(jnp.concatenate(slabs, axis=1).reshape(-1, lanes)[: inputs // 4], jnp.int8)
+        slabs.append(slab | _in_each_byte(0x40) if code.is_sign else slab)
+    unpacked = jnp.concatenate(slabs, axis=1).reshape(-1, lanes)[: inputs // 4]
+    if code.is_table and has_byte_levels(code):
+        unpacked = _look_up_bytes(unpacked, code)
+    return pltpu.bitcast(unpacked, jnp.int8)
+
+
+def has_byte_levels(code: Code) -> bool:
+    """Whether unpacked bytes are the levels but for `byte_to_level`, and so can be multiplied as int8."""
+    return code.is_integer or (code.is_table and _table_unit(code) is not None)
+
+
+def as_floats(unpacked: jax.Array, code: Code, dtype: DTypeLike) -> jax.Array:
+    """In a kernel: the values to which `byte_to_level` applies."""
+    if has_byte_levels(code):
+        return unpacked.astype(dtype)
+    byte = unpacked.astype(jnp.int32)
+    if code.is_float:
+        return decode_float8(byte ^ 0x80, code.dtype).astype(dtype)
+    values: list[Any] = _as_stored(code.level_table()).tolist()
+    for bit in range(8 - code.bits, 8):
+        is_set = byte & 1 << bit != 0
+        values = [jnp.where(is_set, one, zero) for zero, one in zip(values[::2], values[1::2], strict=True)]
+    return values[0].astype(dtype)
 
 
 def byte_to_level(code: Code) -> tuple[float, int]:
     """The factor and the addend that make a level of an unpacked byte, whose top bits are the signed code."""
-    return code.step / 2 ** (8 - code.bits), 2 ** (code.bits - 1) if code.kind == "unsigned" else 0
+    if not code.is_integer:
+        return (code.is_table and _table_unit(code)) or 1.0, 0
+    return code.step / 2 ** (8 - code.bits), 2 ** (code.bits - 1) if code.is_unsigned else 0
 
 
 def load_floats(stored: jax.Array) -> jax.Array:
     """In a kernel: float32 values, exactly. The chip cannot load float16, which comes as its int16 bits."""
+    if stored.dtype == jnp.uint8:
+        return stored.astype(jnp.int32).astype(jnp.float32)
     if stored.dtype != jnp.int16:
         return stored.astype(jnp.float32)
     bits = stored.astype(jnp.int32)
@@ -85,6 +114,31 @@ def load_floats(stored: jax.Array) -> jax.Array:
     subnormal = magnitude.astype(jnp.float32) * 2.0**-24
     value = jnp.where(magnitude < 0x400, subnormal, jax.lax.bitcast_convert_type(rebiased, jnp.float32))
     return jnp.where(bits < 0, -value, value)
+
+
+def _table_unit(code: Code) -> float | None:
+    """A power of two of which every level is a multiple that fits int8, if there is one."""
+    for unit in 2.0 ** np.arange(0, -8, -1):
+        multiples = code.level_table() / unit
+        if np.array_equal(multiples, np.clip(np.round(multiples), -128, 127)):
+            return float(unit)
+    return None
+
+
+def _as_stored(table: np.ndarray) -> np.ndarray:
+    """The layout flips each code's top bit."""
+    return np.roll(table, len(table) // 2)
+
+
+def _look_up_bytes(words: jax.Array, code: Code) -> jax.Array:
+    """Each byte's level, in `_table_unit`s. Each bit of the code halves the table, for four bytes at once."""
+    multiples = _as_stored(code.level_table() / _table_unit(code)).astype(np.int8).view(np.uint8)
+    values: list[Any] = [_in_each_byte(int(multiple)) for multiple in multiples]
+    for bit in range(8 - code.bits, 8):
+        ones = words >> bit & _in_each_byte(1)
+        mask = (ones << 8) - ones
+        values = [mask & (zero ^ one) ^ zero for zero, one in zip(values[::2], values[1::2], strict=True)]
+    return values[0]
 
 
 def _lanes(leaf: jax.Array, indices: jax.Array) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Runs the Hopper kernels' tests on a real card, in place of the interpreter. Arguments go to pytest.
+"""Runs the GPU kernels' tests on a real card, in place of the interpreter. Arguments go to pytest.
 
 python -m tests.kernels.on_gpu
 """
@@ -15,9 +15,10 @@ SELECTION = "gpu and not compiles and not the_interpreter"
 
 if __name__ == "__main__":
     # This starts JAX on the card, before conftest.py can keep it to the CPU.
-    if dispatch.target_implementation() != "gpu":
+    if not dispatch.target_chip().has("wgmma"):
         sys.exit(
             f"JAX's device is {dispatch.target_device_kind()!r}: the tests need a Hopper GPU and jax[cuda13]"
         )
     files = [str(Path(__file__).with_name(f"test_{suite}.py")) for suite in SUITES]
-    sys.exit(pytest.main([*files, "-k", SELECTION, *sys.argv[1:]]))
+    # Workers would start on the CPU, and pass in the interpreter.
+    sys.exit(pytest.main([*files, "-k", SELECTION, *sys.argv[1:], "-n", "0"]))

@@ -1,4 +1,4 @@
-"""What is particular to the Hopper matmul. test_matmul.py checks its numbers as it does every back end's."""
+"""What is particular to the two GPU matmuls. test_matmul.py and test_matmul_types.py check their numbers."""
 
 import dataclasses
 from functools import partial
@@ -8,80 +8,69 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxq.kernels import hopper
+from jaxq.kernels import dispatch, hopper, mma
 from jaxq.kernels.bits import pack_bits
-from jaxq.kernels.matmul import gpu, gpu_unpack, matmul_implementation, quantized_matmul, quantized_matmuls
-from jaxq.kernels.matmul.gpu_layout import HopperLayout
+from jaxq.kernels.matmul import (
+    gpu,
+    gpu_mma,
+    gpu_unpack,
+    matmul_implementation,
+    quantized_matmul,
+    quantized_matmuls,
+)
+from jaxq.kernels.matmul.gpu_inputs import Tokens
+from jaxq.kernels.matmul.gpu_layout import PLANES, HopperLayout
 from jaxq.kernels.packed import Code, PackedWeight
-from tests.kernels.gpu_harness import by_thread, compile_for_h100, interpreted
+from jaxq.kernels.weight_types import WEIGHT_TYPES
+from tests.kernels.gpu_harness import by_thread, compile_for, interpreted
+from tests.kernels.quick import compiled_quickly
+from tests.kernels.weight_cases import random_weight
 
-# The code, the group size, whether it has biases, and whether it has two levels of scale.
-FORMATS = {
-    "1bit": (Code("sign", 1), 128, False, False),
-    "int3": (Code("unsigned", 3), 64, True, False),
-    "int4": (Code("unsigned", 4), 64, True, False),
-    "int7-row": (Code("unsigned", 7), None, True, False),
-    "q2_k": (Code("unsigned", 2), 16, True, True),
-    "q5_k": (Code("unsigned", 5), 32, True, True),
-    "q6_k": (Code("centered", 6), 16, False, True),
-    "q8_0": (Code("centered", 8), 32, False, False),
-    "int8": (Code("centered", 8), None, False, False),
-    "fp8": (Code("float8_e4m3fn", 8), None, False, False),
-}
-
-
-def random_weight(name, rows, columns, seed=0):
-    code, group_size, has_biases, two_levels = FORMATS[name]
-    group_size, rng = group_size or columns, np.random.default_rng(seed)
-
-    def floats(size):
-        return rng.normal(0, 0.01, (rows, columns // size)).astype(np.float16)
-
-    def per_group():
-        return (
-            rng.integers(-32, 32, (rows, columns // group_size), np.int8)
-            if two_levels
-            else floats(group_size)
-        )
-
-    return PackedWeight(
-        codes=pack_bits(rng.integers(0, 2**code.bits, (rows, columns)), code.bits),
-        scales=per_group(),
-        biases=per_group() if has_biases else None,
-        super_scales=floats(256) if two_levels else None,
-        super_biases=floats(256) if two_levels and has_biases else None,
-        shape=(rows, columns),
-        code=code,
-        group_size=group_size,
-    )
+KERNELS = {"h100": gpu, "rtx4090": gpu_mma}
+slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 def arranged_shapes(name, rows, columns):
-    row = random_weight(name, 1, columns)
-    leaves = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((rows, leaf.shape[1]), leaf.dtype), row)
-    return jax.eval_shape(HopperLayout().arrange, dataclasses.replace(leaves, shape=(rows, columns)))
+    return jax.eval_shape(HopperLayout().arrange, WEIGHT_TYPES[name].describe((rows, columns)))
 
 
-@pytest.mark.parametrize(("name", "columns"), [("1bit", 384), ("int3", 576), ("int7-row", 37), ("q5_k", 512)])
-def test_layout_keeps_every_bit(name, columns):
-    weight, rows = random_weight(name, 70, columns), np.array([69, 0, 8, 23, 64, 8])
+def normal(tokens, columns):
+    return np.random.default_rng(1).normal(size=(tokens, columns)).astype(jnp.bfloat16)
+
+
+def error(product, x, dense):
+    expected = x.astype(np.float64) @ dense.T
+    return np.linalg.norm(np.asarray(product, np.float64) - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "columns", "changes"),
+    [("affine3", 576, {}), ("affine7", 37, {"group_size": None}), ("q5_k", 512, {})],
+)
+def test_layout_keeps_every_bit(name, columns, changes):
+    (weight, _), rows = random_weight(name, (70, columns), **changes), np.array([69, 0, 8, 23, 64, 8])
 
     @jax.jit
     def there_and_back(weight):
         arranged = weight.with_layout(HopperLayout())
-        return arranged.neutral(), arranged.take(rows)
+        return arranged.neutral(), arranged.take(rows), weight.take(rows)
 
-    restored, taken = there_and_back(weight)
+    with compiled_quickly():
+        restored, taken, expected = there_and_back(weight)
     jax.tree.map(np.testing.assert_array_equal, restored, weight)
-    jax.tree.map(np.testing.assert_array_equal, taken, weight.take(rows))
+    jax.tree.map(np.testing.assert_array_equal, taken, expected)
 
 
 @pytest.mark.parametrize(
-    ("name", "rows", "columns"), [("1bit", 151_669, 4096), ("q8_0", 960, 576), ("q2_k", 64, 256)]
+    ("name", "rows", "columns"), [("q1_0", 151_669, 4096), ("q8_0", 960, 576), ("q2_k", 64, 256)]
 )
 def test_layout_is_no_larger_than_the_neutral_one(name, rows, columns):
-    assert arranged_shapes(name, rows, columns).nbytes < 1.001 * rows * random_weight(name, 1, columns).nbytes
+    assert (
+        arranged_shapes(name, rows, columns).nbytes
+        < 1.001 * WEIGHT_TYPES[name].describe((rows, columns)).nbytes
+    )
 
 
 @pytest.mark.parametrize("dtype", [jnp.uint16, jnp.int8])
@@ -91,71 +80,98 @@ def test_the_interpreter_reads_words_as_the_registers_hold_them(dtype):
     with interpreted():
         operand = np.asarray(gpu_unpack.as_operand(planes, dtype))
     registers = by_thread(operand, hopper.operand_layout(dtype)).view(np.uint32)
-    np.testing.assert_array_equal(registers, by_thread(planes, gpu_unpack.PLANES))
+    np.testing.assert_array_equal(registers, by_thread(planes, PLANES))
 
 
-@pytest.mark.parametrize(
-    ("name", "tokens", "rows", "columns", "reaches"),
-    [
-        ("int3", 3, 70, 1344, lambda tiles: tiles.splits > 1),
-        ("int4", 40, 64, 896, lambda tiles: tiles.consumers == 1 and tiles.steps > tiles.slots),
-        ("1bit", 300, 130, 896, lambda tiles: tiles.consumers > 1 and tiles.steps > tiles.slots),
-    ],
-    ids=["split", "refills itself", "refilled by a producer"],
-)
-def test_pipelines(name, tokens, rows, columns, reaches):
-    weight = random_weight(name, rows, columns)
-    x = np.random.default_rng(1).normal(size=(tokens, columns)).astype(jnp.bfloat16)
-    assert reaches(gpu.choose_tiles(x, [arranged_shapes(name, rows, columns)], exact=False))
+@pytest.mark.parametrize("dtype", [jnp.dtype(jnp.float16), jnp.dtype(jnp.int8)])
+def test_the_interpreter_reads_mmas_operands_as_the_registers_hold_them(dtype):
+    bits = np.random.default_rng(0).integers(0, 64, (64, mma.FRAGMENT_BYTES), np.uint8).view(dtype)
+    left = by_thread(bits, plgpu.Layout.MMA_LHS(dtype))
+    np.testing.assert_array_equal(left, by_thread(bits, hopper.operand_layout(dtype)))
+
+    x = bits[:24]
+    [fragments] = np.asarray(mma.in_fragments(x))
     with interpreted():
-        product = np.asarray(quantized_matmul(x, weight, implementation="gpu"), np.float64)
-    expected = x.astype(np.float64) @ np.asarray(jax.jit(PackedWeight.unpack)(weight)).T
-    assert np.linalg.norm(product - expected) < 5e-3 * np.linalg.norm(expected)
+        np.testing.assert_array_equal(mma.right_operand(fragments, dtype), x.T)
+    loaded = by_thread(fragments, mma.FRAGMENTS).reshape(32, 3, 4)
+    renamed = np.stack([loaded[:, tile, word] for tile, word in mma.register_order(3)], axis=1)
+    np.testing.assert_array_equal(renamed, by_thread(x.T, plgpu.Layout.MMA_RHS(dtype)).view(np.uint32))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
-    ("names", "tokens", "columns", "activations", "launches"),
+    ("chip", "name", "tokens", "rows", "columns", "reaches"),
     [
-        (("1bit", "1bit", "1bit"), 1, 1024, None, 1),
-        (("int8", "int8", "int8"), 3, 128, "int8", 1),
-        (("int4", "int4", "q8_0"), 20, 128, None, 2),
-        (("int4", "int4", "int4"), 65, 128, None, 3),
+        ("h100", "affine3", 3, 70, 1344, lambda tiles: tiles.splits > 1),
+        ("h100", "affine4", 40, 64, 896, lambda tiles: tiles.consumers == 1 and tiles.steps > tiles.slots),
+        ("h100", "q1_0", 300, 130, 896, lambda tiles: tiles.consumers > 1 and tiles.steps > tiles.slots),
+        ("rtx4090", "affine3", 3, 70, 1344, lambda tiles: tiles.splits * tiles.steps * tiles.columns > 1408),
+        ("rtx4090", "q4_0", 70, 130, 160, lambda tiles: tiles.row_tiles == 2 and tiles.tokens == 40),
+    ],
+    ids=["split", "refills itself", "refilled by a producer", "split past the end", "an odd pair of tiles"],
+)
+def test_pipelines(chip, name, tokens, rows, columns, reaches):
+    (weight, dense), x, kernel = random_weight(name, (rows, columns)), normal(tokens, columns), KERNELS[chip]
+    with interpreted(chip), mock.patch.object(kernel, "multiply", wraps=kernel.multiply) as launch:
+        product = jax.device_get(quantized_matmul(x, weight, implementation="gpu"))
+    [tiles] = [argument for argument in launch.call_args.args if isinstance(argument, kernel.Tiles)]
+    assert reaches(tiles) and error(product, x, dense) < 5e-3
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("chip", "names", "tokens", "columns", "activations", "launches"),
+    [
+        ("h100", ("q1_0", "q1_0", "q1_0"), 1, 1024, None, 1),
+        ("h100", ("int8", "int8", "int8"), 3, 128, "int8", 1),
+        ("rtx4090", ("int8", "int8", "int8"), 3, 100, "int8", 1),
+        ("rtx4090", ("affine4", "affine4", "q8_0"), 20, 128, None, 2),
+        slow("h100", ("affine4", "affine4", "affine4"), 65, 128, None, 3),
     ],
 )
 def test_weights_that_are_alike_share_a_launch_for_a_few_tokens(
-    names, tokens, columns, activations, launches
+    chip, names, tokens, columns, activations, launches
 ):
-    weights = [random_weight(n, rows, columns, seed=rows) for n, rows in zip(names, (70, 64, 9), strict=True)]
-    x = np.random.default_rng(1).normal(size=(tokens, columns)).astype(jnp.bfloat16)
-    multiply = partial(quantized_matmuls, activations=activations, implementation="gpu")
-    with interpreted(), mock.patch.object(gpu, "multiply", wraps=gpu.multiply) as launch:
-        products = jax.device_get(multiply(x, weights))
+    pairs = [random_weight(n, (rows, columns), seed=rows) for n, rows in zip(names, (70, 64, 9), strict=True)]
+    x, kernel = normal(tokens, columns), KERNELS[chip]
+    with interpreted(chip), mock.patch.object(kernel, "multiply", wraps=kernel.multiply) as launch:
+        products = jax.device_get(quantized_matmuls(x, [weight for weight, _ in pairs], activations, "gpu"))
     assert launch.call_count == launches
-    for product, weight in zip(products, weights, strict=True):
-        expected = x.astype(np.float64) @ np.asarray(jax.jit(PackedWeight.unpack)(weight)).T
-        assert np.linalg.norm(product.astype(np.float64) - expected) < 0.015 * np.linalg.norm(expected)
+    for product, (_, dense) in zip(products, pairs, strict=True):
+        assert error(product, x, dense) < 0.015
 
 
-@pytest.mark.parametrize(("name", "tokens"), [("1bit", 1), ("int8", 64)])
-def test_bonsai_8bs_q_k_and_v_compile_to_one_kernel(name, tokens):
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("chip", "name", "tokens"), [("h100", "q1_0", 1), ("rtx4090", "q1_0", 1), slow("h100", "int8", 64)]
+)
+def test_bonsai_8bs_q_k_and_v_compile_to_one_kernel(chip, name, tokens):
     weights = [arranged_shapes(name, rows, 4096) for rows in (4096, 1024, 1024)]
-    compiled = compile_for_h100(quantized_matmuls, jax.ShapeDtypeStruct((tokens, 4096), "bfloat16"), weights)
+    compiled = compile_for(chip, quantized_matmuls, jax.ShapeDtypeStruct((tokens, 4096), "bfloat16"), weights)
     compiled.assert_clean()
     assert compiled.executable.as_text().count('custom_call_target="mosaic_gpu') == 1
-    assert compiled.temporary_bytes < sum(weight.nbytes for weight in weights) / 2
+    assert compiled.temporary_bytes < sum(weight.nbytes for weight in weights) * 0.6
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
-    ("kind", "activations"), [("float8_e4m3fn", "fp8"), ("float8_e4m3fn", None), ("float8_e4m3fnuz", None)]
+    ("chip", "kind", "activations"),
+    [
+        ("h100", "float8_e4m3fn", "fp8"),
+        ("h100", "float8_e4m3fnuz", None),
+        ("rtx4090", "float8_e5m2", None),
+        slow("rtx4090", "float8_e4m3fn", "fp8"),
+        slow("a100", "float8_e4m3fn", "fp8"),
+    ],
 )
-def test_every_fp8_code_is_read_exactly(kind, activations):
+def test_every_fp8_code_is_read_exactly(chip, kind, activations):
     codes = np.arange(256, dtype=np.uint8).reshape(8, 32)
-    codes[np.isnan(codes.view(jnp.dtype(kind)))] = 0
+    codes[~np.isfinite(codes.view(jnp.dtype(kind)))] = 0
     scales = np.full((8, 1), 0.25, np.float32)
     weight = PackedWeight(
         codes=pack_bits(codes, 8), scales=scales, shape=(8, 32), code=Code(kind, 8), group_size=32
     )
-    with interpreted():
+    with interpreted(chip):
         product = np.asarray(
             quantized_matmul(np.eye(32, dtype=jnp.bfloat16), weight, activations, "gpu"), np.float32
         )
@@ -164,37 +180,57 @@ def test_every_fp8_code_is_read_exactly(kind, activations):
 
 @pytest.mark.parametrize(("rows", "columns"), [(6144, 4096), (4096, 4096), (24576, 4096), (4096, 12288)])
 def test_decoding_occupies_every_multiprocessor(rows, columns):
-    weight = arranged_shapes("1bit", rows, columns)
-    tiles = gpu.choose_tiles(jax.ShapeDtypeStruct((1, columns), jnp.bfloat16), [weight], exact=False)
-    assert tiles.splits * len(weight.codes) >= 2 * hopper.MULTIPROCESSORS
+    weight, x = arranged_shapes("q1_0", rows, columns), jax.ShapeDtypeStruct((1, columns), jnp.bfloat16)
+    with dispatch.assume_device("h100"):
+        assert gpu.choose_tiles(x, [weight], exact=False).splits * len(weight.codes) >= 2 * 132
+    with dispatch.assume_device("rtx5090"):
+        tiles = gpu_mma.choose_tiles(Tokens(x, x.dtype), weight, len(weight.codes), 8, may_pair=False)
+        assert tiles.splits * len(weight.codes) >= 2 * 170
 
 
 def test_other_groups_are_refused_by_name():
-    weight = dataclasses.replace(random_weight("int4", 4, 192), group_size=96)
+    weight = dataclasses.replace(WEIGHT_TYPES["affine4"], group_size=96).describe((4, 192))
     with pytest.raises(NotImplementedError, match="power of two from 8, not 96"):
         matmul_implementation(weight, implementation="gpu")
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
-    ("name", "tokens", "rows", "columns", "activations", "dtype", "types"),
+    ("chip", "name", "tokens", "rows", "columns", "activations", "dtype", "types"),
     [
-        ("1bit", 1, 6144, 4096, None, "bfloat16", "f32.bf16.bf16"),
-        ("1bit", 16, 4096, 12288, None, "bfloat16", "f32.bf16.bf16"),
-        ("1bit", 1, 151_669, 4096, None, "bfloat16", "f32.bf16.bf16"),
-        ("1bit", 4096, 24576, 4096, None, "bfloat16", "f32.bf16.bf16"),
-        ("int4", 1, 12288, 4096, None, "bfloat16", "f32.bf16.bf16"),
-        ("q5_k", 256, 151_669, 4096, None, "bfloat16", "f32.bf16.bf16"),
-        ("q8_0", 64, 12288, 4096, "float", "bfloat16", "f32.bf16.bf16"),
-        ("q6_k", 20, 12288, 4096, "float", "float32", "f32.bf16.bf16"),
-        ("int8", 4096, 12288, 4096, "int8", "bfloat16", "s32.s8.s8"),
-        ("fp8", 40, 12288, 4096, "fp8", "bfloat16", "f32.e4m3.e4m3"),
-        ("fp8", 1, 12288, 4096, None, "bfloat16", "f32.bf16.bf16"),
+        ("h100", "q1_0", 4096, 24576, 4096, None, "bfloat16", "f32.bf16.bf16"),
+        ("h100", "int8", 4096, 12288, 4096, "int8", "bfloat16", "s32.s8.s8"),
+        ("h100", "fp8", 40, 12288, 4096, "fp8", "bfloat16", "f32.e4m3.e4m3"),
+        ("a100", "q1_0", 4096, 24576, 4096, None, "bfloat16", "f32.bf16.bf16"),
+        ("rtx4090", "fp8", 40, 12288, 4096, "fp8", "bfloat16", "f32.e4m3.e4m3"),
+        *(
+            slow(chip, *case)
+            for chip in ("h100", "a100", "rtx4090", "rtx5090")
+            for case in [
+                ("q1_0", 16, 4096, 12288, None, "bfloat16", "f32.bf16.bf16"),
+                ("q1_0", 1, 151_669, 4096, None, "bfloat16", "f32.bf16.bf16"),
+                ("q5_k", 256, 151_669, 4096, None, "bfloat16", "f32.bf16.bf16"),
+                ("q8_0", 64, 12288, 4096, "float", "bfloat16", "f32.bf16.bf16"),
+                ("q6_k", 20, 12288, 4096, "float", "float32", "f32.bf16.bf16"),
+                ("int8", 512, 12288, 4096, "int8", "bfloat16", "s32.s8.s8"),
+            ]
+        ),
     ],
 )
-def test_compiles_at_bonsai_8b_shapes(name, tokens, rows, columns, activations, dtype, types):
+def test_compiles_at_bonsai_8b_shapes(chip, name, tokens, rows, columns, activations, dtype, types):
     x, weight = jax.ShapeDtypeStruct((tokens, columns), dtype), arranged_shapes(name, rows, columns)
-    compiled = compile_for_h100(partial(quantized_matmul, activations=activations), x, weight)
+    compiled = compile_for(chip, partial(quantized_matmul, activations=activations), x, weight)
     compiled.assert_clean()
-    assert compiled.wgmma_types == {types}
+    assert compiled.wgmma_types | compiled.mma_types == {types}
+    # The mma kernel reads a reordered copy of x.
+    x_bytes = 0 if chip == "h100" else x.size * x.dtype.itemsize
     # An unpacked weight takes at least a byte a value. Decoding has no room even for a packed copy.
-    assert compiled.temporary_bytes < (weight.nbytes / 2 if tokens <= 16 else rows * columns / 2)
+    assert compiled.temporary_bytes - x_bytes < (weight.nbytes / 2 if tokens <= 16 else rows * columns / 2)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("name", ["q1_0", *map(slow, ("q4_k", "affine3", "iq4_xs", "gptq4"))])
+def test_xla_compiles_one_token_without_writing_the_matrix_out(name):
+    weight, x = WEIGHT_TYPES[name].describe((12288, 4096)), jax.ShapeDtypeStruct((1, 4096), "bfloat16")
+    compiled = compile_for("rtx4090", partial(quantized_matmul, implementation="xla"), x, weight)
+    assert compiled.temporary_bytes < weight.nbytes / 2

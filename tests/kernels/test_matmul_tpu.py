@@ -10,18 +10,28 @@ from jaxq.kernels.int8_matmul import int8_matmul
 from jaxq.kernels.matmul import arrange
 from jaxq.kernels.matmul.tpu_layout import load_floats
 from tests.kernels import tpu_cases
-from tests.kernels.test_matmul import normal, random_weight, worst_row_error
 from tests.kernels.tpu_cases import MLP_DOWN, MLP_UP, QKV, VOCABULARY
 from tests.kernels.tpu_harness import CHIPS, interpreted
 from tests.kernels.tpu_schedule import schedule_for
+from tests.kernels.weight_cases import random_weight
 
 
+def normal(shape, dtype):
+    return np.random.default_rng(1).standard_normal(shape).astype(dtype)
+
+
+def worst_row_error(got, expected):
+    errors = np.linalg.norm(np.asarray(got, float) - expected, axis=-1)
+    return (errors / np.linalg.norm(expected, axis=-1)).max()
+
+
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("chip", "name", "tokens", "dtype", "activations", "most"),
     [
         ("v5e", "affine3", 1, np.float32, None, 1e-5),
-        ("v6e", "signs", 5, np.float32, None, 1e-5),
-        ("v5e", "signs", 520, np.float32, "int8", 2e-2),
+        ("v6e", "q1_0", 5, np.float32, None, 1e-5),
+        ("v5e", "q1_0", 520, np.float32, "int8", 2e-2),
         ("v6e", "affine4", 520, jnp.bfloat16, None, 1e-2),
     ],
 )
@@ -33,8 +43,9 @@ def test_several_blocks_and_chunks_with_ragged_ends(chip, name, tokens, dtype, a
     assert worst_row_error(y, x.astype(float) @ dense.T) < most
 
 
+@pytest.mark.heavy
 def test_a_token_that_is_not_finite_spoils_only_itself():
-    weight, dense = random_weight("signs")
+    weight, dense = random_weight("q1_0", (131, 384))
     x = normal((3, 384), jnp.bfloat16)
     x[0, 5], x[1, 300] = np.nan, np.inf
     with interpreted():
@@ -48,6 +59,7 @@ def test_every_float16_scale_is_read_exactly():
     np.testing.assert_array_equal(jax.jit(load_floats)(bits), bits.view(np.float16).astype(np.float32))
 
 
+@pytest.mark.heavy
 def test_the_int8_projection_is_exact_over_several_blocks():
     rng = np.random.default_rng(0)
     x, weight = rng.integers(0, 256, (530, 1100), np.uint8), rng.integers(-128, 128, (1100, 600), np.int8)
@@ -70,6 +82,7 @@ def assert_compiles(chip, call, kernel, spilled_share):
     return schedule
 
 
+@pytest.mark.tpu_compile
 @pytest.mark.parametrize("chip", CHIPS)
 @pytest.mark.parametrize(
     ("name", "shape", "tokens", "spilled_share"),
@@ -90,6 +103,7 @@ def test_decoding_compiles_and_copies_no_weight(chip, name, shape, tokens, spill
     assert assert_compiles(chip, call, "packed_matmul_decode", spilled_share).temporary_bytes == 0
 
 
+@pytest.mark.tpu_compile
 @pytest.mark.parametrize("chip", CHIPS)
 @pytest.mark.parametrize(
     ("name", "shape", "tokens", "activations", "dtype"),
@@ -109,6 +123,7 @@ def test_prefill_compiles_and_copies_no_weight(chip, name, shape, tokens, activa
     assert assert_compiles(chip, call, kernel, spilled_share=0.5).temporary_bytes == 0
 
 
+@pytest.mark.tpu_compile
 @pytest.mark.parametrize("chip", CHIPS)
 @pytest.mark.parametrize("sizes", [(4608, 3072, 9216), (2048, 4096, 6144)], ids=["flux", "bonsai"])
 def test_the_int8_projection_compiles(chip, sizes):

@@ -31,6 +31,7 @@ CASES = {
 }
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("chip", CHIPS)
 @pytest.mark.parametrize("case", CASES)
 def test_the_public_operation_lowers_to_its_kernel(case, chip):
