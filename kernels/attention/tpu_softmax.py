@@ -52,8 +52,12 @@ class Softmax(NamedTuple):
         self.total[...] = sum(sums, self.total[...] * decay)
         self.mixed[...] = self.mixed[...] * _widened(decay, width) + mixed[..., :width]
 
-    def result(self) -> jax.Array:
+    def result(self, sinks: jax.Array | None = None) -> jax.Array:
+        """`sinks` `[..., rows, 1]` are one more logit for each row, whose value is zero."""
         total = self.total[...].sum(-1, keepdims=True)
+        if sinks is not None:
+            peak = (self.peak[...] * self.rate[...]).max(-1, keepdims=True)
+            total += jnp.exp2(sinks * math.log2(math.e) - peak)
         return self.mixed[...] * (1 / jnp.where(total == 0, 1, total))
 
 

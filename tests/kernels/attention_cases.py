@@ -13,6 +13,9 @@ BFLOAT16_BOUND = 6e-3
 
 
 def running(implementation):
+    """`"mma"` is the GPU kernel for cards other than Hopper."""
+    if implementation == "mma":
+        return importlib.import_module("tests.kernels.gpu_harness").interpreted("a100")
     if implementation in ACCELERATORS:
         return importlib.import_module(f"tests.kernels.{implementation}_harness").interpreted()
     return contextlib.nullcontext()

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxq.kernels.attention.paged import PAGE_SIZE, PagedCache, Sequences, write_and_attend
-from tests.kernels.attention_cases import exact_attention, gaussian, relative_error, running
+from tests.kernels.attention_cases import ACCELERATORS, exact_attention, gaussian, relative_error, running
 
 INT8_CACHE_BOUND = 0.015
 
@@ -68,9 +68,16 @@ class Step:
 
     def run(self, implementation, precision="float"):
         with running(implementation):
+            implementation = "gpu" if implementation == "mma" else implementation
             options = {"scale": self.scale, "window": self.window, "sinks": self.sinks}
             step = partial(write_and_attend, precision=precision, implementation=implementation, **options)
-            return jax.device_get(jax.jit(step)(*self.operands()))
+            operands = _, k, v, cache, sequences = self.operands()
+            output, written = jax.device_get(jax.jit(step)(*operands))
+            if implementation in ACCELERATORS:  # Their kernels have their own ways to write.
+                wanted = jax.tree.leaves(cache.write(k, v, sequences))
+                for got, want in zip(jax.tree.leaves(written), wanted, strict=True):
+                    np.testing.assert_array_equal(np.float32(got), np.float32(want))
+            return output, written
 
     def error(self, implementation, precision="float"):
         return self.error_of(self.run(implementation, precision)[0])

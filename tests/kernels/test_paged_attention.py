@@ -25,7 +25,12 @@ from tests.kernels.quick import compiled_quickly
 
 heavy = pytest.mark.heavy
 ON_HOST = ("cpu", pytest.param("xla", marks=heavy))
-IMPLEMENTATIONS = (*ON_HOST,)
+# Interpreting is slow, so by default each accelerator runs the cases that take its distinct paths.
+INTERPRETED_BY_DEFAULT = {
+    "tpu": ("decoding-window-sinks-int8-cache", "mixed-window-sinks-96"),
+    "gpu": ("decoding-window-sinks-int8-cache", "mixed-window-sinks-96", "decoding-int8"),
+    "mma": ("decoding-window-sinks-int8-cache", "mixed-window-sinks-96"),
+}
 
 DECODING = {"starts": [0, 299, 17, 64], "counts": [1, 1, 0, 1], "tokens": 4, "decoding": True}
 MIXED = {"starts": [270, 0, 9, 243, 31], "counts": [1, 19, 0, 41, 1], "tokens": 70}
@@ -58,8 +63,20 @@ def tiny_programs():
         yield
 
 
-@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
-@pytest.mark.parametrize("case", CASES)
+def tier(case, implementation):
+    if implementation == "cpu" and "window" in case:
+        return ()
+    return heavy if case in INTERPRETED_BY_DEFAULT.get(implementation, CASES) else pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("case", "implementation"),
+    [
+        pytest.param(case, name, marks=tier(case, name))
+        for case in CASES
+        for name in ("cpu", "xla", *INTERPRETED_BY_DEFAULT)
+    ],
+)
 def test_a_step_matches_float64(case, implementation):
     step, precision, least, most = CASES[case]
     assert least <= Step(**step).error(implementation, precision) < most
@@ -240,5 +257,5 @@ def test_mistakes_are_named():
         paged_attention(q, cache, sequences, window=0)
     with pytest.raises(ValueError, match=r"sinks is \[3\]"):
         paged_attention(q, cache, sequences, sinks=np.ones(3))
-    with pytest.raises(NotImplementedError):
+    with pytest.raises(NotImplementedError, match="does not take pages of 4 tokens"):
         paged_attention(q, cache, sequences, implementation="tpu")

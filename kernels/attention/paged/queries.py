@@ -24,6 +24,7 @@ class Queries:
     values: jax.Array  # [tokens, kv_heads, group, width]: float, int8 or e4m3fn
     scales: jax.Array | None  # float32 [tokens, kv_heads, group, 1]; None in float
     sinks: jax.Array | None  # float32, of that shape too
+    dtype: jnp.dtype = field(metadata={"static": True})  # of the caller's queries, and of the output
     scale: float = field(metadata={"static": True})
     precision: Precision = field(metadata={"static": True})
     window: int | None = field(metadata={"static": True})
@@ -58,4 +59,4 @@ def prepare(
     values, scales = padded_to_tiles(values, width), None
     if precision != "float":
         values, scales = to_levels(values.astype(jnp.float32), precision)
-    return Queries(values, scales, sinks, scale, precision, window)
+    return Queries(values, scales, sinks, q.dtype, scale, precision, window)

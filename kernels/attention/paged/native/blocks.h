@@ -2,12 +2,10 @@
 #pragma once
 
 #include "kernel.h"
-#include "native/simd.h"
+#include "native/float_product.h"
 
 namespace jaxq::paged {
 namespace {
-
-JAXQ_INLINE void store(float* address, F32 values) { std::memcpy(address, &values, sizeof values); }
 
 template <Element kElement>
 JAXQ_INLINE F32 widened(const void* array, int64_t index) {
@@ -28,7 +26,7 @@ void widen_as(const void* array, const int64_t* slots, int count, const void* ne
     for (int64_t column = 0; column < width; column += kLineFloats) {
       __builtin_prefetch(static_cast<const char*>(next) + (first_ahead + column) * kBytes, 0, 2);
       for (int i = 0; i < kLineFloats; i += kLanes) {
-        store(block + column + i, widened<kElement>(array, first + column + i));
+        store_floats(block + column + i, widened<kElement>(array, first + column + i));
       }
     }
   }
@@ -72,10 +70,10 @@ void transpose(const float* block, int64_t width, float* turned) {
       const F32 even_low = zip_low(quads[0], quads[2]), even_high = zip_high(quads[0], quads[2]);
       const F32 odd_low = zip_low(quads[1], quads[3]), odd_high = zip_high(quads[1], quads[3]);
       float* rows = turned + column * kBlockKeys + key;
-      store(rows, zip_low(even_low, odd_low));
-      store(rows + kBlockKeys, zip_high(even_low, odd_low));
-      store(rows + 2 * kBlockKeys, zip_low(even_high, odd_high));
-      store(rows + 3 * kBlockKeys, zip_high(even_high, odd_high));
+      store_floats(rows, zip_low(even_low, odd_low));
+      store_floats(rows + kBlockKeys, zip_high(even_low, odd_low));
+      store_floats(rows + 2 * kBlockKeys, zip_low(even_high, odd_high));
+      store_floats(rows + 3 * kBlockKeys, zip_high(even_high, odd_high));
     }
   }
 }
@@ -97,9 +95,9 @@ void round_keys(Rounding rounding, int64_t width, float* turned, float* scales) 
     for (float* at = first; at < end; at += kBlockKeys) {
       const F32 units = load<F32>(at) * reciprocal;
       const F32 fp8_step = larger(F32(U32(units) & 0x7F800000) * 0x1p-3f, splat(0x1p-9f));
-      store(at, nearest_multiple(units, rounding == Rounding::kInt8 ? splat(1.f) : fp8_step));
+      store_floats(at, nearest_multiple(units, rounding == Rounding::kInt8 ? splat(1.f) : fp8_step));
     }
-    store(scales + key, scale);
+    store_floats(scales + key, scale);
   }
 }
 

@@ -1,53 +1,12 @@
 // Attention over one segment. The build compiles this once for each instruction set, and names it JAXQ_KERNEL.
 
 #include "blocks.h"
+#include "native/float_product.h"
 
 namespace jaxq::paged {
 namespace {
 
-// Six rows by two vectors of sums, and their operands, fill AVX2's registers.
-constexpr int kRegisterRows = 6;
 constexpr float kInfinity = __builtin_inff();
-
-struct Matrix {
-  float* data;
-  int64_t stride;
-};
-
-// `c = a b`, or `c += a b`, where `b` is `[depth, columns]`. Each sum runs in the order of the depth.
-template <int kRows = kRegisterRows>
-void multiply(const float* a, int64_t a_stride, int rows, const float* b, int64_t depth, int64_t columns,
-              Matrix c, bool adds) {
-  for (; rows >= kRows; rows -= kRows, a += kRows * a_stride, c.data += kRows * c.stride) {
-    for (int64_t column = 0; column < columns; column += 2 * kLanes) {
-      F32 left[kRows], right[kRows];
-#pragma GCC unroll 6
-      for (int row = 0; row < kRows; ++row) {
-        left[row] = adds ? load<F32>(c.data + row * c.stride + column) : F32{};
-        right[row] = adds ? load<F32>(c.data + row * c.stride + column + kLanes) : F32{};
-      }
-#pragma GCC unroll 4
-      for (int64_t i = 0; i < depth; ++i) {
-        const F32 b_left = load<F32>(b + i * columns + column);
-        const F32 b_right = load<F32>(b + i * columns + column + kLanes);
-#pragma GCC unroll 6
-        for (int row = 0; row < kRows; ++row) {
-          const F32 factor = splat(a[row * a_stride + i]);
-          left[row] = multiply_add(factor, b_left, left[row]);
-          right[row] = multiply_add(factor, b_right, right[row]);
-        }
-      }
-#pragma GCC unroll 6
-      for (int row = 0; row < kRows; ++row) {
-        store(c.data + row * c.stride + column, left[row]);
-        store(c.data + row * c.stride + column + kLanes, right[row]);
-      }
-    }
-  }
-  if constexpr (kRows > 1) {
-    if (rows > 0) multiply<kRows - 1>(a, a_stride, rows, b, depth, columns, c, adds);
-  }
-}
 
 // For `x <= 0`: a power of two times the Taylor series of the rest. NaN stays NaN.
 JAXQ_INLINE F32 exponential(F32 x) {
@@ -78,7 +37,7 @@ JAXQ_INLINE void weigh(float* row, int first, int count, int begin, int end, flo
   for (int key = first; key < count; key += kLanes, keys += kLanes) {
     const F32 scaled = load<F32>(row + key) * scale * load<F32>(key_scales + key);
     const F32 logits = U32(keys - begin) < visible ? scaled : splat(-kInfinity);
-    store(row + key, logits);
+    store_floats(row + key, logits);
     peaks = larger(logits, peaks);
   }
   peak = across_lanes(peaks, [](auto a, auto b) { return larger(a, b); });
@@ -86,7 +45,7 @@ JAXQ_INLINE void weigh(float* row, int first, int count, int begin, int end, flo
   for (int key = first; key < count; key += kLanes) {
     const F32 weights = exponential(load<F32>(row + key) - peaks);
     totals += weights;
-    store(row + key, weights * load<F32>(value_scales + key));
+    store_floats(row + key, weights * load<F32>(value_scales + key));
   }
   total = across_lanes(totals, [](auto a, auto b) { return a + b; });
 }
@@ -126,7 +85,7 @@ void gather(const Cache& cache, const Queries& queries, const Tile& tile, float*
 }
 
 void read_scales(const float* array, const int64_t* slots, int count, float* scales) {
-  for (int key = 0; key < kSegmentKeys; key += kLanes) store(scales + key, splat(1.f));
+  for (int key = 0; key < kSegmentKeys; key += kLanes) store_floats(scales + key, splat(1.f));
   for (int key = 0; array && key < count; ++key) scales[key] = array[slots[key]];
 }
 
@@ -152,7 +111,7 @@ void sum_segment(const Cache& cache, const Queries& queries, const Tile& tile, i
     widen(cache.keys, slots + key, smaller(kBlockKeys, count - key), cache.values, slots + key, width, block);
     transpose(block, width, turned);
     if (cache.rounding != Rounding::kNone) round_keys(cache.rounding, width, turned, key_scales + key);
-    multiply(rows, width, tile.count, turned, width, kBlockKeys, {logits + key, kSegmentKeys}, false);
+    multiply_floats(rows, width, tile.count, turned, width, kBlockKeys, {logits + key, kSegmentKeys}, false);
   }
   for (int row = 0; row < tile.count; ++row) {
     const auto [token, index] = row_of(cache, queries, tile, row);
@@ -164,8 +123,8 @@ void sum_segment(const Cache& cache, const Queries& queries, const Tile& tile, i
   }
   for (int key = first; key < count; key += kBlockKeys) {
     widen(cache.values, slots + key, smaller(kBlockKeys, count - key), cache.keys, next_slots + key, width, block);
-    multiply(logits + key, kSegmentKeys, tile.count, block, kBlockKeys, width, {sums, sums_floats(width)},
-             key > first);
+    multiply_floats(logits + key, kSegmentKeys, tile.count, block, kBlockKeys, width,
+                    {sums, sums_floats(width)}, key > first);
   }
 }
 
@@ -175,7 +134,7 @@ void merge(int64_t width, int rows, const float* next, float* sums) {
     const float peak = larger(sums[width], next[width]);
     const F32 kept = exponential(splat(sums[width] - peak)), added = exponential(splat(next[width] - peak));
     for (int64_t i = 0; i < width; i += kLanes) {
-      store(sums + i, multiply_add(load<F32>(sums + i), kept, load<F32>(next + i) * added));
+      store_floats(sums + i, multiply_add(load<F32>(sums + i), kept, load<F32>(next + i) * added));
     }
     sums[width] = peak;
     sums[width + 1] = sums[width + 1] * kept[0] + next[width + 1] * added[0];
@@ -193,7 +152,7 @@ void finish(const Cache& cache, const Queries& queries, const Tile& tile, const 
       factor = kept / (sums[width + 1] * kept + exponential(splat(queries.sinks[index] - peak))[0]);
     }
     float* const output = queries.output + index * width;
-    for (int64_t i = 0; i < width; i += kLanes) store(output + i, load<F32>(sums + i) * factor);
+    for (int64_t i = 0; i < width; i += kLanes) store_floats(output + i, load<F32>(sums + i) * factor);
   }
 }
 
