@@ -1,16 +1,13 @@
 """Attention in float, int8 or fp8.
 
-`reference` is the definition. Each kernel (`tpu` and `gpu`; in float also `splash` and `cudnn`) is a module
-with three functions:
+`reference` is the definition. Each kernel is a module with three functions:
 
-- `why_unsupported(inputs, precision)`: why it cannot take the call, or None. It looks only at shapes and
-  types, and is not asked about a bias, a mask that differs by query or head, or heads wider than 128;
+- `why_unsupported(inputs, precision)`: why its `ACCEPTS` leave the call out, or None;
 - `tiles(inputs, precision)`: the multiples to which its operands are padded;
 - `attend(operands, dtype)`: `[batch, heads, queries, head_dim]` of `dtype`, as padded, on one device.
 """
 
 import dataclasses
-import importlib
 from functools import partial
 from typing import Any
 
@@ -19,17 +16,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxq.kernels import dispatch
-from jaxq.kernels.attention import cudnn, reference
+from jaxq.kernels.attention import reference
 from jaxq.kernels.attention.devices import divided
 from jaxq.kernels.attention.inputs import Inputs, checked_inputs, within_lengths
 from jaxq.kernels.attention.levels import Precision, check_precision
 from jaxq.kernels.attention.operands import padded, prepare
-from jaxq.kernels.dispatch import Implementation
+from jaxq.kernels.dispatch import Backend, Implementation, Operation
 
 __all__ = ["Precision", "attention", "attention_implementation"]
 
-_WIDEST_KERNEL_HEAD = 128
+OPERATION = Operation(
+    "attention",
+    __name__,
+    [
+        Backend("tpu", needs="tpu"),
+        Backend("splash", needs="tpu"),
+        Backend("cudnn", needs="mma"),
+        Backend("gpu", needs="wgmma"),
+    ],
+)
 
 
 def attention(
@@ -53,6 +58,14 @@ def attention(
     """
     inputs = checked_inputs(query, key, value, bias, mask, scale, is_causal, key_value_seq_lengths)
     chosen = _choose(inputs, precision, implementation)
+    if chosen != OPERATION.reference:
+        OPERATION.record_call(
+            q=inputs.q,
+            k=inputs.k,
+            precision=precision,
+            is_causal=inputs.is_causal,
+            has_padding=inputs.keep is not None,
+        )
     if query_seq_lengths is None:
         return _attend(inputs, precision, chosen).reshape(np.shape(query))
     live = within_lengths("query_seq_lengths", query_seq_lengths, *inputs.q.shape[:2])[..., None, None]
@@ -70,67 +83,48 @@ def attention_implementation(
     mask: Any = None,
 ) -> Implementation:
     """The implementation that `attention` takes for these arrays, or their shapes, on the target device."""
-    return _choose(jax.eval_shape(checked_inputs, query, key, key, bias, mask), precision, implementation)
+    inputs = jax.eval_shape(checked_inputs, query, key, key, bias, mask)
+    return _choose(inputs, precision, implementation).implementation
 
 
-def _choose(inputs: Inputs, precision: Precision, requested: Implementation | None) -> Implementation:
-    def why_unsupported(name: Implementation) -> str | None:
-        if name == "cpu":
-            return "the CPU runs it on the XLA path"
-        if inputs.bias is not None or inputs.mask is not None:
-            return "its kernels take no bias, and no mask but one of keys, [batch, 1, 1, keys]"
-        if inputs.q.shape[-1] > _WIDEST_KERNEL_HEAD:
-            return f"its kernels take heads of up to {_WIDEST_KERNEL_HEAD}, not {inputs.q.shape[-1]}"
-        return _kernel(inputs, precision, name).why_unsupported(inputs, precision)
-
+def _choose(inputs: Inputs, precision: Precision, requested: Implementation | None) -> Backend:
     check_precision(precision)
-    return dispatch.choose("attention", requested, why_unsupported)
-
-
-def _kernel(inputs: Inputs, precision: Precision, name: Implementation) -> Any:
-    if precision == "float" and name == "tpu":
-        return importlib.import_module(f"{__name__}.splash")
-    if precision == "float" and cudnn.why_unsupported(inputs, precision) is None:
-        return cudnn
-    return dispatch.backend(__name__, name)
+    variant = f"{precision}, heads of {inputs.q.shape[-1]}"
+    return OPERATION.choose(requested, lambda each: each.module.why_unsupported(inputs, precision), variant)
 
 
 @partial(jax.jit, static_argnums=(1, 2))
-def _attend(inputs: Inputs, precision: Precision, implementation: Implementation) -> jax.Array:
+def _attend(inputs: Inputs, precision: Precision, backend: Backend) -> jax.Array:
     if inputs.q.size == 0 or inputs.k.size == 0:
         return _by_reference(inputs, "float")
-    if precision == "float" and implementation == "xla":
+    if precision == "float" and backend == OPERATION.reference:
         return divided(partial(_by_reference, precision=precision), inputs)
-    return divided(lambda part: _with_float_gradient(part, precision, implementation), inputs)
+    return divided(lambda part: _with_float_gradient(part, precision, backend), inputs)
 
 
 def _by_reference(inputs: Inputs, precision: Precision) -> jax.Array:
     return reference.attend(prepare(inputs, precision), inputs.q.dtype).swapaxes(1, 2)
 
 
-def _by_kernel(inputs: Inputs, precision: Precision, implementation: Implementation) -> jax.Array:
-    kernel = _kernel(inputs, precision, implementation)
+def _by_kernel(inputs: Inputs, precision: Precision, backend: Backend) -> jax.Array:
+    kernel = backend.module
     operands = padded(prepare(inputs, precision), kernel.tiles(inputs, precision))
     _, queries, _, head_dim = inputs.q.shape
     return kernel.attend(operands, inputs.q.dtype)[:, :, :queries, :head_dim].swapaxes(1, 2)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(1, 2))
-def _with_float_gradient(inputs: Inputs, precision: Precision, implementation: Implementation) -> jax.Array:
-    if implementation == "xla":
+def _with_float_gradient(inputs: Inputs, precision: Precision, backend: Backend) -> jax.Array:
+    if backend == OPERATION.reference:
         return _by_reference(inputs, precision)
-    return _by_kernel(inputs, precision, implementation)
+    return _by_kernel(inputs, precision, backend)
 
 
-def _forward(
-    inputs: Inputs, precision: Precision, implementation: Implementation
-) -> tuple[jax.Array, Inputs]:
-    return _with_float_gradient(inputs, precision, implementation), inputs
+def _forward(inputs: Inputs, precision: Precision, backend: Backend) -> tuple[jax.Array, Inputs]:
+    return _with_float_gradient(inputs, precision, backend), inputs
 
 
-def _backward(
-    precision: Precision, implementation: Implementation, inputs: Inputs, cotangent: jax.Array
-) -> tuple[Inputs]:
+def _backward(precision: Precision, backend: Backend, inputs: Inputs, cotangent: jax.Array) -> tuple[Inputs]:
     return jax.vjp(partial(_by_reference, precision="float"), inputs)[1](cotangent)
 
 

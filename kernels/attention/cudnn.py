@@ -1,20 +1,20 @@
 """Float attention on the GPU: cuDNN's flash attention."""
 
 import jax
-import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jaxq.kernels.attention.accepts import SIXTEEN_BITS, Accepts
 from jaxq.kernels.attention.inputs import Inputs
 from jaxq.kernels.attention.levels import Precision
 from jaxq.kernels.attention.operands import Operands, Tiles
 
+# It takes a mask of keys only as an array of queries by keys.
+ACCEPTS = Accepts({"float": SIXTEEN_BITS}, padding=False)
+
 
 def why_unsupported(inputs: Inputs, precision: Precision) -> str | None:
-    if jax.default_backend() != "gpu":
-        return "cuDNN does not compile without a GPU"
-    if inputs.q.dtype not in (jnp.bfloat16, jnp.float16):
-        return f"cuDNN takes bfloat16 or float16, not {inputs.q.dtype}"
-    return None if inputs.keep is None else "cuDNN takes a padding mask only as a queries by keys array"
+    missing = None if jax.default_backend() == "gpu" else "cuDNN does not compile without a GPU"
+    return ACCEPTS.why_not(inputs, precision) or missing
 
 
 def tiles(inputs: Inputs, precision: Precision) -> Tiles:

@@ -13,6 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from jaxq.kernels import hopper
+from jaxq.kernels.attention.accepts import FLOATS, SIXTEEN_BITS, Accepts
 from jaxq.kernels.attention.gpu_softmax import Softmax, exponent_rates, filled_rows
 from jaxq.kernels.attention.inputs import Inputs
 from jaxq.kernels.attention.levels import LARGEST, Precision
@@ -25,11 +26,8 @@ _MOST_SLOTS = 4
 # Not zero, which compilers drop from a sum.
 _NEGLIGIBLE = 2.0**-126
 
-
-def why_unsupported(inputs: Inputs, precision: Precision) -> str | None:
-    if precision == "float" and inputs.q.dtype.itemsize != 2:
-        return f"in float it takes bfloat16 or float16, not {inputs.q.dtype}"
-    return None
+ACCEPTS = Accepts({"float": SIXTEEN_BITS, "int8": FLOATS, "fp8": FLOATS})
+why_unsupported = ACCEPTS.why_not
 
 
 def tiles(inputs: Inputs, precision: Precision) -> Tiles:

@@ -6,13 +6,13 @@ from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jax.typing import DTypeLike
 
 from jaxq.kernels.attention import tpu
+from jaxq.kernels.attention.accepts import Accepts
 from jaxq.kernels.attention.inputs import Inputs
 from jaxq.kernels.attention.levels import Precision
 from jaxq.kernels.attention.operands import Operands, Tiles
 
-
-def why_unsupported(inputs: Inputs, precision: Precision) -> str | None:
-    return "the TPU has no float16: use bfloat16" if inputs.q.dtype == jnp.float16 else None
+ACCEPTS = Accepts({"float": ("float32", "bfloat16")})
+why_unsupported = ACCEPTS.why_not
 
 
 def tiles(inputs: Inputs, precision: Precision) -> Tiles:

@@ -11,6 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
+from jaxq.kernels.attention.accepts import FLOATS, Accepts
 from jaxq.kernels.attention.inputs import Inputs
 from jaxq.kernels.attention.levels import LARGEST, Precision
 from jaxq.kernels.attention.operands import Operands, Tiles
@@ -19,9 +20,8 @@ from jaxq.kernels.tpu_chip import LANES, VMEM_BYTES, block_size, matrix_depth
 
 LARGEST_TILES = Tiles(queries=512, keys=1024, head_dim=LANES)
 
-
-def why_unsupported(inputs: Inputs, precision: Precision) -> str | None:
-    return None
+ACCEPTS = Accepts({"int8": FLOATS, "fp8": FLOATS})
+why_unsupported = ACCEPTS.why_not
 
 
 def tiles(inputs: Inputs, precision: Precision) -> Tiles:

@@ -22,7 +22,11 @@ from jaxq.kernels.mesh import devices_along, mesh_of, on_each_device
 
 __all__ = ["causal_conv", "gated_delta_rule"]
 
-OPERATION = Operation("delta_rule", __name__, [Backend("cpu", needs="cpu")])
+OPERATION = Operation(
+    "delta_rule",
+    __name__,
+    [Backend("cpu", needs="cpu"), Backend("tpu", needs="tpu"), Backend("gpu", needs="mma")],
+)
 
 
 def gated_delta_rule(

@@ -35,6 +35,11 @@ class Tokens(NamedTuple):
         q, k = (jnp.repeat(array, self.v.shape[1] // self.k.shape[1], axis=1) for array in (self.q, self.k))
         return self._replace(q=q, k=k)
 
+    def as_vectors(self) -> jax.Array:
+        """`[tokens, value_heads, 5, width]`: the five in order, if `dk` is `dv`. One launch prepares them."""
+        q, k, v, log_decay, beta = self.for_each_value_head()
+        return jnp.stack(jnp.broadcast_arrays(q, k, v, log_decay[..., None], beta[..., None]), axis=2)
+
 
 class Chunk(NamedTuple):
     """`[heads, tokens, n]`. The updates are `from_values - from_state @ state`."""

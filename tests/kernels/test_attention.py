@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxq.kernels import attention, dispatch
-from jaxq.kernels.attention import attention_implementation
+from jaxq.kernels.attention import attention_implementation, example
 from tests.kernels.attention_cases import (
     ACCELERATORS,
     BFLOAT16_BOUND,
@@ -20,11 +20,28 @@ from tests.kernels.attention_cases import (
     relative_error,
     running,
 )
+from tests.kernels.quick import compiled_quickly
 
-every_kernel = pytest.mark.parametrize(
-    ("implementation", "precision"),
-    [(implementation, precision) for implementation in ("xla", *ACCELERATORS) for precision in BOUNDS],
-)
+heavy, slow = pytest.mark.heavy, pytest.mark.slow
+
+
+def every_kernel(*by_default):
+    """Interpreting is slow, so by default a test runs on the accelerators only in the cases that it names."""
+    cases = [
+        pytest.param(
+            name, precision, marks=heavy if name == "xla" or (name, precision) in by_default else slow
+        )
+        for name in ("xla", *ACCELERATORS)
+        for precision in BOUNDS
+    ]
+    return pytest.mark.parametrize(("implementation", "precision"), cases)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def tiny_programs():
+    with compiled_quickly():
+        yield
+
 
 # What a path may not beat, or else it does not round.
 FLOORS = {"float": 0, "int8": 4e-3, "fp8": 0.02}
@@ -44,7 +61,7 @@ def bound(precision):
     return max(BOUNDS[precision], BFLOAT16_BOUND)
 
 
-@every_kernel
+@every_kernel(("gpu", "int8"))
 def test_causal_over_several_blocks_of_an_odd_length(implementation, precision):
     q, k, v = operands(0, 601, 601, heads=(1, 1), head_dim=128)
     got = attend(implementation, precision, q, k, v, is_causal=True)
@@ -54,7 +71,7 @@ def test_causal_over_several_blocks_of_an_odd_length(implementation, precision):
     assert relative_error(got[:, -90:], want[:, -90:]) < bound(precision)
 
 
-@every_kernel
+@every_kernel(("tpu", "int8"), ("gpu", "float"))
 def test_grouped_cross_attention_with_offsets_and_magnitudes(implementation, precision):
     q, k, v = operands(1, 60, 256, heads=(8, 4), head_dim=40)
     # Each key head is a case: plain, with offsets, huge, and zero.
@@ -69,7 +86,7 @@ def test_grouped_cross_attention_with_offsets_and_magnitudes(implementation, pre
     assert not got[:, :, 6:].any()
 
 
-@every_kernel
+@every_kernel(("tpu", "fp8"), ("gpu", "fp8"))
 def test_padding_anywhere_stays_out_of_the_result(implementation, precision):
     q, k, v = operands(2, 150, 150, heads=(1, 1), batch=3)
     k = (k + 50 * (np.arange(64) < 3)).astype(k.dtype)
@@ -83,7 +100,7 @@ def test_padding_anywhere_stays_out_of_the_result(implementation, precision):
     assert not got[want == 0].any()
 
 
-@pytest.mark.parametrize("implementation", ["xla", "tpu"])
+@pytest.mark.parametrize("implementation", ["xla", pytest.param("tpu", marks=heavy)])
 def test_float32_is_reference_arithmetic(implementation):
     q, k, v = operands(3, 1, 130, batch=2, dtype=np.float32)
     lengths = np.int32([77, 0])
@@ -92,6 +109,7 @@ def test_float32_is_reference_arithmetic(implementation):
     assert relative_error(got, want) < BOUNDS["float"]
 
 
+@heavy
 def test_every_argument_means_what_it_does_in_jax_nn():
     q, k, v = operands(4, 9, 12, heads=(4, 2), head_dim=160, batch=2, dtype=np.float32)
     bias, noise = gaussian(5, (4, 9, 12), (2, 1, 9, 12))
@@ -110,6 +128,7 @@ def test_the_batch_may_be_left_out_as_in_jax_nn():
     assert relative_error(attention(q, k, v, precision="float"), want) < BOUNDS["float"]
 
 
+@heavy
 def test_blocks_of_queries_meet_exactly():
     q, k, v = operands(6, 1501, 1501, heads=(4, 2), head_dim=8, dtype=np.float32)
     (bias,) = gaussian(7, (1501, 1501))
@@ -125,8 +144,10 @@ def test_an_outlying_token_does_not_coarsen_the_others():
     assert relative_error(attention(q, k, v)[:, others], exact_attention(q, k, v)[:, others]) < BOUNDS["int8"]
 
 
+@heavy
 @pytest.mark.parametrize(
-    ("implementation", "precision"), [("xla", "float"), ("xla", "fp8"), ("tpu", "int8"), ("gpu", "int8")]
+    ("implementation", "precision"),
+    [("xla", "float"), ("xla", "fp8"), ("tpu", "int8"), pytest.param("gpu", "int8", marks=slow)],
 )
 def test_gradients_pass_straight_through(implementation, precision):
     arrays = operands(9, 20, 20, batch=2, dtype=np.float32)
@@ -151,6 +172,7 @@ def test_gradients_pass_straight_through(implementation, precision):
         )
 
 
+@heavy
 @pytest.mark.parametrize("precision", ["float", "int8"])
 def test_memory_is_linear_in_length_forward_and_backward(precision):
     def loss(q, k, v):
@@ -167,7 +189,8 @@ def test_nothing_to_attend(queries, keys):
     np.testing.assert_array_equal(attention(q, k, v), np.zeros_like(q), strict=True)
 
 
-@pytest.mark.parametrize("implementation", ["xla", "tpu"])
+@heavy
+@pytest.mark.parametrize("implementation", ["xla", pytest.param("tpu", marks=slow)])
 def test_heads_divided_over_a_mesh_stay_divided(implementation):
     q, k, v = operands(13, 40, 40, heads=(4, 2))
     mesh = Mesh(np.array(jax.devices()[:2]), ("tensor",))
@@ -177,6 +200,14 @@ def test_heads_divided_over_a_mesh_stay_divided(implementation):
         got = np.asarray(compiled(*divided))
     assert not re.search("all-gather|all-to-all", compiled.as_text())
     assert relative_error(got, exact_attention(q, k, v)) < BOUNDS["int8"]
+
+
+def test_the_self_checks_example_repeats_a_recorded_call():
+    q, k, v = operands(15, 9, 12, heads=(6, 3))
+    with dispatch.assume_device("tpu"):
+        [call] = dispatch.calls_of(lambda: jax.eval_shape(attention, q, k, v))
+    assert example.example(np.random.default_rng(0), **call.arguments)("xla").shape == (1, 9, 4, 64)
+    assert all(arguments.keys() == call.arguments.keys() for _, arguments in example.cases(jnp.bfloat16))
 
 
 @pytest.mark.parametrize("device", ACCELERATORS)

@@ -30,14 +30,15 @@ def test_fp8_weights_reach_wgmma_without_changing_threads():
     np.testing.assert_array_equal(held[:, gpu.byte_order(held.shape[1]).ravel()], needed)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("model", "precision", "types"),
     [
-        ("flux", "int8", {INT8, BFLOAT16}),
+        pytest.param("flux", "int8", {INT8, BFLOAT16}, marks=pytest.mark.slow),
         ("flux", "fp8", {FP8}),
         ("bonsai-8b", "int8", {INT8, BFLOAT16}),
-        ("bonsai-8b", "fp8", {FP8}),
-        ("narrow", "float", {BFLOAT16}),
+        pytest.param("bonsai-8b", "fp8", {FP8}, marks=pytest.mark.slow),
+        pytest.param("narrow", "float", {BFLOAT16}, marks=pytest.mark.slow),
     ],
 )
 def test_flash_attention_compiles(model, precision, types):
@@ -49,7 +50,10 @@ def test_flash_attention_compiles(model, precision, types):
     assert compiled.temporary_bytes < 16 * q.size
 
 
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(4608, 3072, 9216), (5, 40, 120)])
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"), [(4608, 3072, 9216), pytest.param(5, 40, 120, marks=pytest.mark.slow)]
+)
 def test_the_int8_projection_compiles(rows, depth, columns):
     def project(x, weight, zero):
         return int8_matmul(x, zero, weight, zero, int8_matmul_implementation())

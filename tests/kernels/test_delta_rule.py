@@ -13,8 +13,10 @@ from jaxq.kernels import native
 from jaxq.kernels.attention.paged.sequences import Sequences
 from jaxq.kernels.delta_rule import causal_conv, cpu, example, gated_delta_rule
 from jaxq.kernels.delta_rule.chunks import Tokens
-from tests.kernels.attention_cases import gaussian, relative_error, running
+from tests.kernels.attention_cases import ACCELERATORS, gaussian, relative_error, running
+from tests.kernels.gpu_harness import compile_for
 from tests.kernels.quick import compiled_quickly
+from tests.kernels.tpu_harness import lower_for
 
 heavy = pytest.mark.heavy
 IMPLEMENTATIONS = ("cpu", pytest.param("xla", marks=heavy))
@@ -81,6 +83,7 @@ def assert_step(definition, arrays, pool, sequences, results):
     np.testing.assert_array_equal(written[untouched], pool[untouched])
 
 
+@heavy
 def test_whole_sequences_go_on_from_a_state():
     tokens, (state,) = operands(2, 150, dv=8), gaussian(1, (2, 4, 24, 8))
     for given, start in [(state, state), (None, 0 * state)]:
@@ -105,8 +108,15 @@ def test_gradients_match_differences_of_the_recurrence():
         assert np.vdot(gradient, direction) == pytest.approx((high - low) / 2e-6, rel=1e-3), name
 
 
-@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
-@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize(
+    ("step", "implementation"),
+    [
+        *((step, "cpu") for step in STEPS),
+        *(pytest.param("decoding", name, marks=heavy) for name in ("xla", *ACCELERATORS)),
+        pytest.param("mixed", "xla", marks=heavy),
+        *(pytest.param("mixed", name, marks=pytest.mark.slow) for name in ACCELERATORS),
+    ],
+)
 def test_a_flat_batch_updates_its_slots(step, implementation):
     count, sequences = STEPS[step]
     dk, dv = (24, 160) if implementation in ("cpu", "xla") else (128, 128)
@@ -207,6 +217,21 @@ def test_replicas_and_heads_divide_over_a_mesh():
 def test_the_self_checks_example_agrees_with_the_reference():
     run = example.example(np.random.default_rng(0), **dict(example.cases(jnp.float32))["decoding"])
     assert 0 < relative_error(run("cpu"), run("xla")) < BOUND
+
+
+@heavy
+@pytest.mark.parametrize("chip", ["v5e", "h100", pytest.param("rtx4090", marks=pytest.mark.slow)])
+def test_decoding_reaches_the_accelerators_kernel(chip):
+    sequences = Sequences(np.zeros((64, 2), np.int32), *np.ones((2, 64), np.int32), decoding=True)
+    pool = jax.ShapeDtypeStruct((256, 32, 128, 128), jnp.float32)
+    arguments = (*operands(1, 64, 16, 32, 128, 128), pool, sequences)
+    if chip == "v5e":
+        assert 'kernel_name = "delta_rule"' in lower_for(chip, gated_delta_rule, *arguments)
+        return
+    compiled = compile_for(chip, gated_delta_rule, *arguments)
+    compiled.assert_clean()
+    # The 64 states would take 128 MiB.
+    assert compiled.temporary_bytes < 2**23
 
 
 def test_mistakes_are_named():

@@ -1,4 +1,4 @@
-"""What the conformance suite leaves out of the accelerators' paged kernels: many blocks, and the compilers."""
+"""What the conformance suite leaves out of the accelerators' paged kernels: many blocks, and compiling."""
 
 import re
 from functools import partial

@@ -17,7 +17,6 @@ from jaxq.kernels.int8_matmul import int8_matmul
 from tests.kernels.attention_cases import ACCELERATORS, running
 from tests.kernels.quick import compiled_quickly
 
-IMPLEMENTATIONS = ("xla", *ACCELERATORS)
 INPUTS = (
     *("input", "weight", "bias", "input_scale", "weight_scale"),
     *("mask_index", "input_zero_point", "weight_zero_point", "past"),
@@ -76,7 +75,10 @@ def by_onnxruntime(inputs, attributes):
     return session.run(outputs, inputs)
 
 
-@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    "implementation", ["xla", *(pytest.param(name, marks=pytest.mark.slow) for name in ACCELERATORS)]
+)
 def test_published_cases(shared, implementation, monkeypatch):
     def project(*operands):
         with running(implementation):
@@ -112,6 +114,7 @@ MASKS = {
 }
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("seed", range(2 * len(MASKS)))
 def test_random_cases_agree_with_onnxruntime(seed):
     generator = np.random.default_rng(seed)
@@ -147,7 +150,9 @@ def test_a_fully_masked_row_is_ordinary_attention():
         np.testing.assert_allclose(output, want, atol=2e-3)
 
 
-@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+@pytest.mark.parametrize(
+    "implementation", ["xla", *(pytest.param(name, marks=pytest.mark.heavy) for name in ACCELERATORS)]
+)
 def test_the_projection_is_exact_beyond_float32(implementation):
     generator = np.random.default_rng(0)
     x, weight = levels(generator, np.uint8, (70, 1100)), levels(generator, np.int8, (1100, 130))

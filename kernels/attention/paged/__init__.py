@@ -30,7 +30,16 @@ __all__ = [
     "write_and_attend",
 ]
 
-OPERATION = Operation("paged_attention", __name__, [Backend("cpu", needs="cpu"), Backend("tpu", needs="tpu"), Backend("gpu", needs="wgmma"), Backend("gpu_mma", needs="mma")])
+OPERATION = Operation(
+    "paged_attention",
+    __name__,
+    [
+        Backend("cpu", needs="cpu"),
+        Backend("tpu", needs="tpu"),
+        Backend("gpu", needs="wgmma"),
+        Backend("gpu_mma", needs="mma"),
+    ],
+)
 
 _KeysAndValues = tuple[jax.Array, jax.Array]
 

@@ -44,12 +44,17 @@ def example(
         shape = (pages, *like.shape[1:])
         if like.ndim == 2:
             return rng.uniform(0.01, 0.02, shape).astype(np.float32)
-        return rng.integers(-127, 128, shape, np.int8) if like.dtype == jnp.int8 else normal(shape, like.dtype)
+        return (
+            rng.integers(-127, 128, shape, np.int8) if like.dtype == jnp.int8 else normal(shape, like.dtype)
+        )
 
     pool = dataclasses.replace(cache, key_offset=None, key_spread=None, heads=HeadSpread(kv_heads))
     pool = jax.tree.map(random_pages, pool)
     k, v = (normal((*q.shape[:2], kv_heads, cache.head_dim), q.dtype) for _ in "kv")
-    options = {"window": window, "sinks": None if sinks is None else normal(sinks.shape, sinks.dtype, 3)}
+    options: dict[str, Any] = {
+        "window": window,
+        "sinks": None if sinks is None else normal(sinks.shape, sinks.dtype, 3),
+    }
 
     @partial(jax.jit, static_argnums=0)
     def run(implementation: Implementation | None, operands: Any) -> jax.Array:
@@ -88,7 +93,7 @@ def cases(dtype: DTypeLike) -> Iterator[tuple[str, dict[str, Any]]]:
 def _random_step(
     rng: np.random.Generator, like: Sequences, tokens: int, page_size: int
 ) -> tuple[Sequences, int]:
-    """A few sequences, of which the first has the longest past and the last may be a prompt; and their pages."""
+    """A few sequences, the first with the longest past and the last perhaps a prompt, and their pages."""
     entries, width = like.page_table.shape
     used, capacity = min(_USED_ENTRIES, entries, tokens), width * page_size
     starts, counts = np.zeros((2, entries), np.int32)
@@ -99,4 +104,6 @@ def _random_step(
     owned = np.arange(width) < cdiv(starts + counts, page_size)[:, None]
     table = np.zeros((entries, width), np.int32)
     table[owned] = rng.permutation(owned.sum())
-    return Sequences(jnp.asarray(table), jnp.asarray(starts), jnp.asarray(counts), like.decoding), int(owned.sum())
+    return Sequences(jnp.asarray(table), jnp.asarray(starts), jnp.asarray(counts), like.decoding), int(
+        owned.sum()
+    )

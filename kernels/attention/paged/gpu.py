@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxq.kernels import hopper
+from jaxq.kernels import hopper, mma
 from jaxq.kernels.attention.gpu_softmax import Softmax
 from jaxq.kernels.attention.levels import LARGEST
 from jaxq.kernels.attention.paged.accepts import Accepts
@@ -162,8 +162,7 @@ def _block(
 
 
 def _copy_vector(source: Any, destination: Any) -> None:
-    vector = plgpu.load(source, layout=hopper.MATRIX.reduce(0), optimized=False)
-    plgpu.store(destination, vector, optimized=False)
+    mma.store(destination, plgpu.load(source, layout=hopper.MATRIX.reduce(0), optimized=False))
 
 
 def _convert(block: dict[str, Any], converted: dict[str, Any], in_use: jax.Array) -> dict[str, Any]:

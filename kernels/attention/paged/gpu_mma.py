@@ -1,4 +1,4 @@
-"""Paged attention by the warp-wide `mma` instruction: for Ampere, Ada and Blackwell, and for Hopper's widest heads.
+"""Paged attention by the `mma` instruction: for Ampere, Ada and Blackwell, and for Hopper's widest heads.
 
 Each step loads the next page into registers while it multiplies the present one. On its way into shared
 memory a page becomes 16-bit floats, whatever it was stored as or is rounded to.
@@ -63,7 +63,9 @@ def attend(
         scratch_types=[plgpu.RefUnion(page, staging)],
         grid=tuple(layout.grid.values()),
         grid_names=tuple(layout.grid),
-        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane, approx_math=True),
+        compiler_params=plgpu.CompilerParams(
+            lowering_semantics=plgpu.LoweringSemantics.Lane, approx_math=True
+        ),
     )
     tiles = layout.cut(queries, sequences)
     [partials] = kernel(tiles, sequences.page_table, rows, layout.row_scales(queries), pages)
@@ -113,7 +115,9 @@ def _block(
         return softmax.add(jnp.where(work.visible(step), logits, -jnp.inf), rates, mix), following
 
     def mix(weights: jax.Array) -> jax.Array:
-        return mma.accumulate(_zeros(layout.strip_width), weights.astype(values.dtype), _right_operand(values))
+        return mma.accumulate(
+            _zeros(layout.strip_width), weights.astype(values.dtype), _right_operand(values)
+        )
 
     @pl.when(work.tile.end > 0)
     def _() -> None:
@@ -121,9 +125,9 @@ def _block(
         softmax, _ = jax.lax.fori_loop(0, work.steps, partial(one_step, rates), carry)
         result, destination = work.finish(softmax, rates, partials)
         if own_rows < ROWS:  # Registers cannot be stored in part.
-            plgpu.store(staging, result, optimized=False)
+            mma.store(staging, result)
             result = _load(staging.at[:own_rows], _COPYING)
-        plgpu.store(destination, result, optimized=False)
+        mma.store(destination, result)
 
 
 def _load(ref: Any, layout: Any) -> jax.Array:

@@ -134,7 +134,7 @@ class _Span(NamedTuple):
 
     table_ref: Any
     first: jax.Array
-    count: jax.Array
+    pages: jax.Array
 
 
 @dataclass(frozen=True)
@@ -150,7 +150,7 @@ class _Pages:
         pages, _, page_size, _ = self.paged_refs[0].shape
         block_pages = BLOCK_KEYS // page_size
 
-        @pl.loop(0, jnp.minimum(span.count - block * block_pages, block_pages))
+        @pl.loop(0, jnp.minimum(span.pages - block * block_pages, block_pages))
         def copy_page(index: jax.Array) -> None:
             page = jnp.clip(span.table_ref[0, span.first + block * block_pages + index], 0, pages - 1)
             for paged, buffer in zip(self.paged_refs, self.buffers, strict=True):
@@ -188,7 +188,7 @@ def _kernel(
     span, after = span_of(table_ref, tile.begin, tile.end), jnp.minimum(index + 1, last)
     next_span = span_of(next_table_ref, tiles.begin[after], jnp.where(index < last, tiles.end[after], 0))
     # An empty tile still has to start the copies of the next.
-    blocks, is_live = jnp.maximum(pl.cdiv(span.count * page_size, BLOCK_KEYS), 1), tile.end > 0
+    blocks, is_live = jnp.maximum(pl.cdiv(span.pages * page_size, BLOCK_KEYS), 1), tile.end > 0
 
     @pl.when(index == 0)
     def start_first() -> None:
@@ -221,7 +221,7 @@ def _kernel(
 
 
 def _add_keys(softmax: Softmax, queries: Queries, refs: list[Any], used: Any, lead: Any, group: int) -> None:
-    """Row 0 is `lead` rows ahead of key 0, and a token has `group`. Slots from `used` on may hold anything."""
+    """Row 0 is `lead` rows ahead of key 0, at `group` a token. Slots from `used` on may hold anything."""
     rows, keys, values = queries.values[...], refs[0][...], refs[1][...]
     heads = len(keys)
     row, key = (jax.lax.broadcasted_iota(jnp.int32, (1, rows.shape[1], BLOCK_KEYS), axis) for axis in (1, 2))

@@ -1,7 +1,7 @@
 """Writes the cache on a TPU, where XLA's scatter would move one head of one token at a time.
 
 A copy moves whole tiles of memory, which hold 8 to 32 slots. So the kernel reads each such run of slots that
-the step touches, with all its heads, replaces the new ones, and writes it back. Many runs are in flight at once.
+the step touches, with all its heads, replaces the new ones, and writes it back. Many are in flight at once.
 """
 
 import dataclasses
@@ -66,11 +66,13 @@ def write(cache: PagedCache, new: Entries, sequences: Sequences) -> PagedCache:
     return dataclasses.replace(cache, keys=keys, values=values).with_scales(new, sequences)
 
 
-def _find_runs(cache: PagedCache, sequences: Sequences, tokens: int, run_slots: int) -> tuple[_Runs, jax.Array]:
+def _find_runs(
+    cache: PagedCache, sequences: Sequences, tokens: int, run_slots: int
+) -> tuple[_Runs, jax.Array]:
     """The runs, and for each the index of the token that would lie in its first slot."""
     starts, counts, table = sequences.starts, sequences.counts, sequences.page_table
     if sequences.decoding:
-        sequence, number = jnp.arange(tokens), 0
+        sequence, number = jnp.arange(tokens), jnp.zeros(tokens, jnp.int32)
     else:
         spans = jnp.where(counts > 0, cdiv(starts + counts, run_slots) - starts // run_slots, 0)
         firsts = jnp.cumsum(spans) - spans
