@@ -38,9 +38,13 @@ class Fields:
         """The keys that nobody has asked for."""
         return [key for key in self.values if key not in self._asked]
 
+    def accept(self, *keys: str) -> None:
+        """Counts settings that cannot change the result as read."""
+        self._asked.update(keys)
+
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Fields":
         """A key that is there, even as a null, outranks its default."""
-        return Fields({**defaults, **self.values}, self.where)
+        return Fields({**defaults, **self.values}, self.where, self.prefix)
 
     def under(self, prefix: str) -> "Fields":
         """The keys that start with `prefix`, without it. Errors still give their whole names."""
@@ -60,6 +64,15 @@ class Fields:
 
     def size(self, key: str, default: Any = _REQUIRED) -> int:
         return self._get(key, default, "a positive integer", lambda v: is_count(v) and 0 < v <= LARGEST_SIZE)
+
+    def sizes(self, key: str, count: int = 1) -> list[int]:
+        """A list of sizes, in which zero stands for none; or one size, `count` times."""
+        if not isinstance(self.values.get(key), list):
+            return [self.size(key)] * count
+        wanted = "a list of sizes"
+        return self._get(
+            key, _REQUIRED, wanted, lambda v: any(v) and all(is_count(n) and n <= LARGEST_SIZE for n in v)
+        )
 
     def count(self, key: str, default: Any = _REQUIRED) -> int:
         return self._get(key, default, "an integer of 0 or more", is_count)

@@ -7,6 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+# The divisor by which GGUF stops a pair from turning.
+STANDSTILL = 1e30
+
 
 @dataclass(frozen=True)
 class Yarn:
@@ -74,7 +77,18 @@ class LongRope:
         return Divided(self.long_factor if context > self.original_context else self.short_factor)
 
 
-RopeScaling = Yarn | Llama3 | Divided | LongRope
+@dataclass(frozen=True)
+class Proportional:
+    """Only the fastest `share` of the pairs turn, at the rates that they have in a whole head."""
+
+    share: float
+
+    def divisors(self, frequencies: np.ndarray, base: float) -> np.ndarray:
+        pairs = len(frequencies)
+        return np.where(np.arange(pairs) < int(self.share * pairs), 1.0, STANDSTILL)
+
+
+RopeScaling = Yarn | Llama3 | Divided | LongRope | Proportional
 
 # Cosines and sines, `[..., pairs]`.
 Rotation = tuple[jax.Array, jax.Array]
@@ -113,7 +127,9 @@ def linear_factor(scaling: RopeScaling | None) -> float | None:
     return None
 
 
-def frequencies(head_dim: int, base: float, scaling: Yarn | Llama3 | Divided | None = None) -> np.ndarray:
+def frequencies(
+    head_dim: int, base: float, scaling: Yarn | Llama3 | Divided | Proportional | None = None
+) -> np.ndarray:
     """Radians a position for each pair, `[head_dim / 2]`."""
     unscaled = base ** (-np.arange(0, head_dim, 2) / head_dim)
     return unscaled if scaling is None else unscaled / scaling.divisors(unscaled, base)

@@ -27,6 +27,8 @@ COMPILED_QUICKLY = (
     "calibration/test_language",
     "formats",
     "image",
+    "models/test_configs",
+    "models/test_families",
     "plan",
     "runtime/test_sharding",
     "serve/test_pod",

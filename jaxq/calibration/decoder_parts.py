@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxq.calibration.blocks import forward, under
+from jaxq.calibration.blocks import under
 from jaxq.calibration.closed_form import Wiring
 from jaxq.calibration.taps import with_parts, with_values
 from jaxq.models.language.blocks import Block, Context
@@ -47,7 +47,7 @@ class Parts(NamedTuple):
         """The last block's output."""
         x, context = embed(self.ends, ids)
         for block in self.blocks:
-            x = forward(run_block, block, x, context)
+            x, context = advance(block, x, context)
         return x
 
 
@@ -71,6 +71,19 @@ def divergence(expected: jax.Array, log_probabilities: jax.Array) -> jax.Array:
 def run_block(block: Block, x: jax.Array, context: Context) -> jax.Array:
     """With no jit of its own, which would keep taps from seeing inside the block."""
     return block(x, context)[0]
+
+
+@jax.jit
+def advance(block: Block, x: jax.Array, context: Context) -> tuple[jax.Array, Context]:
+    """The next block's input and context."""
+    x, state = block(x, context)
+    return x, block.next_context(context, state, None)
+
+
+@jax.jit
+def next_context(block: Block, x: jax.Array, context: Context) -> Context:
+    """For most families this computes nothing."""
+    return advance(block, x, context)[1]
 
 
 def wiring(block: Block) -> Wiring:

@@ -14,7 +14,7 @@ from flax import nnx
 from jaxq import progress
 from jaxq.calibration import offsets as learning
 from jaxq.calibration.blocks import fewest_bits, is_negligible, stored
-from jaxq.calibration.decoder_parts import Parts, divergence, embed, log_probabilities, run_block
+from jaxq.calibration.decoder_parts import Parts, advance, divergence, embed, log_probabilities
 from jaxq.calibration.journal import Journal
 from jaxq.calibration.taps import with_values
 from jaxq.formats.checkpoint import Spec, Tensor
@@ -72,7 +72,7 @@ def _step(original: Parts, student: Parts, bits: int, state: State, ids: jax.Arr
         ends = _moved(bits, student.ends, offsets[-1])
         x, context = embed(ends, ids)
         for block, own in zip(student.blocks, offsets, strict=False):
-            x = _run_moved(bits, block, own, x, context)
+            x, context = _run_moved(bits, block, own, x, context)
         return _divergence(original.ends, target, ends, x)
 
     gradients = jax.grad(loss)([offsets for offsets, _ in state])
@@ -92,7 +92,7 @@ def _moved(bits: int, part: nnx.Module, offsets: learning.Offsets) -> Any:
 
 @partial(jax.jit, static_argnums=0)
 def _run_moved(bits: int, block: Block, offsets: learning.Offsets, x: jax.Array, context: Context) -> Any:
-    return run_block(_moved(bits, block, offsets), x, context)
+    return advance(_moved(bits, block, offsets), x, context)
 
 
 @jax.jit

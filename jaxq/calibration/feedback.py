@@ -128,12 +128,12 @@ def _grids(group: jax.Array, code: Code) -> Grids:
     lowest, highest = level_range(code)
     low, high = group.min(0), group.max(0)
     tightest = 1 - 2.4 / 2**code.bits
-    if code.kind == "unsigned":
+    if code.is_unsigned:
         middle, shares = group.mean(0), np.linspace(1, tightest, 4)[:, None]
         lows = middle + (low - middle) * shares.repeat(4, axis=0)
         highs = middle + (high - middle) * np.tile(shares, (4, 1))
         return (highs - lows) / highest, lows
-    if code.kind == "sign":
+    if code.is_sign:
         scales = jnp.abs(group).mean(0) * np.array([1, 0.75, 0.87, 1.15])[:, None]
     elif code.bits == 8:
         scales = jnp.maximum(high, -low) / (highest * np.array([1, 0.995, 0.99, 0.985]))[:, None]

@@ -34,7 +34,7 @@ class Unrounded:
         code, dtype = self.spec.code, self.spec.scales.dtype
         levels = nearest_levels(self.units, code)
         if code.is_float:
-            codes = jax.lax.bitcast_convert_type(levels.astype(code.kind), jnp.uint8)
+            codes = jax.lax.bitcast_convert_type(levels.astype(code.dtype), jnp.uint8)
         else:
             codes = (levels + code.offset) / code.step
         return dataclasses.replace(
@@ -47,16 +47,16 @@ class Unrounded:
 
 def level_range(code: Code) -> tuple[float, float]:
     if code.is_float:
-        largest = float(jnp.finfo(code.kind).max)
+        largest = float(jnp.finfo(code.dtype).max)
         return -largest, largest
     return -code.offset, code.step * (2**code.bits - 1) - code.offset
 
 
 def nearest_levels(units: jax.Array, code: Code) -> jax.Array:
-    if code.kind == "sign":
+    if code.is_sign:
         return jnp.where(units >= 0, 1.0, -1.0)
     clipped = jnp.clip(units, *level_range(code))
-    return _through(clipped, code.kind) if code.is_float else jnp.round(clipped)
+    return _through(clipped, code.dtype) if code.is_float else jnp.round(clipped)
 
 
 def as_stored(values: jax.Array, dtype: DTypeLike) -> jax.Array:

@@ -16,7 +16,7 @@ from jaxq import progress
 from jaxq.calibration import blocks, decoder_parts
 from jaxq.calibration.closed_form import Batch
 from jaxq.calibration.data import Data, read_chunks, sample_chunks
-from jaxq.calibration.decoder_parts import Parts, divergence, embed, log_probabilities, run_block
+from jaxq.calibration.decoder_parts import Parts, divergence, embed, log_probabilities
 from jaxq.calibration.devices import Devices
 from jaxq.calibration.distillation import distill
 from jaxq.calibration.feedback import round_with_feedback
@@ -178,9 +178,11 @@ def _by_blocks(
     fitted = []
     with progress.task("Calibrating blocks", len(original.blocks)) as advance:
         for index, (block, own) in enumerate(zip(original.blocks, of_blocks, strict=True)):
+            contexts = [decoder_parts.next_context(block, batch.original, batch.side) for batch in batches]
             tensors, batches = stage.calibrate(
                 f"block-{index}", decoder_parts.wiring(block), block, own, batches
             )
+            batches = [batch._replace(side=context) for batch, context in zip(batches, contexts, strict=True)]
             fitted.append(tensors)
             advance(1)
     return original.joined([*fitted, ends])
@@ -217,10 +219,7 @@ def _judge(
             states = {name: embed(parts.ends, ids) for name, parts in models.items()}
             for index in range(len(original.blocks)):
                 for name, (x, context) in states.items():
-                    states[name] = (
-                        blocks.forward(run_block, models[name].blocks[index], x, context),
-                        context,
-                    )
+                    states[name] = decoder_parts.advance(models[name].blocks[index], x, context)
                     errors[name].append(blocks.relative_error(states[name][0], states[ORIGINAL][0]))
             expected = _log_probabilities(original.ends, states[ORIGINAL][0])
             for name, (x, _) in states.items():

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 from jaxq.kernels.attention.paged import PAGE_SIZE, PagedCache
 from jaxq.kernels.mesh import constrain, devices_along, partition
 from jaxq.models.language.cache import CacheSpec, KVCacheSpec, RecurrentSpec
-from jaxq.models.language.trunk import Trunk, run_block
+from jaxq.models.language.trunk import Trunk
 from jaxq.runtime.placement import with_sharding
 
 _SAMPLE_TOKENS = 64
@@ -43,15 +43,7 @@ def key_samples(trunk: Trunk, ids: list[int]) -> list[jax.Array | None]:
     tokens, positions = jnp.resize(jnp.asarray(ids), (1, _SAMPLE_TOKENS)), jnp.arange(_SAMPLE_TOKENS)
     # The model reads the text as it is. Its keys are then turned as if spread over the context, so that the
     # channels that RoPE turns average out.
-    x, natural = trunk.begin(tokens)
-    _, spread = trunk.begin(tokens, positions * trunk.context // _SAMPLE_TOKENS)
-    samples: list[jax.Array | None] = [None] * len(trunk.layers)
-    paged = [layer for layer, block in enumerate(trunk.layers) if isinstance(block.cache_spec, KVCacheSpec)]
-    for layer in range(max(paged, default=-1) + 1):
-        if layer in paged:
-            samples[layer] = run_block(trunk.layers[layer], x, spread)[1].keys[0]
-        x, _ = run_block(trunk.layers[layer], x, natural)
-    return samples
+    return trunk.typical_keys(tokens, positions * trunk.context // _SAMPLE_TOKENS)
 
 
 @cache

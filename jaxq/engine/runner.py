@@ -80,9 +80,8 @@ class Runner:
             return False
         self._weights, ends = weights, jax.tree.unflatten(structure, weights)
         blocks, ends.model.layers = list(ends.model.layers), nnx.List([])
-        self._stages = [
-            (layers, self._bind(programs.stage, blocks[layers])) for layers in _stages(self.plan.specs)
-        ]
+        stages = _stages(self.plan.specs) if ends.model.can_be_staged else [slice(len(blocks))]
+        self._stages = [(layers, self._bind(programs.stage, blocks[layers])) for layers in stages]
         self._decode = self._bind(programs.decode, self._module)
         self._begin, self._head, self._read_out = (
             self._bind(function, ends) for function in (programs.begin, programs.head, programs.read_out)
@@ -201,8 +200,5 @@ def _stages(specs: Sequence[CacheSpec]) -> list[slice]:
     def layers_to_compile(size: int) -> int:
         return sum(map(len, set(itertools.batched(specs, size))))
 
-    # A block that keeps nothing reads another's pages, so they must be in one program.
-    size = (
-        len(specs) if None in specs else min((4, 5, 6, 3), key=lambda size: max(layers_to_compile(size), 5))
-    )
+    size = min((4, 5, 6, 3), key=lambda size: max(layers_to_compile(size), 5))
     return [slice(start, start + size) for start in range(0, len(specs), size)]

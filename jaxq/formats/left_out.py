@@ -8,21 +8,27 @@ from jaxq.errors import JaxqWarning
 
 # By the first part of a tensor's name, in Hugging Face's folders and in GGUF.
 _PARTS = {
-    "a vision tower": "vision_tower|vision_model|visual|multi_modal_projector|embed_vision|v|mm",
+    "a vision tower": r"vision_\w+|visual|multi_?modal_\w+|embed_vision|v|mm",
     "an audio tower": "audio_tower|embed_audio|a",
     "a multi-token head": "mtp",
 }
 
 
-def language_tensors[T](tensors: Mapping[str, T], source: object) -> dict[str, T]:
-    """The tensors of the language model. One warning names what else there was."""
-    kept, left_out = dict(tensors), []
-    for part, pattern in _PARTS.items():
-        if names := [name for name in kept if re.match(rf"(model\.)?({pattern})\.", name)]:
-            left_out.append(part)
-        for name in names:
-            del kept[name]
-    if left_out:
-        message = f"{source} opens as a language model: it also holds {' and '.join(left_out)}, left out here"
+def language_tensors[T](tensors: Mapping[str, T], source: object, blocks: int | None = None) -> dict[str, T]:
+    """The tensors of the language model. One warning names what else there was.
+
+    In GGUF a multi-token head follows the decoder's own `blocks`.
+    """
+    parts = {name: _part(name, blocks) for name in tensors}
+    if left_out := " and ".join(dict.fromkeys(filter(None, parts.values()))):
+        message = f"{source} opens as a language model: it also holds {left_out}, left out here"
         warnings.warn(message, JaxqWarning, stacklevel=2)
-    return kept
+    return {name: tensor for name, tensor in tensors.items() if not parts[name]}
+
+
+def _part(name: str, blocks: int | None) -> str | None:
+    block = re.match(r"blk\.([0-9]{1,9})\.", name)
+    if blocks and block and int(block[1]) >= blocks:
+        return "a multi-token head"
+    prefix = r"(language_model\.|model\.)*"
+    return next((part for part, pattern in _PARTS.items() if re.match(rf"{prefix}({pattern})\.", name)), None)

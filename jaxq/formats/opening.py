@@ -22,11 +22,9 @@ from jaxq.formats.holo.reader import open_holo_file, open_holo_folder
 from jaxq.formats.hub_names import is_pipeline, is_remote, whole_models
 from jaxq.formats.orbax import store as orbax_store
 from jaxq.formats.orbax.model import open_orbax
+from jaxq.formats.tensor_forms import decoder_shapes
 from jaxq.kernels.packed import PackedWeight
-from jaxq.models.language.config import DecoderConfig
-from jaxq.models.language.decoder import Decoder
 from jaxq.models.language.families import FAMILIES
-from jaxq.models.parameters import named_parameters
 
 
 def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
@@ -54,10 +52,6 @@ def check_decoder(checkpoint: Checkpoint) -> None:
     stored_names: dict[str, Callable[[str], str]] = {"gguf": in_gguf, "holo": holo_manifest.holo_name}
     stored_name = stored_names.get(checkpoint.format, str)
     check_tensors(decoder_shapes(checkpoint.config), checkpoint.tensors, checkpoint.path, stored_name)
-
-
-def decoder_shapes(config: DecoderConfig) -> dict[str, tuple[int, ...]]:
-    return {name: spec.shape for name, spec in named_parameters(Decoder(config)).items()}
 
 
 def _open_local(path: Path) -> Checkpoint:

@@ -2,9 +2,14 @@
 
 from functools import partial
 
+from flax import nnx
+
 from jaxq.engine.dry_run import dry_run
 from jaxq.engine.warm_up import largest_step
 from jaxq.formats import Checkpoint
+from jaxq.models.language.decoder import Decoder
+from jaxq.models.language.experts import MoeConfig
+from jaxq.models.layers import Embedding, ExpertLinear
 from jaxq.plan.compiler import StepCompiler
 from jaxq.plan.targets import Target
 from jaxq.plan.workload import Workload
@@ -15,7 +20,7 @@ from jaxq.text.loading import default_mesh, plan_alone, prepare
 
 
 def workload(checkpoint: Checkpoint, options: LoadOptions, target: Target) -> Workload:
-    config, options = checkpoint.config, options.on_devices(default_mesh, target.devices)
+    options = options.on_devices(default_mesh, target.devices)
     module, tensors = prepare(checkpoint, options)
     weights.describe(module, tensors, options)
     held = bytes_per_device(module)
@@ -30,7 +35,19 @@ def workload(checkpoint: Checkpoint, options: LoadOptions, target: Target) -> Wo
         weights=module,
         cache=plan.described_caches(),
         steps={"prefill": partial(step, False), "decode": partial(step, True)},
-        bytes_read=held - (0 if config.tie_word_embeddings else bytes_per_device(module.model.embed_tokens)),
+        bytes_read=held - _unread_bytes(module),
         unit="tokens",
         settings={"context": plan.context, "max_batch": plan.buckets.max_batch},
     )
+
+
+def _unread_bytes(module: Decoder) -> int:
+    """What one token does not read: the tables that it only looks up, and the experts that it leaves."""
+    config, unread = module.config, 0.0
+    head = module.lm_head or module.model.embed_tokens
+    for _, layer in nnx.iter_modules(module):
+        if isinstance(layer, ExpertLinear) and isinstance(config, MoeConfig):
+            unread += bytes_per_device(layer) * (1 - config.num_experts_per_tok / config.num_experts)
+        elif isinstance(layer, Embedding) and layer is not head:
+            unread += bytes_per_device(layer)
+    return int(unread)

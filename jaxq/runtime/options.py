@@ -91,8 +91,9 @@ class LoadOptions:
 
     @property
     def compute_dtype(self) -> jnp.dtype:
-        """The type of the hidden states. CPUs have no fast bfloat16 arithmetic."""
-        return jnp.dtype(self.dtype or ("float32" if dispatch.target_device_kind() == "cpu" else "bfloat16"))
+        """The type of the hidden states. CPUs, and GPUs before Ampere, have no fast bfloat16."""
+        has_bfloat16 = dispatch.target_device_kind() != "cpu" and dispatch.target_chip().has_bfloat16
+        return jnp.dtype(self.dtype or ("bfloat16" if has_bfloat16 else "float32"))
 
     @property
     def activations(self) -> Activations | None:

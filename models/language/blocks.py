@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxq.kernels.attention.paged import write_and_attend
+from jaxq.kernels.attention.paged import paged_attention, write_and_attend
 from jaxq.kernels.mesh import constrain
 from jaxq.models.language.cache import CacheSpec, KeysAndValues, KVCacheSpec, LayerCache
 from jaxq.models.language.config import DecoderConfig
 from jaxq.models.layers import Attention, Linear, RMSNorm, fused_projections
+from jaxq.models.parameters import described
 from jaxq.models.rope import Rotation, rotate_halves
 
 
@@ -20,6 +21,7 @@ class Context(NamedTuple):
     """What every block may read besides the hidden states. It is made once a step."""
 
     rotations: dict[str, Rotation]  # By layer type.
+    handed_on: Any = None  # A family's own, from block to block: see `Block.next_context`.
 
 
 class Source(NamedTuple):
@@ -34,7 +36,10 @@ class Source(NamedTuple):
 
 
 class SelfAttention(nnx.Module):
-    """Causal attention with grouped heads and RoPE. `qk_norm` makes the norms of each query and key."""
+    """Causal attention with grouped heads and RoPE. `qk_norm` makes the norms of each query and key.
+
+    With `sinks`, each head has a learned logit that takes its share of the softmax and adds no value.
+    """
 
     def __init__(
         self,
@@ -42,16 +47,22 @@ class SelfAttention(nnx.Module):
         layer: int,
         qk_norm: Callable[[int], RMSNorm] | None = None,
         scale: float | None = None,
+        sinks: bool = False,
     ) -> None:
         self.layer_type, self.scale = config.layer_type(layer), scale
-        self.heads, self.head_dim = config.num_attention_heads, config.head_dim
-        self.cache_spec = KVCacheSpec(config.num_key_value_heads, self.head_dim, config.window(layer))
-        q_width, kv_width = self.heads * self.head_dim, self.cache_spec.kv_heads * self.head_dim
+        self.heads, (self.kv_heads, self.head_dim) = config.num_attention_heads, config.kv_shape(layer)
+        self.window = config.window(layer)
+        q_width, kv_width = self.heads * self.head_dim, self.kv_heads * self.head_dim
         self.add_projections(config, (q_width, kv_width, kv_width))
         self.o_proj = Linear(q_width, config.hidden_size, bias=config.output_bias, in_axis="heads")
         self.q_norm = qk_norm(self.head_dim) if qk_norm else None
         self.k_norm = qk_norm(self.head_dim) if qk_norm else None
+        self.sinks = described(self.heads) if sinks else None
         self.attention = Attention()
+
+    @property
+    def cache_spec(self) -> CacheSpec:
+        return KVCacheSpec(self.kv_heads, self.head_dim, self.window)
 
     def add_projections(self, config: DecoderConfig, widths: tuple[int, int, int]) -> None:
         self.q_proj, self.k_proj, self.v_proj = (
@@ -60,11 +71,29 @@ class SelfAttention(nnx.Module):
 
     def __call__(self, x: jax.Array, context: Context, cache: LayerCache | None) -> tuple[jax.Array, Any]:
         q, k, v = map(self.split_heads, self.project(x))
+        mixed, state = self.mix(q, k, v, context, cache)
+        return self.o_proj(mixed.reshape(*x.shape[:-1], -1)), state
+
+    def mix(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, context: Context, cache: LayerCache | None
+    ) -> tuple[jax.Array, Any]:
+        """The attended values of projected heads, and the layer's next state."""
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         rotation = context.rotations[self.layer_type]
-        mixed, state = self.attend(rotate_halves(q, *rotation), rotate_halves(k, *rotation), v, cache)
-        return self.o_proj(mixed.reshape(*x.shape[:-1], -1)), state
+        q, k = rotate_halves(q, *rotation), rotate_halves(k, *rotation)
+        if cache is None:
+            return self.attend(q, KeysAndValues(k, v)), KeysAndValues(k, v)
+        return write_and_attend(q, k, v, cache.state, cache.sequences, **self.paged_options())
+
+    def paged_options(self) -> dict[str, Any]:
+        sinks = None if self.sinks is None else self.sinks[...].astype(jnp.float32)
+        return {
+            "precision": self.attention.precision,
+            "scale": self.scale,
+            "window": self.window,
+            "sinks": sinks,
+        }
 
     def project(self, x: jax.Array) -> Sequence[jax.Array]:
         return fused_projections(x, self.q_proj, self.k_proj, self.v_proj)
@@ -72,16 +101,24 @@ class SelfAttention(nnx.Module):
     def split_heads(self, x: jax.Array) -> jax.Array:
         return constrain(x.reshape(*x.shape[:-1], -1, self.head_dim), "batch", "tokens", "heads")
 
-    def attend(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, cache: LayerCache | None
-    ) -> tuple[jax.Array, Any]:
-        """Without a cache, each row of the batch is one whole sequence."""
-        window = self.cache_spec.window
-        if cache is None:
-            mask = _window_mask(q.shape[1], window)
-            return self.attention(q, k, v, mask=mask, scale=self.scale, is_causal=True), KeysAndValues(k, v)
-        precision = self.attention.precision
-        return write_and_attend(q, k, v, *cache, precision, scale=self.scale, window=window)
+    def attend(self, q: jax.Array, memory: LayerCache | KeysAndValues) -> jax.Array:
+        """`memory` already holds this step's tokens. Without pages, each row of the batch is a sequence."""
+        if isinstance(memory, LayerCache):
+            return paged_attention(q, memory.state, memory.sequences, **self.paged_options())
+        tokens = q.shape[1]
+        if self.sinks is None and tokens <= (self.window or tokens):
+            return self.attention(q, *memory, scale=self.scale, is_causal=True)
+        distances = jnp.arange(tokens)[:, None] - jnp.arange(tokens)
+        mask = (distances >= 0) & (distances < (self.window or tokens))
+        if self.sinks is None:
+            return self.attention(q, *memory, mask=mask, scale=self.scale)
+        # A sink is one more key and value, both zero, whose logit is all bias.
+        k, v = (jnp.pad(array, [(0, 0), (0, 1), (0, 0), (0, 0)]) for array in memory)
+        bias = jnp.pad(
+            self.sinks[...].astype(jnp.float32)[None, :, None, None], [(0, 0), (0, 0), (0, 0), (tokens, 0)]
+        )
+        mask = jnp.pad(mask, [(0, 0), (0, 1)], constant_values=True)
+        return self.attention(q, k, v, bias=bias, mask=mask, scale=self.scale)
 
     def sources(self, norm: Source) -> dict[str, Source]:
         values = Source("self_attn.v_proj", self.value_channels())
@@ -89,7 +126,7 @@ class SelfAttention(nnx.Module):
 
     def value_channels(self) -> np.ndarray:
         """The channel of the values that each input of `o_proj` is a mixture of."""
-        kv_heads = self.cache_spec.kv_heads
+        kv_heads = self.kv_heads
         channels = np.arange(kv_heads * self.head_dim).reshape(kv_heads, self.head_dim)
         return channels.repeat(self.heads // kv_heads, axis=0).reshape(-1)
 
@@ -131,17 +168,26 @@ class Block(nnx.Module):
         self, x: jax.Array, context: Context, cache: LayerCache | None = None
     ) -> tuple[jax.Array, Any]:
         """The hidden states `[batch, tokens, width]` after the block, and its next state."""
-        attended, state = self.self_attn(self.input_layernorm(x), context, cache)
+        attended, state = self.mixer(self.input_layernorm(x), context, cache)
         x += attended
         return x + self.mlp(self.post_attention_layernorm(x)), state
 
     @property
+    def mixer(self) -> Any:
+        """The sublayer through which tokens see one another."""
+        return self.self_attn
+
+    @property
     def cache_spec(self) -> CacheSpec:
-        return self.self_attn.cache_spec
+        return self.mixer.cache_spec
+
+    def next_context(self, context: Context, state: Any, cache: LayerCache | None) -> Context:
+        """The context of the block after this one, given the `state` that this one returned."""
+        return context
 
     def sources(self) -> dict[str, Source]:
         """For calibration: each layer's `Source`. A layer that has none is left out."""
-        attention = self.self_attn.sources(self.norm_source("input_layernorm"))
+        attention = self.mixer.sources(self.norm_source("input_layernorm"))
         return attention | self.mlp.sources(self.norm_source("post_attention_layernorm"))
 
     def streams(self) -> dict[str, str]:
@@ -150,10 +196,3 @@ class Block(nnx.Module):
 
     def norm_source(self, name: str) -> Source:
         return Source(name, np.arange(self.width), getattr(self, name).offset)
-
-
-def _window_mask(tokens: int, window: int | None) -> jax.Array | None:
-    if window is None or tokens <= window:
-        return None
-    positions = jnp.arange(tokens)
-    return positions[:, None] - positions < window

@@ -45,6 +45,10 @@ class DecoderConfig:
     def window(self, layer: int) -> int | None:
         return self.sliding_window if self.layer_type(layer) == SLIDING_ATTENTION else None
 
+    def kv_shape(self, layer: int) -> tuple[int, int]:
+        """The layer's number of key/value heads, and their size."""
+        return self.num_key_value_heads, self.head_dim
+
     def rope(self, layer_type: str = FULL_ATTENTION) -> Rope:
         return Rope(self.rotary_dim or self.head_dim, self.rope_theta, self.rope_scaling)
 

@@ -3,7 +3,7 @@
 The formats read the settings that all families share, and ask the family for the rest.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -19,15 +19,22 @@ Settings = dict[str, Any]
 SLIDING_WINDOW_KEYS = ("attention.sliding_window", "attention.sliding_window_pattern")
 
 
-def no_settings(source: Any) -> Settings:
+def no_settings(*source: Any) -> Settings:
     return {}
 
 
 class Conversion(NamedTuple):
-    """How a format's tensor differs from the model's. Each function takes the tensor and the config."""
+    """How a format's tensor differs from the model's. Each function takes the tensor and the config.
+
+    `unless_rotated` is the GGUF key which says that rotated weights are stored as the model has them.
+    """
 
     read: Callable[[Any, Any], Any]
     write: Callable[[Any, Any], Any]
+    unless_rotated: str | None = None
+
+
+UNCHANGED = Conversion(lambda tensor, config: tensor, lambda tensor, config: tensor)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +52,12 @@ class HuggingFaceForm:
     write: Callable[[Any], Settings] = no_settings
     partial_rotary: bool = False  # Whether transformers heeds `partial_rotary_factor` for it.
     rope_aliases: Mapping[str, str] = field(default_factory=dict)  # Its older names of RoPE types.
+    # Parts of tensors' names: the model's with mlx-lm's, and other stored ones with the model's.
+    mlx_names: Mapping[str, str] = field(default_factory=dict)
+    other_names: Mapping[str, str] = field(default_factory=dict)
+    # The conversions that a folder needs, given its tensors' shapes.
+    conversions: Callable[[Mapping[str, tuple[int, ...]]], Mapping[str, Conversion]] = no_settings
+    interleaved_experts: bool = False  # Fused rows alternate gate and up, and dense stacks are transposed.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +65,8 @@ class GgufForm:
     """`read` gives the config's own fields from the keys after `architecture`, and `write` is its inverse.
 
     `names` has GGUF's name for each layer, with `#` for the block's number. `conversions` go by the first
-    pattern that matches the model's name for a tensor.
+    pattern that matches the model's name for a tensor. `infer` gives the fields that only the tensors' names
+    tell.
     """
 
     architecture: str
@@ -60,6 +74,9 @@ class GgufForm:
     conversions: Mapping[str, Conversion] = field(default_factory=dict)
     read: Callable[[Fields], Settings] = no_settings
     write: Callable[[Any], Settings] = no_settings
+    infer: Callable[[Any, Collection[str]], Settings] = no_settings
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    other_names: Mapping[str, str] = field(default_factory=dict)  # Other writers', each with the model's.
     marker: str | None = None  # Where families share an architecture, the key that sets this one apart.
     partial_rotary: bool = False
     optional_tensors: bool = False  # Whether llama.cpp reads RoPE divisors and every layer's bias for it.
@@ -73,6 +90,7 @@ class Family:
     trunk: type[Trunk] = Trunk
     hf: HuggingFaceForm
     gguf: GgufForm
+    unused: Callable[[Any], list[str]] = lambda config: []  # Patterns of tensors that files keep to no end.
 
 
 def read_layer_types(fields: Fields, *known: str) -> tuple[str, ...]:
@@ -87,6 +105,14 @@ def read_layer_types(fields: Fields, *known: str) -> tuple[str, ...]:
 def alternating(layers: int, period: int, usual: str = SLIDING_ATTENTION) -> tuple[str, ...]:
     """Layer types of which every `period`-th is full attention."""
     return tuple(usual if (layer + 1) % period else FULL_ATTENTION for layer in range(layers))
+
+
+def gguf_layers(keys: Fields) -> int:
+    """GGUF counts the blocks of a multi-token head with the decoder's."""
+    blocks, extra = keys.size("block_count"), keys.count("nextn_predict_layers", 0)
+    if extra >= blocks:
+        raise keys.error("it holds only a multi-token head: open the model's own file")
+    return blocks - extra
 
 
 def read_gguf_flags(keys: Fields, key: str) -> list[bool]:
@@ -104,7 +130,7 @@ def read_gguf_window(keys: Fields, period: int | None = None) -> Settings:
         layer_types = tuple(SLIDING_ATTENTION if slides else FULL_ATTENTION for slides in flags)
     else:
         period = keys.count(pattern_key, period)
-        layer_types = alternating(keys.size("block_count"), period) if period else ()
+        layer_types = alternating(gguf_layers(keys), period) if period else ()
     return {"sliding_window": window, "layer_types": layer_types if window else ()}
 
 

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from jaxq.kernels.mesh import constrain
 from jaxq.models.language.blocks import Block, Context, SelfAttention
-from jaxq.models.language.cache import LayerCache
+from jaxq.models.language.cache import KVCacheSpec, LayerCache
 from jaxq.models.language.config import DecoderConfig
 from jaxq.models.layers import Embedding, RMSNorm
 
@@ -51,6 +51,23 @@ class Trunk(nnx.Module):
     def embed(self, ids: jax.Array) -> jax.Array:
         return self.embed_tokens(ids, self.dtype)
 
+    @property
+    def can_be_staged(self) -> bool:
+        """Whether the blocks may run in several calls of `run_blocks`: none hands anything on."""
+        return True
+
+    def typical_keys(self, ids: jax.Array, positions: jax.Array) -> list[jax.Array | None]:
+        """Each block's keys for the text `ids` `[1, tokens]`, turned as if they stood at `positions`."""
+        x, context = self.begin(ids)
+        turned = self.begin(ids, positions)[1].rotations
+        keys = []
+        for block in self.layers:
+            _, state = run_block(block, x, context._replace(rotations=turned))
+            keys.append(state.keys[0] if isinstance(block.cache_spec, KVCacheSpec) else None)
+            x, state = run_block(block, x, context)
+            context = block.next_context(context, state, None)
+        return keys
+
 
 # Blocks are not stacked, since files mix types by layer. With a jit, those alike are traced once.
 @jax.jit
@@ -66,7 +83,9 @@ def run_blocks(
     """The hidden states after consecutive `blocks`, and the next state of each that has a cache."""
     states = []
     for index, block in enumerate(blocks):
-        x, state = run_block(block, x, context, caches[index] if caches else None)
+        cache = caches[index] if caches else None
+        x, state = run_block(block, x, context, cache)
+        context = block.next_context(context, state, cache)
         if caches:
             states.append(state)
     return constrain(x, "batch", "tokens"), states

@@ -3,6 +3,7 @@
 import json
 import math
 
+import gguf
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -10,7 +11,9 @@ from safetensors.numpy import load_file, save_file
 import jaxq
 from jaxq import formats
 from jaxq.models.rope import Yarn
-from tests.formats.samples import assert_refused, write_gguf
+from jaxq.runtime.options import LoadOptions
+from jaxq.sources import open_source
+from tests.formats.samples import assert_refused, assert_same_values, write_gguf
 from tests.models import tiny
 from tests.models.tiny import DECODERS, error, whole_pass
 
@@ -83,6 +86,12 @@ def test_qwens_window_starts_at_max_window_layers(tmp_path):
         ("phi3", {"rope_scaling": {"type": "su", "short_factor": [1], "long_factor": [1]}}, ["short_factor"]),
         ("gemma3", {"attn_logit_softcapping": 50.0}, ["attn_logit_softcapping"]),
         ("gemma3", {"use_bidirectional_attention": True}, ["use_bidirectional_attention"]),
+        ("gemma4-e", {"use_bidirectional_attention": "all"}, ["use_bidirectional_attention"]),
+        ("gemma4-e", {"num_kv_shared_layers": 4}, ["num_kv_shared_layers"]),
+        ("gemma4-e", {"per_layer_config": {"0": {"head_dim": 8}}}, ["per_layer_config"]),
+        ("qwen3.5", {"attn_output_gate": False}, ["attn_output_gate"]),
+        ("qwen3.5", {"linear_num_value_heads": 5}, ["do not divide 5"]),
+        ("mixtral", {"num_experts_per_tok": 5}, ["5 of 4 experts"]),
     ],
 )
 def test_a_config_that_jaxq_cannot_honour_is_refused_by_name(tmp_path, name, changes, words):
@@ -101,3 +110,72 @@ def test_a_multimodal_model_opens_as_its_decoder_and_says_so_once(tmp_path, pref
         model = jaxq.load(tmp_path, dtype="float32")
     expected = tiny.expected("gemma3")
     assert len(warned) == 1 and error(whole_pass(model, expected["ids"]), expected["logits"]) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"), [("bonsai-27b", 26.9), ("qwen3-30b-a3b", 30.5), ("gpt-oss-20b", 20.9)]
+)
+def test_random_models_have_their_publishers_number_of_parameters(name, billions):
+    tensors = open_source(f"random:{name}", LoadOptions()).tensors
+    assert round(sum(math.prod(tensor.spec.shape) for tensor in tensors.values()) / 1e9, 1) == billions
+
+
+def rewritten_gguf(name, path, keys, rename=str, extra=()):
+    """A tiny GGUF with these keys changed, its tensors renamed, and `extra` ones added."""
+    reader = gguf.GGUFReader(DECODERS / f"{name}.gguf")
+    stored = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+    writer = gguf.GGUFWriter(path, architecture := stored.pop("general.architecture"))
+    for key, value in (stored | {f"{architecture}.{key}": value for key, value in keys.items()}).items():
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for tensor in reader.tensors:
+        writer.add_tensor(rename(tensor.name), np.array(tensor.data))
+    for tensor in extra:
+        writer.add_tensor(tensor, np.ones(4, np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def test_ollamas_dialect_of_the_hybrid_opens(tmp_path):
+    keys = {
+        "attention.head_count_kv": [0, 2],
+        "rope.dimension_sections": [2, 1, 1],
+        "rope.mrope_interleaved": True,
+        "ssm.v_head_reordered": True,
+        "vision.block_count": 1,
+        "image_token_id": 7,
+    }
+    extra = ["v.blk.0.attn_q.weight", "mtp.fc.weight"]
+    path = rewritten_gguf("qwen3.5", tmp_path / "m.gguf", keys, lambda n: n.replace("dt.bias", "dt"), extra)
+    with pytest.warns(jaxq.JaxqWarning, match="a vision tower and a multi-token head"):
+        assert_same_values(path, DECODERS / "qwen3.5.gguf")
+
+
+def test_a_multi_token_head_in_the_last_block_is_left_out(tmp_path):
+    keys = {"block_count": 3, "nextn_predict_layers": 1, "attention.recurrent_layers": [True, False, False]}
+    extra = ["blk.2.nextn.eh_proj.weight", "blk.2.attn_norm.weight"]
+    with pytest.warns(jaxq.JaxqWarning, match="a multi-token head"):
+        assert_same_values(
+            rewritten_gguf("qwen3.5", tmp_path / "m.gguf", keys, extra=extra), DECODERS / "qwen3.5.gguf"
+        )
+
+
+def test_a_missing_expert_is_named(tmp_path):
+    folder = tiny.copy_with("mixtral", tmp_path)
+    tensors = load_file(folder / "model.safetensors")
+    del tensors["model.layers.1.block_sparse_moe.experts.2.w3.weight"]
+    save_file(tensors, folder / "model.safetensors")
+    assert_refused(folder, "missing expert 2", "layers.1", "up_proj")
+
+
+def test_keys_and_values_that_a_sharing_layer_never_reads_are_accepted(tmp_path):
+    folder = tiny.copy_with("gemma4-e", tmp_path)
+    tensors = load_file(folder / "model.safetensors")
+    for part in ("k_proj", "v_proj", "k_norm"):
+        tensors[f"model.layers.3.self_attn.{part}.weight"] = tensors[
+            f"model.layers.0.self_attn.{part}.weight"
+        ]
+    save_file(tensors, folder / "model.safetensors")
+    assert_same_values(folder, DECODERS / "gemma4-e")

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import pytest
 from flax import nnx
+from safetensors.numpy import load_file
 
 import jaxq
 from jaxq import formats
@@ -24,6 +25,12 @@ from tests.models.tiny import DECODERS, error, whole_pass
 
 pytestmark = pytest.mark.filterwarnings("ignore:jaxq reads .* but llama.cpp does not")
 
+FUSED_IN_GGUF = {
+    "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+}
+
 
 def each_family(in_ci=tiny.FAMILIES, mark=pytest.mark.heavy):
     """The families that are not `in_ci` are left to `-m slow`."""
@@ -31,11 +38,27 @@ def each_family(in_ci=tiny.FAMILIES, mark=pytest.mark.heavy):
     return pytest.mark.parametrize("name", cases)
 
 
-@each_family(mark=())
+@each_family()
 @pytest.mark.parametrize(("ending", "key"), [("", "logits"), (".gguf", "gguf_logits")])
 def test_logits_are_transformers(name, ending, key):
     model, expected = jaxq.load(DECODERS / f"{name}{ending}", dtype="float32"), tiny.expected(name)
     assert error(whole_pass(model, expected["ids"]), expected[key]) < 1e-4
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("source", ["gpt-oss-mxfp4", "gpt-oss-mxfp4.gguf"])
+def test_gpt_oss_as_it_is_published_keeps_its_experts_packed(source):
+    model, expected = jaxq.load(DECODERS / source, dtype="float32"), tiny.expected("gpt-oss-mxfp4")
+    assert named_parameters(model.module)["model.layers.0.mlp.experts.up_proj.weight"].code.bits == 4
+    assert error(whole_pass(model, expected["ids"]), expected["logits"]) < 1e-4
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("name", tiny.IN_MLX)
+def test_what_mlx_lm_converted_gives_its_logits(name):
+    model = jaxq.load(DECODERS / f"{name}-mlx", dtype="float32")
+    expected = load_file(DECODERS / f"{name}-mlx.safetensors")["logits"]
+    assert error(whole_pass(model, tiny.expected(name)["ids"]), expected) < 1e-4
 
 
 @each_family()
@@ -64,8 +87,8 @@ def test_a_mesh_gives_one_devices_logits(name, devices):
     assert error(sharded.logits(ids), tiny.model(name).logits(ids)) < 1e-5
 
 
-@each_family(mark=())
-@pytest.mark.parametrize("format", ["gguf", "mlx", pytest.param("orbax", marks=pytest.mark.heavy)])
+@each_family()
+@pytest.mark.parametrize("format", ["gguf", "mlx", "orbax"])
 def test_converting_keeps_the_logits(name, format, tmp_path):
     formats.write_checkpoint(formats.open_checkpoint(DECODERS / name), tmp_path / "out", format)
     model, expected = jaxq.load(tmp_path / "out", dtype="float32"), tiny.expected(name)
@@ -80,12 +103,16 @@ def test_a_gguf_is_written_as_llama_cpps_converter_writes_it(name, tmp_path):
         {tensor.name: tensor.data for tensor in gguf.GGUFReader(path).tensors}
         for path in (tmp_path / "ours.gguf", theirs)
     )
+    # The converter fuses some pairs that llama.cpp also takes apart.
+    for fused, pair in FUSED_IN_GGUF.items():
+        for key in [key for key in theirs if fused in key]:
+            ours[key] = np.concatenate([ours.pop(key.replace(fused, part)) for part in pair], axis=-2)
     assert ours.keys() == theirs.keys()
     for key, values in theirs.items():
-        np.testing.assert_allclose(ours[key], values, rtol=1e-6, atol=1e-7, err_msg=key)
+        np.testing.assert_allclose(ours[key], values, rtol=1e-6, atol=1e-7, err_msg=key, strict=True)
 
 
-@each_family(mark=())
+@each_family()
 def test_moving_scale_from_a_source_to_its_readers_changes_nothing(name):
     """Calibration relies on what each block says of its sources."""
     model, expected = jaxq.load(DECODERS / name, dtype="float32"), tiny.expected(name)

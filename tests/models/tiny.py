@@ -12,7 +12,8 @@ from safetensors.numpy import load_file
 import jaxq
 
 DECODERS = Path(__file__).parents[1] / "data" / "decoders"
-FAMILIES = sorted(path.stem for path in DECODERS.glob("*.gguf"))
+FAMILIES = sorted(path.stem for path in DECODERS.glob("*.gguf") if "mxfp4" not in path.name)
+IN_MLX = sorted(path.name.removesuffix("-mlx") for path in DECODERS.glob("*-mlx"))
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """A decoder's config as GGUF's keys, and back. No key that could change the arithmetic goes unread."""
 
+import dataclasses
 import warnings
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
@@ -13,7 +14,7 @@ from jaxq.formats.gguf import rope
 from jaxq.formats.gguf.tokenizer import vocabulary_metadata
 from jaxq.models.language.config import DecoderConfig
 from jaxq.models.language.families import FAMILIES
-from jaxq.models.language.family import Family, GgufForm
+from jaxq.models.language.family import Family, GgufForm, gguf_layers
 
 # The keys, after the architecture's name, of the config's fields.
 CONFIG_KEYS = {
@@ -35,6 +36,7 @@ _HARMLESS_KEYS = (
     "tensor_data_layout",
     "use_parallel_residual",
     "pooling_type",
+    "rope.scaling.yarn_truncate",  # Without YaRN.
     "attention.layer_norm_epsilon",
     "rope.scaling.finetuned",
     "classifier.*",
@@ -59,21 +61,23 @@ def find_family(metadata: Fields) -> Family:
 
 def read_config(metadata: Fields, family: Family, tensors: Mapping[str, StoredTensor]) -> DecoderConfig:
     """`tensors` have GGUF's names."""
-    keys = metadata.under(f"{family.gguf.architecture}.")
+    keys = metadata.under(f"{family.gguf.architecture}.").with_defaults(family.gguf.defaults)
     if "token_embd.weight" not in tensors:
         raise metadata.error("missing tensor 'token_embd.weight'")
     width, heads = keys.size("embedding_length"), keys.size("attention.head_count")
     head_dim = limited_size(keys, "attention.key_length", "head_dim", width // heads)
     rotary_dim = read_rotary_dim(keys, family.gguf, head_dim)
     context = keys.size("context_length")
+    limited_size(keys, "block_count", "num_hidden_layers")
     tokens = metadata.items("tokenizer.ggml.tokens", str, [])
+    blocks = [name for name in tensors if name.startswith("blk.")]
     settings = {
         "vocab_size": len(tokens) or tensors["token_embd.weight"].spec.shape[0],
         "hidden_size": width,
-        "intermediate_size": keys.size("feed_forward_length"),
-        "num_hidden_layers": limited_size(keys, "block_count", "num_hidden_layers"),
+        "intermediate_size": _first_size(keys, "feed_forward_length", "expert_feed_forward_length"),
+        "num_hidden_layers": gguf_layers(keys),
         "num_attention_heads": heads,
-        "num_key_value_heads": keys.size("attention.head_count_kv", heads),
+        "num_key_value_heads": _first_size(keys, "attention.head_count_kv", "attention.head_count"),
         "head_dim": head_dim,
         "max_position_embeddings": context,
         "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon"),
@@ -81,13 +85,19 @@ def read_config(metadata: Fields, family: Family, tensors: Mapping[str, StoredTe
         "rope_scaling": rope.read_rope_scaling(keys, tensors, rotary_dim, context),
         "rotary_dim": None if rotary_dim == head_dim else rotary_dim,
         "tie_word_embeddings": "output.weight" not in tensors,
-        "qkv_bias": "blk.0.attn_q.bias" in tensors,
-        "output_bias": "blk.0.attn_output.bias" in tensors,
+        "qkv_bias": any(name.endswith((".attn_q.bias", ".attn_qkv.bias")) for name in blocks),
+        "output_bias": any(name.endswith(".attn_output.bias") for name in blocks),
         "mlp_bias": "blk.0.ffn_up.bias" in tensors,
     }
     config = make_config(family, settings | family.gguf.read(keys), metadata)
     refuse_unread(metadata, keys)
-    return config
+    return dataclasses.replace(config, **family.gguf.infer(config, tensors))
+
+
+def _first_size(keys: Fields, key: str, otherwise: str) -> int:
+    """Where the layers differ, that of the first which has one. The tensors' shapes check the others."""
+    is_given = key in keys and keys.values[key] != 0
+    return next(filter(None, keys.sizes(otherwise if otherwise in keys and not is_given else key)))
 
 
 def read_rotary_dim(keys: Fields, form: GgufForm, head_dim: int) -> int:
@@ -142,7 +152,7 @@ def model_metadata(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _warn_of_ignored(keys: Mapping[str, Any], form: GgufForm) -> None:
-    ignored = [key for key in rope.IGNORED_BY_LLAMA_CPP if key in keys]
+    ignored = [key for key in rope.IGNORED_BY_LLAMA_CPP if key in keys and keys[key] is not True]
     ignored += [key for key in form.ignored_by_llama_cpp if keys.get(key)]
     if ignored:
         named = ", ".join(f"{key} = {keys[key]}" for key in ignored)

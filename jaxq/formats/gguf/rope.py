@@ -9,7 +9,17 @@ from jaxq.errors import JaxqError
 from jaxq.fields import Fields, brief
 from jaxq.formats.checkpoint import StoredTensor
 from jaxq.models.language.config import DecoderConfig
-from jaxq.models.rope import Divided, LongRope, RopeScaling, Yarn, frequencies, linear_factor, linear_scaling
+from jaxq.models.rope import (
+    STANDSTILL,
+    Divided,
+    LongRope,
+    Proportional,
+    RopeScaling,
+    Yarn,
+    frequencies,
+    linear_factor,
+    linear_scaling,
+)
 
 DIVISORS = "rope_freqs.weight"
 SHORT_FACTORS, LONG_FACTORS = "rope_factors_short.weight", "rope_factors_long.weight"
@@ -43,7 +53,7 @@ def read_rope_scaling(
         return LongRope(scaled[SHORT_FACTORS], scaled[LONG_FACTORS], original, multiplier)
     if multiplier != 1:
         raise keys.error(f"{keys.prefix}rope.scaling.attn_factor is supported only with yarn and longrope")
-    return Divided(scaled[DIVISORS]) if scaled else linear_scaling(factor, dim)
+    return _named_scaling(scaled[DIVISORS]) if scaled else linear_scaling(factor, dim)
 
 
 def rope_keys(config: DecoderConfig) -> dict[str, Any]:
@@ -67,6 +77,13 @@ def _factor(keys: Fields) -> float:
     """Under either of its names. Zero stands for none."""
     given = [key for key in ("rope.scaling.factor", "rope.scale_linear") if key in keys and keys.values[key]]
     return keys.number(given[0]) if given else 1.0
+
+
+def _named_scaling(divisors: tuple[float, ...]) -> Divided | Proportional:
+    turning = divisors.count(1)
+    if 0 < turning < len(divisors) and min(divisors[turning:]) > STANDSTILL / 2:
+        return Proportional(turning / len(divisors))
+    return Divided(divisors)
 
 
 def _yarn(keys: Fields, factor: float, original: int, multiplier: float) -> Yarn:

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxq.errors import JaxqError
-from jaxq.formats.checkpoint import Checkpoint, StoredTensor, read_each
+from jaxq.formats.checkpoint import Checkpoint, read_each
 from jaxq.formats.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES, BlockType
 from jaxq.formats.gguf.config import model_metadata
 from jaxq.formats.gguf.header import TableEntry, aligned, header_bytes
 from jaxq.formats.gguf.layer_scales import layer_scale_array, scale_name, split_layer_scale
-from jaxq.formats.gguf.names import conversion_of, gguf_name
+from jaxq.formats.gguf.names import gguf_tensors
 from jaxq.formats.gguf.rope import DIVISORS, rope_tensors
 from jaxq.formats.gguf.rotation import rotation_metadata
 from jaxq.formats.repack import (
@@ -25,6 +25,7 @@ from jaxq.formats.repack import (
     warn_of_widening,
     with_super_scales,
 )
+from jaxq.formats.tensor_forms import Written
 from jaxq.kernels.codes import Code
 from jaxq.kernels.packed import PackedWeight
 from jaxq.models.language.families import FAMILIES
@@ -32,27 +33,6 @@ from jaxq.models.language.families import FAMILIES
 _F32 = 0
 _WRITTEN_TYPES = [kind for kind in BLOCK_TYPES.values() if kind.file_type is not None]
 _FILE_TYPES = {0: 0, 1: 1, 30: 32} | {kind.id: kind.file_type for kind in _WRITTEN_TYPES}
-
-
-class Written(NamedTuple):
-    name: str
-    tensor: StoredTensor
-    shape: tuple[int, ...]
-
-
-def gguf_tensors(checkpoint: Checkpoint) -> dict[str, Written]:
-    config, form = checkpoint.config, FAMILIES[checkpoint.config.model_type].gguf
-
-    def converted(name: str, tensor: StoredTensor) -> StoredTensor:
-        way = conversion_of(name, form)
-        return (
-            StoredTensor(tensor.spec, lambda: way.write(tensor.read(), config), tensor.file)
-            if way
-            else tensor
-        )
-
-    tensors = checkpoint.tensors.items()
-    return {gguf_name(name, form): Written(name, converted(name, t), t.spec.shape) for name, t in tensors}
 
 
 class _Encoded(NamedTuple):

@@ -10,6 +10,7 @@ from jaxq.fields import Fields
 from jaxq.formats.checkpoint import EMBEDDING, HEAD, Checkpoint, StoredTensor
 from jaxq.formats.files import read_fields
 from jaxq.formats.hf.config import decoder_config
+from jaxq.formats.hf.names import model_tensors
 from jaxq.formats.hf.vocabulary import read_vocabulary
 from jaxq.formats.hf.weights import open_weights
 from jaxq.formats.left_out import language_tensors
@@ -21,10 +22,7 @@ def open_huggingface(path: Path) -> Checkpoint:
     fields = read_fields(folder / "config.json")
     config = decoder_config(fields)
     format, stored = open_weights(path, fields)
-    stored = language_tensors(stored, path)
-    tensors = {_model_name(name): tensor for name, tensor in stored.items()}
-    # Old exports hold RoPE's frequencies, which transformers too recomputes from the config.
-    tensors = {name: tensor for name, tensor in tensors.items() if not name.endswith("rotary_emb.inv_freq")}
+    tensors = model_tensors(language_tensors(stored, path), config)
     if config.tie_word_embeddings and HEAD in tensors:
         if EMBEDDING not in tensors:
             tensors[EMBEDDING] = tensors.pop(HEAD)
@@ -41,11 +39,6 @@ def open_huggingface(path: Path) -> Checkpoint:
         tensors=tensors,
         about=_about(folder, fields),
     )
-
-
-def _model_name(name: str) -> str:
-    """A multimodal model has its decoder under `language_model`, before `model` or after it."""
-    return name.removeprefix("language_model.").replace("model.language_model.", "model.", 1)
 
 
 def _are_equal(first: StoredTensor, second: StoredTensor) -> bool:

@@ -13,6 +13,7 @@ from jaxq.models.rope import (
     Divided,
     Llama3,
     LongRope,
+    Proportional,
     RopeScaling,
     Yarn,
     frequencies,
@@ -28,15 +29,12 @@ def read_rope(fields: Fields, form: HuggingFaceForm, head_dim: int, context: int
     for key in ("rope_interleaved", "rope_traditional"):
         fields.require(key, False)
     rope = _rope_fields(fields)
-    if not form.partial_rotary:
-        rope.require("partial_rotary_factor", 1)
-    dim = int(head_dim * min(rope.number("partial_rotary_factor", 1.0), 2))
-    if not dim:
-        raise rope.error(f"partial_rotary_factor leaves nothing to turn in heads of {head_dim}")
     kind = rope.text("rope_type", rope.text("type", None))
     if kind is None and "factor" in rope:
         raise rope.error("it has a factor but no rope_type; add linear, llama3, longrope or yarn")
     kind = (kind or "default").strip().lower()
+    # A proportional RoPE spans the whole head, and has its own use for the factor.
+    dim = head_dim if kind == "proportional" else _rotary_dim(rope, form, head_dim)
     return {
         "rope_theta": rope.number("rope_theta", 10000.0),
         "rope_scaling": _scaling(form.rope_aliases.get(kind, kind), rope, context, dim),
@@ -52,6 +50,15 @@ def rope_json(config: DecoderConfig, source: str) -> dict[str, Any]:
     if isinstance(config.rope_scaling, LongRope):
         values["original_max_position_embeddings"] = config.rope_scaling.original_context
     return values
+
+
+def _rotary_dim(rope: Fields, form: HuggingFaceForm, head_dim: int) -> int:
+    if not form.partial_rotary:
+        rope.require("partial_rotary_factor", 1)
+    share = rope.number("partial_rotary_factor", 1.0)
+    if share > 1 or head_dim * share < 1:
+        raise rope.error(f"partial_rotary_factor {share} is no part of heads of {head_dim}")
+    return int(head_dim * share)
 
 
 def _rope_fields(fields: Fields) -> Fields:
@@ -77,6 +84,9 @@ def _scaling(kind: str, rope: Fields, context: int, dim: int) -> RopeScaling | N
             return None
         case "linear":
             return linear_scaling(rope.number("factor"), dim)
+        case "proportional":
+            rope.require("factor", 1)
+            return Proportional(rope.number("partial_rotary_factor", 1.0))
         case "llama3":
             low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
             if low >= high:
@@ -119,6 +129,8 @@ def _scaling_json(config: DecoderConfig, source: str) -> dict[str, Any] | None:
         return None
     if factor := linear_factor(scaling):
         return {"rope_type": "linear", "factor": factor}
+    if isinstance(scaling, Proportional):
+        return {"rope_type": "proportional", "partial_rotary_factor": scaling.share}
     if isinstance(scaling, Divided):
         # GGUF keeps only the divisors. Every Llama 3 derives them from an original context of 8192.
         divisors, scaling = scaling.factors, Llama3(max(scaling.factors), 8192)

@@ -13,12 +13,13 @@ import numpy as np
 from jaxq.errors import JaxqError, JaxqWarning
 from jaxq.formats.checkpoint import EMBEDDING, Checkpoint, read_each
 from jaxq.formats.files import write_json
-from jaxq.formats.gguf.writer import Written
 from jaxq.formats.hf import safetensors
 from jaxq.formats.hf.config import config_json
 from jaxq.formats.hf.mlx import BITS, FLOAT_MODES, GROUP_SIZES, NVFP4_RANGE
+from jaxq.formats.hf.names import mlx_tensors
 from jaxq.formats.hf.vocabulary import write_vocabulary
 from jaxq.formats.repack import cannot_hold, repack, warn_of_widening
+from jaxq.formats.tensor_forms import Written
 from jaxq.kernels.codes import Code
 from jaxq.kernels.packed import PackedWeight
 from jaxq.kernels.weight_types import WEIGHT_TYPES
@@ -39,7 +40,7 @@ class _Packing(NamedTuple):
 
 
 def write_mlx(checkpoint: Checkpoint, folder: Path) -> None:
-    written = {name: Written(name, t, t.spec.shape) for name, t in checkpoint.tensors.items()}
+    written = mlx_tensors(checkpoint)
     config = config_json(checkpoint.config, checkpoint.path) | {"general": dict(checkpoint.about)}
     config |= _rotation_settings(written)
     folder.mkdir()

@@ -9,11 +9,17 @@ from jaxq.formats.checkpoint import Checkpoint, Vocabulary
 from jaxq.formats.configs import make_config, unknown_architecture
 from jaxq.formats.orbax.store import INDEX, Store, open_store
 from jaxq.models.language.families import FAMILIES
-from jaxq.models.rope import Divided, Llama3, LongRope, Yarn
+from jaxq.models.rope import Divided, Llama3, LongRope, Proportional, Yarn
 
 KIND = "language"
 
-_SCALINGS: dict[str, Any] = {"yarn": Yarn, "llama3": Llama3, "divided": Divided, "longrope": LongRope}
+_SCALINGS: dict[str, Any] = {
+    "yarn": Yarn,
+    "llama3": Llama3,
+    "divided": Divided,
+    "longrope": LongRope,
+    "proportional": Proportional,
+}
 _TEXTS = {"tokenizer_json": "tokenizer.json", "chat_template": "chat_template.jinja"}
 
 

@@ -1,6 +1,17 @@
 """The table of families. `docs/extending.md` says how to add one."""
 
-from jaxq.models.language.families import gemma3, llama, mistral, phi3, qwen
+from jaxq.models.language.families import (
+    gemma3,
+    gemma4,
+    gpt_oss,
+    llama,
+    mistral,
+    mixtral,
+    phi3,
+    qwen,
+    qwen3_5,
+    qwen3_moe,
+)
 from jaxq.models.language.family import Family
 
 FAMILIES: dict[str, Family] = {
@@ -9,8 +20,14 @@ FAMILIES: dict[str, Family] = {
         llama.LLAMA,
         qwen.QWEN2,
         qwen.QWEN3,
+        qwen3_moe.QWEN3_MOE,
+        qwen3_5.QWEN3_5,
+        qwen3_5.QWEN3_5_MOE,
         mistral.MISTRAL,
+        mixtral.MIXTRAL,
         phi3.PHI3,
         gemma3.GEMMA3,
+        gemma4.GEMMA4,
+        gpt_oss.GPT_OSS,
     )
 }

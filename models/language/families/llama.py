@@ -3,10 +3,10 @@
 from functools import partial
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxq.fields import Fields
+from jaxq.kernels.rows import take_rows
 from jaxq.models.language.config import FULL_ATTENTION, DecoderConfig
 from jaxq.models.language.family import (
     Conversion,
@@ -25,6 +25,7 @@ GGUF_NAMES = {
     "model.layers.#.self_attn.q_proj": "blk.#.attn_q",
     "model.layers.#.self_attn.k_proj": "blk.#.attn_k",
     "model.layers.#.self_attn.v_proj": "blk.#.attn_v",
+    "model.layers.#.self_attn.qkv_proj": "blk.#.attn_qkv",
     "model.layers.#.self_attn.o_proj": "blk.#.attn_output",
     "model.layers.#.self_attn.q_norm": "blk.#.attn_q_norm",
     "model.layers.#.self_attn.k_norm": "blk.#.attn_k_norm",
@@ -55,7 +56,7 @@ def _reorder_rows(tensor: Any, config: DecoderConfig, *, to_gguf: bool) -> Any:
     pairs = config.head_dim // 2
     rows = np.arange(tensor.shape[0]).reshape((-1, 2, pairs) if to_gguf else (-1, pairs, 2))
     order = rows.swapaxes(1, 2).ravel()
-    return jax.tree.map(lambda leaf: leaf[order], tensor)
+    return take_rows(tensor, order)
 
 
 GGUF_CONVERSIONS = {

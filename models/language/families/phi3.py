@@ -83,7 +83,6 @@ PHI3 = Family(
         architecture="phi3",
         names={
             **{ours: theirs for ours, theirs in llama.GGUF_NAMES.items() if not ours.endswith("up_proj")},
-            "model.layers.#.self_attn.qkv_proj": "blk.#.attn_qkv",
             "model.layers.#.mlp.gate_up_proj": "blk.#.ffn_up",
         },
         read=read_gguf_window,

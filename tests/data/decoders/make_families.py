@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 sys.path[:0] = [sys.argv[1], f"{sys.argv[1]}/gguf-py"]
 import conversion  # noqa: E402
@@ -47,6 +47,30 @@ GEMMA3_ROPE = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
 }
 
+SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
+EXPERTS = {"hidden_size": 64, "num_experts_per_tok": 2}
+HYBRID = {
+    "hidden_size": 32,
+    "head_dim": 32,
+    "layer_types": [LINEAR, FULL],
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]},
+}
+GEMMA4 = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 40,
+    "final_logit_softcapping": 3.0,
+    "vocab_size_per_layer_input": 101,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "truncate": False, "original_max_position_embeddings": 64}
+
 # Each model's config, and the changes that make it what its GGUF can say.
 MODELS = {
     "mistral": (
@@ -70,22 +94,100 @@ MODELS = {
         ),
         {"query_pre_attn_scalar": 16},
     ),
+    "mixtral": (
+        transformers.MixtralConfig(**SIZES | EXPERTS | {"intermediate_size": 32}, num_local_experts=4),
+        {},
+    ),
+    "qwen3-moe": (
+        transformers.Qwen3MoeConfig(
+            **SIZES | EXPERTS, head_dim=16, num_experts=6, moe_intermediate_size=32, norm_topk_prob=True
+        ),
+        {},
+    ),
+    "qwen3.5": (transformers.Qwen3_5TextConfig(**SIZES | HYBRID), {}),
+    "qwen3.5-moe": (
+        transformers.Qwen3_5MoeTextConfig(
+            **{key: value for key, value in (SIZES | HYBRID | EXPERTS).items() if key != "intermediate_size"}
+            | {
+                "linear_num_key_heads": 4,
+                "linear_num_value_heads": 8,
+                "linear_key_head_dim": 16,
+                "linear_value_head_dim": 16,
+            },
+            num_experts=4,
+            moe_intermediate_size=32,
+            shared_expert_intermediate_size=64,
+        ),
+        {},
+    ),
+    "gemma4-moe": (
+        transformers.Gemma4TextConfig(
+            **SIZES | GEMMA4 | {"hidden_size": 64},
+            layer_types=[SLIDING, FULL],
+            hidden_size_per_layer_input=0,
+            attention_k_eq_v=True,
+            num_global_key_value_heads=1,
+            enable_moe_block=True,
+            num_experts=4,
+            top_k_experts=2,
+            moe_intermediate_size=32,
+        ),
+        {},
+    ),
+    "gemma4-e": (
+        transformers.Gemma4TextConfig(
+            **SIZES | GEMMA4 | {"num_hidden_layers": 5},
+            layer_types=[SLIDING, SLIDING, FULL, SLIDING, FULL],
+            hidden_size_per_layer_input=32,
+            num_kv_shared_layers=2,
+            use_double_wide_mlp=True,
+        ),
+        {},
+    ),
+    "gpt-oss": (
+        transformers.GptOssConfig(
+            **SIZES | EXPERTS, head_dim=16, sliding_window=40, num_local_experts=4, rope_parameters=YARN
+        ),
+        {},
+    ),
 }
+MODELS["gpt-oss-mxfp4"] = MODELS["gpt-oss"]
 
 
 def randomize(model):
     """Nothing keeps its initial value: vectors move from theirs, and matrices keep activations near one."""
-    for tensor in {tensor.data_ptr(): tensor for tensor in model.state_dict().values()}.values():
+    for name, tensor in {item[1].data_ptr(): item for item in model.state_dict().items()}.values():
         noise = torch.randn_like(tensor)
         values = tensor + 0.3 * noise if tensor.ndim == 1 else noise * 1.5 * tensor.shape[-1] ** -0.5
+        if name.endswith("A_log"):  # Slow decay, so that the state matters from one chunk to the next.
+            values = noise - 3
+        if name.endswith("gate_up_proj_bias"):  # Large enough to be clamped.
+            values = 4 * noise
+        if model.config.model_type == "gemma4_text" and name.endswith("q_norm.weight"):
+            values *= 0.3  # Its logits are not scaled.
         tensor.copy_(values.bfloat16())
+
+
+def with_mxfp4_experts(folder):
+    """Replaces gpt-oss's experts with random ones in the form in which it is published."""
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        groups = (experts, outputs, inputs // 32)
+        tensors[f"{name}_blocks"] = torch.randint(256, (*groups, 16), dtype=torch.uint8)
+        tensors[f"{name}_scales"] = torch.randint(121, 125, groups, dtype=torch.uint8)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    config["quantization_config"] = {"quant_method": "mxfp4", "modules_to_not_convert": kept}
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 
 def logits(folder, ids, **changes):
     model = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", **changes
     )
-    return model(ids[None]).logits[0]
+    return model.float()(ids[None]).logits[0]
 
 
 def convert(folder, out):
@@ -108,7 +210,10 @@ for name in sys.argv[2:]:
     (config, in_gguf), folder = MODELS[name], HERE / name
     model = transformers.AutoModelForCausalLM.from_config(config)
     randomize(model)
-    model.bfloat16().save_pretrained(folder)
+    # Qwen3.5's experts are published stacked, and older ones one by one.
+    model.bfloat16().save_pretrained(folder, save_original_format=name != "qwen3.5-moe")
+    if name.endswith("mxfp4"):
+        with_mxfp4_experts(folder)
     (folder / "generation_config.json").unlink()
     convert(folder, HERE / f"{name}.gguf")
     ids = torch.randint(SIZES["vocab_size"], (TOKENS,))

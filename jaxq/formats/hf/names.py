@@ -1,0 +1,83 @@
+"""A family's tensors as transformers and mlx-lm store them."""
+
+import re
+from collections.abc import Mapping
+
+import numpy as np
+
+from jaxq.errors import JaxqError
+from jaxq.fields import brief
+from jaxq.formats.checkpoint import Checkpoint, StoredTensor
+from jaxq.formats.tensor_forms import (
+    Tensors,
+    Written,
+    changed,
+    converted,
+    decoder_shapes,
+    in_model_form,
+    stacked_shape,
+)
+from jaxq.kernels.packed import PackedWeight
+from jaxq.models.language.config import DecoderConfig
+from jaxq.models.language.families import FAMILIES
+from jaxq.models.language.family import HuggingFaceForm
+
+# transformers keeps a stack of experts as a bare parameter, with no `.weight` after it.
+_BARE_STACK = re.compile(r"(.*\.experts\.\w+_proj)(_bias)?")
+
+
+def model_tensors(stored: Mapping[str, StoredTensor], config: DecoderConfig) -> Tensors:
+    form, tensors = FAMILIES[config.model_type].hf, Tensors()
+    for stored_name, tensor in stored.items():
+        name = _model_name(stored_name, form)
+        if stack := _BARE_STACK.fullmatch(name):
+            name = f"{stack[1]}.bias" if stack[2] else f"{stack[1]}.weight"
+            if form.interleaved_experts and len(tensor.spec.shape) == 3:
+                tensor = _transposed(tensor)
+        # Old exports hold RoPE's frequencies, which transformers too recomputes from the config.
+        if not name.endswith("rotary_emb.inv_freq") and tensors.setdefault(name, tensor) is not tensor:
+            raise JaxqError(f"{tensor.file}: tensor {brief(name)} is stored twice, under two names")
+    conversions = form.conversions({name: tuple(tensor.spec.shape) for name, tensor in tensors.items()})
+    tensors = in_model_form(tensors, config, form.interleaved_experts)
+    for name in tensors.keys() - decoder_shapes(config).keys():
+        if _is_placeholder_bias(name, tensors):
+            del tensors[name]
+    return {name: converted(name, tensor, conversions, config, "read") for name, tensor in tensors.items()}
+
+
+def mlx_tensors(checkpoint: Checkpoint) -> dict[str, Written]:
+    """The tensors under mlx-lm's names. Apart from those of experts, these are transformers' too."""
+    form, written = FAMILIES[checkpoint.config.model_type].hf, {}
+    for name, tensor in checkpoint.tensors.items():
+        shape = stacked_shape(name, tensor, checkpoint.config)
+        if name.endswith("conv1d.weight"):
+            shape = (shape[0], 1, shape[1])
+        written[_replaced(name, form.mlx_names)] = Written(name, tensor, shape)
+    return written
+
+
+def _is_placeholder_bias(name: str, tensors: Tensors) -> bool:
+    """AutoGPTQ wrote a bias of zeros for every layer that it quantized."""
+    weight = tensors.get(name.removesuffix(".bias") + ".weight")
+    return (
+        weight is not None
+        and isinstance(weight.spec, PackedWeight)
+        and not np.any(np.asarray(tensors[name].read()))
+    )
+
+
+def _model_name(name: str, form: HuggingFaceForm) -> str:
+    # A multimodal model has its decoder under `language_model`, before `model` or after it.
+    name = name.removeprefix("language_model.").replace("model.language_model.", "model.", 1)
+    from_mlx = {theirs: ours for ours, theirs in form.mlx_names.items()}
+    return _replaced(_replaced(name, from_mlx), form.other_names)
+
+
+def _replaced(name: str, parts: Mapping[str, str]) -> str:
+    """`name`, with the first of these parts that it has replaced."""
+    return next((name.replace(old, new) for old, new in parts.items() if old in name), name)
+
+
+def _transposed(stack: StoredTensor) -> StoredTensor:
+    *experts, inputs, outputs = stack.spec.shape
+    return changed(stack, (*experts, outputs, inputs), lambda values: np.ascontiguousarray(values.mT))

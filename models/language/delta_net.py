@@ -1,0 +1,87 @@
+"""Gated DeltaNet: linear attention, whose state for each head is one matrix however long the sequence is."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxq.kernels.delta_rule import causal_conv, gated_delta_rule
+from jaxq.kernels.mesh import constrain
+from jaxq.models.language.blocks import Context, Source
+from jaxq.models.language.cache import ArraySpec, LayerCache, RecurrentSpec
+from jaxq.models.layers import Linear, RMSNorm, fused_projections, in_sections
+from jaxq.models.parameters import described
+
+
+class DeltaNetSizes(NamedTuple):
+    key_heads: int
+    key_dim: int
+    value_heads: int
+    value_dim: int
+    conv_width: int
+
+    @property
+    def sections(self) -> tuple[int, int, int]:
+        """The widths of the queries, the keys and the values."""
+        keys = self.key_heads * self.key_dim
+        return keys, keys, self.value_heads * self.value_dim
+
+
+class DepthwiseConv(nnx.Module):
+    def __init__(self, channels: int, width: int) -> None:
+        self.weight = described(channels, width)
+
+
+class GatedDeltaNet(nnx.Module):
+    """Its state is the recurrence's matrices, then the convolution's last queries, keys and values."""
+
+    def __init__(self, width: int, sizes: DeltaNetSizes, epsilon: float) -> None:
+        self.sizes, sections = nnx.static(sizes), sizes.sections
+        self.in_proj_qkv = Linear(width, sum(sections), out_axis="heads", sections=sections)
+        self.in_proj_z = Linear(width, sections[2], out_axis="heads")
+        self.in_proj_b = Linear(width, sizes.value_heads, out_axis="heads")
+        self.in_proj_a = Linear(width, sizes.value_heads, out_axis="heads")
+        self.conv1d = DepthwiseConv(sum(sections), sizes.conv_width)
+        self.A_log, self.dt_bias = described(sizes.value_heads), described(sizes.value_heads)
+        self.norm = RMSNorm(sizes.value_dim, epsilon)
+        self.out_proj = Linear(sections[2], width, in_axis="heads")
+
+    @property
+    def cache_spec(self) -> RecurrentSpec:
+        sizes = self.sizes
+        matrices = ArraySpec((sizes.value_heads, sizes.key_dim, sizes.value_dim), jnp.float32, ("heads",))
+        recent = (ArraySpec((sizes.conv_width - 1, n), jnp.float32, (None, "heads")) for n in sizes.sections)
+        return RecurrentSpec((matrices, *recent))
+
+    def __call__(self, x: jax.Array, context: Context, cache: LayerCache | None) -> tuple[jax.Array, Any]:
+        sizes = self.sizes
+        (matrices, *recent), sequences = cache or ([None] * 4, None)
+        # Queries, keys and values are convolved apart, so that on a mesh each stays divided by head.
+        projected = in_sections(self.in_proj_qkv, x, outputs=sizes.sections)
+        filters = jnp.split(self.conv1d.weight[...], np.cumsum(sizes.sections[:2]))
+        convolved, recent = zip(*map(causal_conv, projected, filters, recent, [sequences] * 3), strict=True)
+        q, k, v = map(_heads, convolved, (sizes.key_dim, sizes.key_dim, sizes.value_dim))
+
+        z, b, a = fused_projections(x, self.in_proj_z, self.in_proj_b, self.in_proj_a)
+        rate = jnp.exp(self.A_log[...].astype(jnp.float32))
+        log_decay = -rate * jax.nn.softplus(a.astype(jnp.float32) + self.dt_bias[...])
+        beta = jax.nn.sigmoid(b.astype(jnp.float32))
+        q, k = _unit_length(q) * sizes.key_dim**-0.5, _unit_length(k)
+        mixed, matrices = gated_delta_rule(q, k, v, log_decay, beta, matrices, sequences)
+
+        gated = self.norm(mixed).reshape(z.shape) * jax.nn.silu(z.astype(jnp.float32))
+        return self.out_proj(gated.astype(x.dtype)), (matrices, *recent)
+
+    def sources(self, norm: Source) -> dict[str, Source]:
+        return {f"linear_attn.in_proj_{name}": norm for name in ("qkv", "z", "b", "a")}
+
+
+def _heads(convolved: jax.Array, head_dim: int) -> jax.Array:
+    activated = jax.nn.silu(convolved.astype(jnp.float32))
+    return constrain(activated.reshape(*convolved.shape[:-1], -1, head_dim), "batch", "tokens", "heads")
+
+
+def _unit_length(x: jax.Array) -> jax.Array:
+    return x * jax.lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + 1e-6)
