@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
 
+import numpy as np
 from tokenizers import Tokenizer
 
 from jaxq.errors import JaxqError
@@ -64,29 +65,31 @@ class TokenList:
             if type in added
         ]
 
-    def merges_by_score(self, scores: Sequence[float]) -> list[tuple[str, str]]:
+    def merges_by_score(self, scores: Sequence[float]) -> list[str]:
         mergeable = {TokenType.NORMAL, TokenType.USER_DEFINED}
         rows = zip(self.tokens, self.types, scores, strict=True)
         return merges_by_score({token: score for token, type, score in rows if type in mergeable})
 
 
-def merges_by_score(scores: Mapping[str, float]) -> list[tuple[str, str]]:
-    """The merges of a BPE that joins any two neighbours that make a token, the best token first.
+def merges_by_score(scores: Mapping[str, float]) -> list[str]:
+    """The merges ("left right") of a BPE that joins any two neighbours that make a token, the best first.
 
     SentencePiece and tiktoken work so. Among equal scores they take the leftmost pair, which makes a run of
     spaces grow from its left: here, the longer left half goes first.
     """
-    ranked = [
-        (-score, -cut, left, right)
-        for token, score in scores.items()
-        for cut in range(1, len(token))
-        if (left := token[:cut]) in scores and (right := token[cut:]) in scores
-    ]
-    ranked.sort()
-    return [(left, right) for _, _, left, right in ranked]
+    # Plain lists: Gemma has half a million merges, and sorting so many tuples takes seconds.
+    merges, merge_scores, cuts = [], [], []
+    known = {token for token in scores if " " not in token}
+    for token, score in scores.items():
+        for cut in range(1, len(token)):
+            if token[cut:] in known and token[:cut] in known:
+                merges.append(f"{token[:cut]} {token[cut:]}")
+                merge_scores.append(-score)
+                cuts.append(-cut)
+    return [merges[index] for index in np.lexsort((cuts, merge_scores)).tolist()]
 
 
-def byte_level_bpe(tokens: TokenList, merges: Sequence[Any], pre_tokenizer: PreTokenizer) -> Description:
+def byte_level_bpe(tokens: TokenList, merges: Sequence[str], pre_tokenizer: PreTokenizer) -> Description:
     model = {"vocab": tokens.ids(), "merges": merges, "ignore_merges": pre_tokenizer.ignore_merges}
     return {
         "version": "1.0",
@@ -97,7 +100,7 @@ def byte_level_bpe(tokens: TokenList, merges: Sequence[Any], pre_tokenizer: PreT
     }
 
 
-def sentencepiece_bpe(tokens: TokenList, merges: Sequence[Any], add_space_prefix: bool) -> Description:
+def sentencepiece_bpe(tokens: TokenList, merges: Sequence[str], add_space_prefix: bool) -> Description:
     """BPE over characters, in which a character with no token is spelled with the tokens `<0x00>` on."""
     unknown = (
         tokens.tokens[tokens.types.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in tokens.types else None

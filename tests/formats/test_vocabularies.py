@@ -4,6 +4,7 @@ import base64
 import itertools
 import json
 import shutil
+import warnings
 
 import gguf
 import llguidance
@@ -70,7 +71,9 @@ def test_sentencepiece_in_gguf_is_read_and_written(tmp_path, options):
 @pytest.mark.parametrize("options", [{}, LIKE_GEMMA], ids=["llama", "gemma"])
 def test_a_folder_with_only_tokenizer_model(tmp_path, options):
     model = sentencepiece_model(**options)
-    assert_is_sentencepiece(folder_tokenizer(tmp_path, {"tokenizer.model": model}), model)
+    tokenizer = folder_tokenizer(tmp_path, {"tokenizer.model": model})
+    assert_is_sentencepiece(tokenizer, model)
+    assert (tokenizer.vocabulary.bos_token_id, tokenizer.stop_ids) == (1, {2})
 
 
 def test_sentencepieces_default_normalization(tmp_path):
@@ -110,8 +113,34 @@ def test_tokenizer_model_with_phi_3s_settings(tmp_path):
     tokenizer = folder_tokenizer(tmp_path, files)
     assert tokenizer.encode("the<|user|>\n.<|end|>") == [*spm.encode("the"), user, spm.piece_to_id("."), end]
     assert tokenizer.stop_ids == {end}
-    with pytest.warns(JaxqWarning, match="space after each control token"):
+    with pytest.warns(JaxqWarning, match="space after each control token|swallows") as warned:
         assert through_gguf(tokenizer, tmp_path / "m.gguf").encode("the ferry") == spm.encode("the ferry")
+    assert len(warned) == 2
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("family", ["mistral", "phi3", "gemma3"])
+def test_a_folder_with_tokenizer_model_converts_to_gguf(tmp_path, family):
+    folder = shutil.copytree(TINY.parent / "decoders" / family, tmp_path / family)
+    rows = open_checkpoint(folder).config.vocab_size
+    options = LIKE_GEMMA if family == "gemma3" else {}
+    model = sentencepiece_model(vocab_size=rows - 2, byte_fallback=False, character_coverage=1, **options)
+    (folder / "tokenizer.model").write_bytes(model)
+    with warnings.catch_warnings(action="ignore", category=JaxqWarning):  # Of keys that llama.cpp ignores.
+        write_checkpoint(open_checkpoint(folder), tmp_path / "m.gguf", "gguf")
+    tokenizer = load_tokenizer(open_checkpoint(tmp_path / "m.gguf"))
+    expected = SentencePieceProcessor(model_proto=model)
+    assert all(tokenizer.encode_literally(text) == expected.encode(text) for text in texts(100))
+
+
+def test_an_added_token_with_no_row_is_not_written(tmp_path):
+    model = sentencepiece_model(**LIKE_GEMMA)
+    rows = SentencePieceProcessor(model_proto=model).vocab_size()
+    files = {"tokenizer.model": model, "added_tokens.json": {"<image_soft_token>": rows}}
+    vocabulary = folder_tokenizer(tmp_path, files).vocabulary
+    assert len(vocabulary_metadata(vocabulary, rows, "gemma")["tokenizer.ggml.tokens"]) == rows
+    with pytest.raises(JaxqError, match=f"has {rows} tokens, but the embedding has 300 rows"):
+        vocabulary_metadata(vocabulary, 300, "gemma")
 
 
 def test_phi_3s_markers_swallow_white_space_in_gguf_too():
@@ -193,6 +222,8 @@ def test_vocab_json_and_merges_as_windows_saves_them(tmp_path):
     qwen = folder_tokenizer(tmp_path, {"tokenizer_config.json": {}}, model_type="qwen3")
     assert len(qwen.encode("1912")) == 4 > len(tokenizer.encode("1912"))
     assert qwen.encode("cafe\u0301") == qwen.encode("café")
+    cut_short = folder_tokenizer(tmp_path, {"merges.txt": b""}, model_type="qwen3")
+    assert "merges.txt: truncated" in cut_short.vocabulary.why_no_tokenizer
 
 
 def test_tekken_json_joins_the_lowest_rank_first(tmp_path):

@@ -32,6 +32,7 @@ from jaxq.formats.tokenizer_json import (
 _KEY = "tokenizer.ggml."
 _TEMPLATE = "tokenizer.chat_template"
 _MODELS = ("gpt2", "llama", "gemma4")
+_PHI_3 = re.compile("phi-?3", re.IGNORECASE)
 _INFILL_ROLES, _OLD_INFILL_ROLES = ("fim_pre", "fim_suf", "fim_mid"), ("prefix", "suffix", "middle")
 _ROLES = ("bos", "eos", "eot", "eom", "padding", *_INFILL_ROLES, *_OLD_INFILL_ROLES)
 
@@ -117,7 +118,7 @@ def _stops_by_text(tokens: Sequence[str]) -> set[int]:
 
 def _stripping_tokens(metadata: Fields, tokens: Sequence[str], types: Sequence[int]) -> set[str]:
     """GGUF cannot say that Phi-3's markers swallow white space. llama.cpp too goes by the model's name."""
-    if not re.search("phi-?3", metadata.text("general.name", "").lower()):
+    if not _PHI_3.search(metadata.text("general.name", "")):
         return set()
     added = {token["content"] for token in TokenList(tokens, types).added_tokens()}
     return added - {"<unk>", "<s>", "<|endoftext|>"}
@@ -151,15 +152,20 @@ def vocabulary_metadata(vocabulary: Vocabulary | None, rows: int, source: str) -
         return {_KEY + "model": "none"}
     tokenizer = parse_tokenizer(vocabulary.tokenizer_json, source)
     description = json.loads(tokenizer.to_str())
-    added = {token["id"]: token["special"] for token in description["added_tokens"]}
-    if max(added, default=0) >= rows:
-        raise JaxqError(f"{source}: the tokenizer has token {max(added)}, but the embedding has {rows} rows")
+    if (size := len(description["model"]["vocab"])) > rows:
+        raise JaxqError(f"{source}: the tokenizer has {size} tokens, but the embedding has {rows} rows")
+    # Gemma 3's text models have no row for the image token that their tokenizer lists.
+    added = [token for token in description["added_tokens"] if token["id"] < rows]
     tokens = [tokenizer.id_to_token(id) or f"[PAD{id}]" for id in range(rows)]
     types = [
         TokenType.UNUSED if token == f"[PAD{id}]" else TokenType.NORMAL for id, token in enumerate(tokens)
     ]
-    for id, is_special in added.items():
-        types[id] = TokenType.CONTROL if is_special else TokenType.USER_DEFINED
+    for token in added:
+        types[token["id"]] = TokenType.CONTROL if token["special"] else TokenType.USER_DEFINED
+    stripping = [token["content"] for token in added if token["lstrip"] or token["rstrip"]]
+    if stripping and not _PHI_3.search(source):
+        message = f"{source}: GGUF cannot say that {brief(stripping[0])} swallows the white space beside it"
+        warnings.warn(message, JaxqWarning, stacklevel=2)
     model = _byte_level_keys(description) or _sentencepiece_keys(description, tokens, types, source)
     if model is None:
         raise JaxqError(f"{source}: its tokenizer is of no kind that GGUF has; use --format orbax or mlx")
@@ -201,8 +207,8 @@ def _sentencepiece_keys(
     model, prefix = description["model"], _space_prefix(description)
     if model["type"] != "BPE" or prefix is None:
         return None
-    merges = [(left, right) for left, right in model["merges"]]
-    ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
+    merges = [" ".join(pair) for pair in model["merges"]]
+    ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(model["merges"])))}
 
     def own_type(token: str, type: TokenType) -> TokenType:
         if token == model["unk_token"]:
@@ -220,17 +226,11 @@ def _sentencepiece_keys(
     # Scores can stand for the merges only if every pair that makes a token is one.
     if set(merges_by_score(normal)) <= set(merges):
         if prefix == "first":
-            message = (
-                f"{source}: as GGUF, its tokenizer puts a space after each control token, not only first"
-            )
-            warnings.warn(message, JaxqWarning, stacklevel=2)
+            change = "its tokenizer adds a space after each control token, and before leading spaces"
+            warnings.warn(f"{source}: as GGUF, {change}", JaxqWarning, stacklevel=2)
         scores = [-float(ranks.get(token, len(merges))) for token in tokens]
         return keys | {"model": "llama", "pre": "default", "scores": scores}
-    return (
-        keys | {"model": "gemma4", "merges": [" ".join(pair) for pair in merges]}
-        if prefix == "never"
-        else None
-    )
+    return keys | {"model": "gemma4", "merges": merges} if prefix == "never" else None
 
 
 def _space_prefix(description: Description) -> str | None:

@@ -76,6 +76,8 @@ def from_vocab_and_merges(folder: Path, pre_tokenizer: str) -> str:
         raise vocab.error("its ids should count from 0, each used once")
     lines = (line.strip() for line in read_text(folder / "merges.txt").split("\n"))
     merges = [line for line in lines if line and not line.startswith("#version")]
+    if 2 * len(merges) < sum(len(token) > 1 and not token.startswith("<") for token in tokens):
+        raise JaxqError(f"{folder / 'merges.txt'}: truncated: {len(merges)} merges for {len(tokens)} tokens")
     types = [TokenType.CONTROL if token == "<|endoftext|>" else TokenType.NORMAL for token in tokens]
     description = byte_level_bpe(TokenList(tokens, types), merges, PRE_TOKENIZERS[pre_tokenizer])
     if pre_tokenizer.startswith("qwen"):

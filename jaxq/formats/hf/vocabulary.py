@@ -14,6 +14,9 @@ from jaxq.formats.files import read_fields, read_text, write_json
 from jaxq.formats.hf.tokenizer_files import declared_tokens, from_other_files, token_text
 from jaxq.formats.tokenizer_json import checked_json, parse_tokenizer, post_processor
 
+# For a folder that has neither `tokenizer.json` nor a setting that names these tokens.
+_USUAL_NAMES = {"bos": ("<bos>", "<s>"), "eos": ("<|endoftext|>", "<eos>", "</s>"), "pad": ("<pad>",)}
+
 
 def read_vocabulary(folder: Path, config: Fields, rows: int) -> Vocabulary | None:
     """None if the folder has no tokenizer. If jaxq cannot use the one it has, the result says why."""
@@ -43,7 +46,10 @@ def read_vocabulary(folder: Path, config: Fields, rows: int) -> Vocabulary | Non
     def token_ids(role: str) -> list[int]:
         named = [_named_token(tokenizer, source, f"{role}_token") for source in (settings, special_map)]
         listed = [id for source in (generation, config) for id in _listed_tokens(source, f"{role}_token_id")]
-        return list(dict.fromkeys(id for id in named + listed if id is not None and id < rows))
+        ids = [id for id in named + listed if id is not None]
+        if not ids and not is_published:
+            ids = [id for name in _USUAL_NAMES[role] if (id := tokenizer.token_to_id(name)) is not None][:1]
+        return list(dict.fromkeys(id for id in ids if id < rows))
 
     stops = token_ids("eos")
     bos, eos, pad = (next(iter(ids), None) for ids in (token_ids("bos"), stops, token_ids("pad")))
