@@ -13,18 +13,29 @@ import numpy as np
 
 import jaxq
 from benchmarks.rows import markdown
+from jaxq.engine.sequence import SequenceState
+from jaxq.engine.step import build_step
 from jaxq.kernels import attention
-from jaxq.kernels.attention.paged import PAGE_SIZE
 from jaxq.text import evaluation
-from tests.kernels.attention_cases import exact_attention, gaussian, relative_error
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT, CHUNKS = 512, 12
 FIRST_SCORED = CONTEXT // 2
 
 
+def exact_attention(q: np.ndarray, k: np.ndarray, v: np.ndarray) -> np.ndarray:
+    q, k, v = (x.astype(np.float64).swapaxes(1, 2) for x in (q, k, v))
+    logits = q @ k.mT / np.sqrt(q.shape[-1])
+    weights = np.exp(logits - logits.max(-1, keepdims=True))
+    return (weights / weights.sum(-1, keepdims=True) @ v).swapaxes(1, 2)
+
+
+def relative_error(got: Any, want: np.ndarray) -> float:
+    return np.linalg.norm(np.asarray(got, np.float64) - want) / np.linalg.norm(want)
+
+
 def kernel_errors() -> str:
-    q, k, v = gaussian(0, *[(1, 2048, 2, 128)] * 3)
+    q, k, v = np.random.default_rng(0).standard_normal((3, 1, 2048, 2, 128)).astype(np.float32)
     cases = {"unit Gaussians": k, "8 of K's channels offset by 50": k + np.float32(np.arange(128) < 8) * 50}
     lines = []
     for name, keys in cases.items():
@@ -54,21 +65,23 @@ def without_a_cache(model: jaxq.LanguageModel, chunks: np.ndarray) -> Any:
 
 
 def by_decoding(model: jaxq.LanguageModel, chunks: np.ndarray) -> Any:
-    """The first halves are prompts. Each scored token is then a decoding step of all the chunks."""
-    runner, count = model.engine.runner, len(chunks)
-    pages = np.arange(count * CONTEXT // PAGE_SIZE).reshape(count, -1)
-    assert pages.size <= runner.plan.pages
-
-    def extend(rows: slice, start: int, stop: int) -> np.ndarray:
-        step = runner.blank_step(*chunks[rows, start:stop].shape)
-        step.tokens[:], step.sequences.page_table[:] = chunks[rows, start:stop], pages[rows]
-        step.sequences.starts[:], step.sequences.counts[:] = start, stop - start
-        return np.asarray(runner.run(step._replace(wants_last=True)).last)
-
-    for row in range(count):
-        extend(slice(row, row + 1), 0, FIRST_SCORED)
-    steps = [extend(slice(None), start, start + 1) for start in range(FIRST_SCORED, CONTEXT - 1)]
-    return Recorded(chunks, np.stack(steps, axis=1))
+    """The first halves are prompts. Each later token is then fed in, as if the model had chosen it."""
+    runner, [scheduler] = model.engine.runner, model.engine.schedulers
+    texts = {SequenceState(chunk[:FIRST_SCORED].tolist(), CONTEXT - 1): chunk.tolist() for chunk in chunks}
+    logits: dict[SequenceState, list[np.ndarray]] = {sequence: [] for sequence in texts}
+    for sequence in texts:
+        scheduler.add(sequence)
+    while spans := scheduler.plan():
+        rows = np.asarray(runner.run(build_step(runner.plan, [spans], [len(spans)])).values)
+        for span, row in zip(spans, rows, strict=False):
+            scheduler.advance(span)
+            sequence, _, stop = span
+            if stop > FIRST_SCORED:
+                logits[sequence].append(row)
+            if stop == len(sequence.tokens):
+                sequence.tokens.append(texts[sequence][stop])
+    assert not scheduler.preemptions
+    return Recorded(chunks, map(np.stack, logits.values()))
 
 
 def model_quality(text: str) -> str:

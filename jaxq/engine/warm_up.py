@@ -39,9 +39,10 @@ def exercise(runner: Runner, run: Callable[[Command], Outputs], step: Step) -> O
 
 
 def largest_step(plan: CachePlan, decoding: bool) -> Step:
-    buckets = plan.buckets
-    tokens = buckets.max_batch if decoding else buckets.token_budget
-    return blank_step(plan, tokens, buckets.max_batch, decoding)._replace(sampler=_samplers(plan)[-1])
+    """The step with prompts has the costliest sampler, and the other the quickest to compile."""
+    buckets, samplers = plan.buckets, _samplers(plan)
+    tokens, sampler = (buckets.max_batch, samplers[0]) if decoding else (buckets.token_budget, samplers[-1])
+    return blank_step(plan, tokens, buckets.max_batch, decoding)._replace(sampler=sampler)
 
 
 def every_step(plan: CachePlan) -> list[Step]:

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from flax import nnx
+
 from jaxq.engine.cache_plan import CachePlan, plan_cache
 from jaxq.engine.dry_run import temporary_bytes
 from jaxq.errors import JaxqError
@@ -11,7 +13,9 @@ from jaxq.fields import Fields
 from jaxq.formats import Checkpoint
 from jaxq.formats.checkpoint import StoredTensor
 from jaxq.formats.hf.config import decoder_config
+from jaxq.kernels.mesh import devices_along
 from jaxq.models.language.decoder import Decoder
+from jaxq.models.layers import ExpertLinear
 from jaxq.quantize.recipes import Recipe, read_recipe
 from jaxq.runtime import memory, weights
 from jaxq.runtime.options import LoadOptions
@@ -119,6 +123,11 @@ def prepare(checkpoint: Checkpoint, options: LoadOptions) -> tuple[Decoder, Mapp
         argument = "parts" if options.parts else "adapters"
         raise JaxqError(f"{argument} are for image models, and {checkpoint.path} is a language model")
     module = Decoder(checkpoint.config, options.compute_dtype)
+    has_experts = any(isinstance(layer, ExpertLinear) for _, layer in nnx.iter_modules(module))
+    if devices_along(options.mesh, "experts") > 1 and not has_experts:
+        raise JaxqError(
+            f"the mesh has an expert axis, but {checkpoint.path} has no experts: use tensor instead"
+        )
     return module, weights.quantized(module, checkpoint.tensors, options)
 
 

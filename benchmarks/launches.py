@@ -1,0 +1,88 @@
+"""The dispatches, uploads and kernel launches of a decoding step, compiled for a GPU that need not be here.
+
+python -m benchmarks.launches [--model random:bonsai-8b] [--target h100] [--rows 1] [--samplers greedy ...]
+
+A launch is a fusion, a custom call, a copy or a sort in the compiled program. A loop's body counts once for
+each turn, and a conditional counts as its longest branch.
+"""
+
+import argparse
+import re
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from benchmarks.rows import markdown
+from jaxq.engine.dry_run import described_results, dry_run
+from jaxq.engine.sampler import ACCELERATOR_SAMPLERS
+from jaxq.engine.step import blank_step
+from jaxq.plan import targets
+from jaxq.runtime import weights
+from jaxq.runtime.options import LoadOptions
+from jaxq.runtime.placement import bytes_per_device
+from jaxq.sources import open_language_model
+from jaxq.text.loading import default_mesh, plan_alone, prepare
+
+_COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}", re.MULTILINE | re.DOTALL)
+_OPERATION = re.compile(r" = .*? ([a-z][a-z-]*)\(")
+_FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all", "add-dependency"}
+
+
+def count_launches(text: str) -> Counter[str]:
+    """By operation. Whatever is not known to be free counts."""
+    bodies = {"" if entry else name: body for entry, name, body in _COMPUTATION.findall(text)}
+
+    def count(name: str) -> Counter[str]:
+        launches = Counter[str]()
+        for line in bodies[name].splitlines():
+            operation = _OPERATION.search(line)[1]
+            called = [word for word in re.findall(r"%([\w.\-]+)", line.partition(" = ")[2]) if word in bodies]
+            if operation == "while":
+                turns = int(re.search(r'"known_trip_count":\{"n":"(\d+)"', line)[1])
+                launches.update(
+                    {key: turns * n for key, n in count(re.search(r"body=%([\w.\-]+)", line)[1]).items()}
+                )
+            elif operation in ("call", "conditional"):
+                launches += max(map(count, called), key=Counter.total)
+            elif operation not in _FREE and not operation.endswith("-done"):
+                launches[operation] += 1
+        return launches
+
+    return count("")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="random:bonsai-8b")
+    parser.add_argument("--target", default="h100")
+    parser.add_argument("--rows", type=int, default=1)
+    parser.add_argument("--samplers", nargs="+", default=ACCELERATOR_SAMPLERS)
+    arguments = parser.parse_args()
+    targets.leave_accelerators_alone()
+    target, lines, calls = targets.find_target(arguments.target), [], []
+
+    def launch(program: Any, *inputs: Any, **static: Any) -> Any:
+        compiled = program.lower(*inputs, **static).compile()
+        calls.append((sum(isinstance(one, np.ndarray) for one in inputs), count_launches(compiled.as_text())))
+        return described_results(compiled)
+
+    with target.compiling():
+        options = LoadOptions().on_devices(default_mesh, target.devices)
+        module, tensors = prepare(open_language_model(arguments.model, options), options)
+        weights.describe(module, tensors, options)
+        plan = plan_alone(module, options, target.memory - bytes_per_device(module), arguments.model)
+    for sampler in arguments.samplers:
+        step = blank_step(plan, arguments.rows, arguments.rows, decoding=True)._replace(sampler=sampler)
+        with target.compiling(options.mesh):
+            dry_run(module, plan, [step], launch)
+        launches = sum((own for _, own in calls), Counter[str]())
+        lines.append(
+            [sampler, len(calls), sum(uploads for uploads, _ in calls), launches.total(), dict(launches)]
+        )
+        calls.clear()
+    print(markdown(["sampler", "dispatches", "uploads", "launches", "of which"], lines))
+
+
+if __name__ == "__main__":
+    main()
