@@ -1,18 +1,28 @@
 """A causal convolution of each channel by itself, whose state is the inputs before this step."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
+from jaxq.kernels import native
 from jaxq.kernels.attention.paged.sequences import Sequences
 from jaxq.kernels.delta_rule.slots import Slots, check_state
+from jaxq.kernels.dispatch import Backend, Implementation, Operation
 from jaxq.kernels.mesh import on_each_device
+
+_OPERATION = Operation("causal_conv", "jaxq.kernels.delta_rule", [Backend("cpu", needs="cpu")])
 
 
 def causal_conv(
-    x: jax.Array, weight: jax.Array, state: jax.Array | None = None, sequences: Sequences | None = None
+    x: jax.Array,
+    weight: jax.Array,
+    state: jax.Array | None = None,
+    sequences: Sequences | None = None,
+    *,
+    implementation: Implementation | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """`x` `[batch, tokens, channels]` convolved with `weight` `[channels, width]`, and the next state.
 
@@ -32,7 +42,9 @@ def causal_conv(
     if sequences is None:
         state = jnp.zeros((len(x), *shape), jnp.float32) if state is None else state
         return on_each_device(_whole_sequences, (x, weight, state), axes, results)
-    return on_each_device(_flat_batch, (x, weight, state, sequences), (*axes, P("batch")), results)
+    backend = _OPERATION.choose(implementation, lambda _: native.why_unsupported())
+    step = partial(_flat_batch, backend=backend)
+    return on_each_device(step, (x, weight, state, sequences), (*axes, P("batch")), results)
 
 
 @jax.jit
@@ -42,26 +54,44 @@ def _whole_sequences(x: jax.Array, weight: jax.Array, state: jax.Array) -> tuple
     return _weighted_sum(taps, weight).astype(x.dtype), inputs[:, tokens:]
 
 
-@jax.jit
+@partial(jax.jit, static_argnames="backend")
 def _flat_batch(
-    x: jax.Array, weight: jax.Array, pool: jax.Array, sequences: Sequences
+    x: jax.Array, weight: jax.Array, pool: jax.Array, sequences: Sequences, backend: Backend
 ) -> tuple[jax.Array, jax.Array]:
-    (_, tokens, channels), kept = x.shape, pool.shape[1]
+    tokens = x.shape[1]
     if sequences.decoding:
         sequences = sequences.resized(tokens)
-    slots, offsets = Slots.of(sequences, pool, sequences.counts > 0), sequences.offsets()
-    inputs = jnp.concatenate([slots.read(pool).reshape(-1, channels), x[0]], dtype=jnp.float32)
+    convolve = _convolve if backend == _OPERATION.reference else backend.module.convolve
+    output, pool = convolve(x[0].astype(jnp.float32), weight.astype(jnp.float32), pool, sequences)
+    return jnp.where(sequences.locate(tokens).real[:, None], output, 0).astype(x.dtype)[None], pool
+
+
+def _convolve(
+    x: jax.Array, weight: jax.Array, pool: jax.Array, sequences: Sequences
+) -> tuple[jax.Array, jax.Array]:
+    slots = Slots.of(sequences, pool, sequences.counts > 0)
+    # If XLA fused this read into its users, it would copy the whole pool before writing to it.
+    past = jax.lax.optimization_barrier(slots.read(pool))
+    if sequences.decoding:
+        taps = [*jnp.unstack(past, axis=1), x]
+        states = jnp.concatenate([past, x[:, None]], axis=1)[:, 1:]
+    else:
+        taps, states = _gathered(past, x, sequences)
+    return _weighted_sum(taps, weight), slots.write(pool, states)
+
+
+def _gathered(past: jax.Array, present: jax.Array, sequences: Sequences) -> tuple[list[jax.Array], jax.Array]:
+    """What each column of the weight multiplies, and each sequence's last inputs."""
+    count, kept, channels = past.shape
+    inputs, offsets = jnp.concatenate([past.reshape(-1, channels), present]), sequences.offsets()
 
     def inputs_at(sequence: jax.Array, step: jax.Array) -> jax.Array:
-        """A negative `step` counts back into the sequence's state."""
-        firsts = jnp.where(step < 0, (sequence + 1) * kept, len(offsets) * kept + offsets[sequence])
-        return inputs[firsts + step]
+        """A negative `step` counts back into the sequence's past."""
+        return inputs[jnp.where(step < 0, (sequence + 1) * kept, count * kept + offsets[sequence]) + step]
 
-    sequence, step, real = sequences.locate(tokens)
+    sequence, step, _ = sequences.locate(len(present))
     taps = [inputs_at(sequence, step + tap - kept) for tap in range(kept + 1)]
-    output = jnp.where(real[:, None], _weighted_sum(taps, weight), 0)
-    last = inputs_at(jnp.arange(len(offsets))[:, None], sequences.counts[:, None] + jnp.arange(-kept, 0))
-    return output.astype(x.dtype)[None], slots.write(pool, last)
+    return taps, inputs_at(jnp.arange(count)[:, None], sequences.counts[:, None] + jnp.arange(-kept, 0))
 
 
 def _weighted_sum(taps: Sequence[jax.Array], weight: jax.Array) -> jax.Array:

@@ -161,11 +161,13 @@ def test_on_the_cpu_no_bit_depends_on_the_batch_or_on_cuts_between_pages():
     np.testing.assert_array_equal(np.concatenate([first, step(pool, 96, 44, 1)[0]]), whole)
 
 
+@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 @pytest.mark.parametrize("step", STEPS)
-def test_the_convolution_of_a_flat_batch(step):
+def test_the_convolution_of_a_flat_batch(step, implementation):
     count, sequences = STEPS[step]
-    (x, weight), pool = gaussian(3, (1, count, 10), (10, 4)), stale_pool(3, 10)
-    assert_step(partial(convolution, weight), [x], pool, sequences, causal_conv(x, weight, pool, sequences))
+    (x, weight), pool = gaussian(3, (1, count, 1030), (1030, 4)), stale_pool(3, 1030)
+    results = causal_conv(x, weight, pool, sequences, implementation=implementation)
+    assert_step(partial(convolution, weight), [x], pool, sequences, results)
 
 
 def test_the_convolution_of_whole_sequences():
@@ -178,12 +180,12 @@ def test_the_convolution_of_whole_sequences():
 
 
 @heavy
-@pytest.mark.parametrize("step", STEPS)
-def test_a_step_copies_no_pool(step):
+@pytest.mark.parametrize("count", [1, 150])
+def test_a_step_copies_no_pool(count):
     def layer(pools, x, weight, tokens, sequences):
         return causal_conv(x, weight, pools[0], sequences), gated_delta_rule(*tokens, pools[1], sequences)
 
-    count, sequences = STEPS[step]
+    sequences = STEPS["decoding" if count == 1 else "mixed"][1]
     pools = [jax.ShapeDtypeStruct((4099, *shape), jnp.float32) for shape in [(3, 256), (4, 24, 32)]]
     arguments = (pools, *gaussian(0, (1, count, 256), (256, 4)), operands(1, count), sequences)
     compiled = jax.jit(layer, donate_argnums=0).lower(*arguments).compile()
@@ -246,5 +248,7 @@ def test_mistakes_are_named():
         gated_delta_rule(*tokens, stale_pool(4, 8, 24), sequences)
     with pytest.raises(NotImplementedError, match="multiple of 32, not 8"):
         gated_delta_rule(*tokens, stale_pool(4, 24, 8), sequences, implementation="cpu")
+    with pytest.raises(jax.errors.JaxRuntimeError, match="outside the step's tokens or the pool"):
+        jax.block_until_ready(gated_delta_rule(*operands(1, 6), stale_pool(4, 24, 32)[:7], sequences))
     with pytest.raises(ValueError, match=r"weight is \[4, 10\]"):
         causal_conv(np.ones((1, 6, 10)), np.ones((4, 10)))

@@ -7,7 +7,7 @@
 #include "native/instruction_sets.h"
 #include "native/team.h"
 #include "native/workspace.h"
-#include "xla/ffi/api/ffi.h"
+#include "spans.h"
 
 namespace jaxq::delta {
 namespace {
@@ -17,8 +17,6 @@ namespace ffi = xla::ffi;
 using Pool = ffi::BufferR4<ffi::F32>;
 using Vectors = ffi::BufferR3<ffi::F32>;
 using Gates = ffi::BufferR2<ffi::F32>;
-using Table = ffi::BufferR2<ffi::S32>;
-using Integers = ffi::BufferR1<ffi::S32>;
 
 constexpr decltype(&portable_kernel) kKernels[] = {JAXQ_KERNELS};
 
@@ -37,32 +35,21 @@ ffi::Error handle(ffi::ThreadPool threads, Pool pool, Vectors q, Vectors k, Vect
   }
   const auto shape = pool.dimensions();
   const int64_t token_count = v.dimensions()[0], key_heads = k.dimensions()[1], heads = shape[1];
-  const size_t gates = token_count * heads, sequences = slots.dimensions()[0], columns = slots.dimensions()[1];
+  const size_t gates = token_count * heads;
   if (pool.typed_data() != updated->typed_data() || shape[3] % kWidthMultiple || key_heads < 1 || heads % key_heads ||
       !(q.dimensions() == k.dimensions()) || int64_t(k.element_count()) != token_count * key_heads * shape[2] ||
       v.element_count() != gates * shape[3] || !(v.dimensions() == output->dimensions()) ||
-      log_decay.element_count() != gates || beta.element_count() != gates || columns < 2 ||
-      offsets.element_count() != sequences || starts.element_count() != sequences ||
-      counts.element_count() != sequences) {
-    return invalid("the tokens do not fit the pool or the sequences");
+      log_decay.element_count() != gates || beta.element_count() != gates) {
+    return invalid("the tokens do not fit the pool");
   }
+  const auto spans = read_spans(slots, offsets, starts, counts, token_count, shape[0]);
+  if (!spans) return invalid("a sequence lies outside the step's tokens or the pool");
   const Tokens tokens{q.typed_data(), k.typed_data(), v.typed_data(), log_decay.typed_data(), beta.typed_data(),
                       output->typed_data(), key_heads, heads, shape[2], shape[3]};
   const int64_t size = shape[2] * shape[3];
 
   std::vector<Run> runs;
-  for (size_t sequence = 0; sequence < sequences; ++sequence) {
-    const int64_t offset = offsets.typed_data()[sequence], start = starts.typed_data()[sequence];
-    const int64_t count = counts.typed_data()[sequence];
-    const int64_t target = slots.typed_data()[sequence * columns + 1];
-    const int64_t source = start == 0 ? target : slots.typed_data()[sequence * columns];
-    if (count == 0) continue;
-    if (count < 0 || start < 0 || offset < 0 || offset + count > token_count) {
-      return invalid("a sequence lies outside the step's tokens");
-    }
-    if (std::min(source, target) < 0 || std::max(source, target) >= shape[0]) {
-      return invalid("a sequence's slot lies outside the pool");
-    }
+  for (const auto& [offset, start, count, source, target] : *spans) {
     for (int64_t head = 0; head < heads; ++head) {
       float* const states = updated->typed_data() + head * size;
       runs.push_back({states + source * heads * size, states + target * heads * size, head, offset, start, count});
