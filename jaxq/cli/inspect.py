@@ -16,7 +16,7 @@ from jaxq.formats.hf.safetensors import is_safetensors
 from jaxq.formats.holo import manifest as holo_manifest
 from jaxq.formats.hub_names import is_remote
 from jaxq.formats.orbax import store as orbax_store
-from jaxq.formats.summary import Summary, decoder_summary, manifest_summary, totals
+from jaxq.formats.summary import Summary, decoder_summary, gguf_types, manifest_summary, totals
 from jaxq.runtime.options import LoadOptions
 
 Source = Annotated[str, typer.Argument(help="A checkpoint, a manifest, owner/name or owner/name:file.")]
@@ -58,6 +58,7 @@ def _language_model(checkpoint: formats.Checkpoint) -> Summary:
     config, vocabulary = checkpoint.config, checkpoint.vocabulary
     return {
         **_read_all(checkpoint.format, checkpoint.tensors),
+        **(gguf_types(Path(checkpoint.path)) if checkpoint.format == "gguf" else {}),
         "name": checkpoint.about.get("name"),
         "license": checkpoint.about.get("license"),
         **decoder_summary(config),

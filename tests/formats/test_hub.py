@@ -50,6 +50,7 @@ SHARDS = ["big/m-00001-of-00002.gguf", "big/m-00002-of-00002.gguf"]
         (["config.json", "model.safetensors", "tokenizer.json"], ["tokenizer.model", "vocab.json"], "", ""),
         (["config.json", "model.safetensors", "tokenizer.model"], ["original/tokenizer.model"], "", ""),
         (["config.json", "model.safetensors", "1_Pooling/config.json"], ["openvino/config.json"], "", ""),
+        (["config.json", "quantize_config.json", "gptq_model-4bit.safetensors"], ["quant.py"], "", ""),
         (["lora.safetensors"], ["README.md"], "", ""),
         (["4bit/config.json", "4bit/model.safetensors"], ["8bit/model.safetensors"], "4bit", "4bit/"),
     ],

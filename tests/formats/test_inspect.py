@@ -38,6 +38,10 @@ def test_checkpoints(report, name, format, size):
     assert figures["rope_scaling"] == "yarn"
 
 
+def test_a_ggufs_own_types_are_counted(report, tmp_path):
+    assert report(write_gguf(tmp_path / "m.gguf", ["Q8_0", "Q4_0"]))["gguf_types"] == {"Q8_0": 4, "Q4_0": 4}
+
+
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
