@@ -11,6 +11,7 @@ import typer
 
 from jaxq import sources
 from jaxq.cli.flags import IMAGE_FLAGS, LANGUAGE_FLAGS, load_flags
+from jaxq.cli.generate import PublisherSampling, was_given
 from jaxq.errors import JaxqError
 from jaxq.formats import Checkpoint
 from jaxq.quantize.recipes import read_recipe
@@ -26,6 +27,7 @@ DEFAULT_RECIPE = "int8"
 
 @load_flags(*dict.fromkeys(LANGUAGE_FLAGS + IMAGE_FLAGS))
 def serve(
+    command: typer.Context,
     options: LoadOptions,
     models: Annotated[
         list[str] | None,
@@ -41,7 +43,12 @@ def serve(
     ] = None,
     allow_origin: Annotated[list[str] | None, typer.Option(help="Let this web origin call the API.")] = None,
     max_queue: Annotated[
-        int, typer.Option(min=1, help="The most sequences running or waiting, a model.")
+        int,
+        typer.Option(
+            min=1,
+            help="The most sequences running or waiting, a model.",
+            show_default="256, or 240 + the batch",
+        ),
     ] = 256,
     drain_seconds: Annotated[
         int, typer.Option(min=0, help="How long requests may run on after SIGTERM.")
@@ -53,8 +60,20 @@ def serve(
     coordinator: Annotated[str | None, typer.Option(help="Or name them: process 0's HOST:PORT,")] = None,
     processes: Annotated[int | None, typer.Option(min=1, help="the number of processes,")] = None,
     process_id: Annotated[int | None, typer.Option(min=0, help="and this one's, from 0.")] = None,
+    alias: Annotated[
+        list[str] | None,
+        typer.Option(help="ALIAS or ALIAS=NAME: another name for a model. It may hold *, as in 'claude-*'."),
+    ] = None,
+    dialect: Annotated[
+        list[str] | None,
+        typer.Option(help="DIALECT or NAME=DIALECT: how models write calls, if not as their templates say."),
+    ] = None,
+    strict_fields: Annotated[
+        bool, typer.Option("--strict-fields", help="Refuse unknown fields, in place of logging them.")
+    ] = False,
+    publisher_sampling: PublisherSampling = False,
 ) -> None:
-    """Serve models with OpenAI's API."""
+    """Serve models with OpenAI's and Anthropic's APIs."""
     # Imported here, so that `jaxq --help` works without the server's packages.
     from jaxq.serve import server
     from jaxq.serve.guards import Access
@@ -75,7 +94,15 @@ def serve(
     origins = tuple(origin.lower().rstrip("/") for origin in allow_origin or ())
     access = Access(host=host, api_key=api_key and api_key.strip(), origins=origins)
     settings = server.Settings(
-        access=access, port=port, max_queue=max_queue, drain_seconds=drain_seconds, warm_up=warm_up
+        access=access,
+        port=port,
+        max_queue=max_queue if was_given(command, "max_queue") else None,
+        drain_seconds=drain_seconds,
+        warm_up=warm_up,
+        aliases=_aliases(alias or [], names),
+        dialects=_dialects(dialect or [], names),
+        strict_fields=strict_fields,
+        publisher_sampling=publisher_sampling,
     )
     named = dict(zip(names, models, strict=True))
     if (cluster := Cluster.parse(distributed, coordinator, processes, process_id)) is None:
@@ -86,6 +113,30 @@ def serve(
         loaded = _load_in_agreement(named, options)
         print(f"Process {jax.process_index()} follows process 0", file=sys.stderr, flush=True)
         return follow(list(loaded.values()))
+
+
+def _aliases(flags: list[str], names: list[str]) -> dict[str, str | None]:
+    aliases: dict[str, str | None] = {}
+    for flag in flags:
+        alias, has_name, name = (part.strip() for part in flag.partition("="))
+        if not alias or alias in names or alias in aliases or (has_name and name not in names):
+            raise JaxqError(
+                f"--alias is {flag!r}: give a new name, alone or before = and one of {', '.join(names)}"
+            )
+        aliases[alias] = name or None
+    return aliases
+
+
+def _dialects(flags: list[str], names: list[str]) -> dict[str, str]:
+    from jaxq.text.dialects import choose_dialect
+
+    dialects: dict[str, str] = {}
+    for flag in sorted(flags, key=lambda flag: "=" in flag):
+        name, _, dialect = (part.strip() for part in flag.rpartition("="))
+        if name and name not in names:
+            raise JaxqError(f"--dialect is {flag!r}: the models' names are {', '.join(names)}")
+        dialects |= dict.fromkeys([name] if name else names, choose_dialect("", dialect).name)
+    return dialects
 
 
 def _open_all(models: Mapping[str, str], options: LoadOptions) -> dict[str, Any]:
@@ -103,8 +154,13 @@ def _load_in_agreement(models: Mapping[str, str], options: LoadOptions) -> dict[
 def _load_all(opened: Mapping[str, Any], options: LoadOptions) -> dict[str, Any]:
     """Among models of both kinds, a flag goes to those that it is meant for."""
     is_language = [isinstance(checkpoint, Checkpoint) for checkpoint in opened.values()]
-    for_language = dataclasses.replace(options, attention_scales=None) if not all(is_language) else options
-    for_images = dataclasses.replace(options, kv_cache="float", context=None) if any(is_language) else options
+    for_language = for_images = options
+    if not all(is_language):
+        for_language = dataclasses.replace(options, attention_scales=None, parts=(), adapters=())
+    if any(is_language):
+        for_images = dataclasses.replace(
+            options, kv_cache="float", context=None, max_batch=None, cache_memory=None
+        )
     # Image models come first, since the caches of language models take the memory that is left.
     texts = {name: checkpoint for name, checkpoint in opened.items() if isinstance(checkpoint, Checkpoint)}
     loaded = {name: sources.load_opened(opened[name], for_images) for name in opened if name not in texts}

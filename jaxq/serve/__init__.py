@@ -1,1 +1,1 @@
-"""OpenAI's HTTP API over loaded models. Start it with `python -m jaxq.serve`."""
+"""The HTTP APIs over loaded models. Start them with `python -m jaxq.serve`."""

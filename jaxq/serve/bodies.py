@@ -1,203 +1,104 @@
-"""The bodies of text requests. A field that is not listed here is refused, never ignored."""
+"""What becomes of a request's fields: each is honoured, refused by name, or accepted as harmless."""
 
-from typing import Annotated, Any, Literal, Self
+import logging
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any, ClassVar, Self
 
 import pydantic_core
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, model_validator
 
-from jaxq.engine.request import MAX_TOP_LOGPROBS, Sampling
+from jaxq.fields import brief
 from jaxq.serve.errors import ApiError
 
-MAX_CHOICES = 128
 MAX_MESSAGES = 4096
-MAX_TOOLS = 128
+MAX_TOOLS = 512
 
-TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+_MAX_LOGGED = 1000
+_logged: set[str] = set()
+_log = logging.getLogger("jaxq.serve")
+
+TokenIds = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(fail_fast=True)]
 
 
 class Body(BaseModel):
+    """A JSON object whose fields are honoured. A null counts as absent.
+
+    `harmless` lists the fields that cannot change the result. `refused` has those that would, each with the
+    values at which it does nothing, and `instead` names what to use. Any other field is logged once.
+    """
+
     model_config = ConfigDict(extra="forbid", strict=True)
 
+    harmless: ClassVar[Collection[str]] = ()
+    refused: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+    instead: ClassVar[Mapping[str, str]] = {}
+
     @classmethod
-    def parse(cls, data: bytes) -> Self:
+    def parse(cls, data: bytes, strict: bool = True) -> Self:
+        """With `strict`, a field that jaxq has never heard of is refused."""
         try:
-            return cls.model_validate(pydantic_core.from_json(data.decode("utf-8-sig"), allow_inf_nan=False))
+            value = pydantic_core.from_json(data.decode("utf-8-sig"), allow_inf_nan=False)
+            return cls.model_validate(value, context={"strict": strict})
         except ValidationError as error:
-            # Of a union's alternatives, the one that got furthest says most.
-            problem = max(error.errors(include_url=False, include_input=False), key=lambda e: len(e["loc"]))
-            where = ".".join(str(part) for part in problem["loc"] if "[" not in str(part))
-            reason = "this field is not supported" if problem["type"] == "extra_forbidden" else problem["msg"]
-            raise ApiError(400, f"{where or 'the body'}: {reason}", param=where or None) from None
+            raise _refusal(error, value) from None
         except ValueError as error:
             raise ApiError(400, f"the body is not JSON: {error}") from None
 
     @model_validator(mode="before")
     @classmethod
-    def _null_is_absent(cls, value: Any) -> Any:
-        return (
-            {key: item for key, item in value.items() if item is not None}
-            if isinstance(value, dict)
-            else value
-        )
+    def _sort_fields(cls, value: Any, info: ValidationInfo) -> Any:
+        if not isinstance(value, dict):
+            return value
+        known, kept = {field.alias or name for name, field in cls.model_fields.items()}, {}
+        for name, item in value.items():
+            if item is None:
+                continue
+            if name in known or cls.model_config["extra"] == "allow":
+                kept[name] = item
+            elif name in cls.harmless or item in cls.refused.get(name, ()):
+                continue
+            elif name in cls.instead:
+                raise ApiError(
+                    400, f"{name}: this field is not supported: use {cls.instead[name]}", param=name
+                )
+            elif name in cls.refused or is_strict(info):
+                kept[name] = item  # For pydantic to refuse, with its place in the body.
+            else:
+                log_once(f"the field {brief(name)} of {cls.__name__} is unknown, and has no effect")
+        return kept
 
 
-class StreamOptions(Body):
-    include_usage: bool = False
-    include_obfuscation: Literal[False] = False
+def is_strict(info: ValidationInfo) -> bool:
+    return not info.context or info.context["strict"]
 
 
-class Generation(Body):
-    """What completions and chat share."""
-
-    model: str | None = None
-    max_tokens: int | None = None
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], float] = {}
-    seed: int | None = None
-    stop: str | Annotated[list[str], Field(fail_fast=True)] = []
-    ignore_eos: bool = False
-    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
-    stream: bool = False
-    stream_options: StreamOptions | None = None
-    user: str | None = None
-
-    def sampling(self, max_tokens: int | None) -> Sampling:
-        if self.stream_options and not self.stream:
-            raise ApiError(400, "stream_options needs stream to be true", param="stream_options")
-        names = {
-            "temperature",
-            "top_p",
-            "min_p",
-            "presence_penalty",
-            "frequency_penalty",
-            "seed",
-            "stop",
-            "ignore_eos",
-        }
-        return Sampling(
-            max_tokens=max_tokens,
-            top_k=0 if self.top_k == -1 else self.top_k,  # Other servers spell "no limit" so.
-            logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
-            **self.model_dump(include=names),
-        )
+def log_once(message: str) -> None:
+    if message not in _logged and len(_logged) < _MAX_LOGGED:
+        _logged.add(message)
+        _log.warning("jaxq: warning: %s; --strict-fields would refuse it", message)
 
 
-TokenIds = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(fail_fast=True)]
-
-
-class CompletionBody(Generation):
-    prompt: str | TokenIds | Annotated[list[str | TokenIds], Field(fail_fast=True)]
-    max_tokens: int | None = 16
-    echo: bool = False
-    logprobs: TopLogprobs | None = None
-    best_of: Literal[1] = 1
-    suffix: Literal[""] = ""
-
-
-class TextPart(Body):
-    type: Literal["text"]
-    text: str
-
-
-class CalledFunction(Body):
-    name: str
-    arguments: str
-    parsed_arguments: Any = None  # The client adds it to replies, which come back as history.
-
-
-class PastToolCall(Body):
-    id: str | None = None
-    index: int | None = None
-    type: Literal["function"] = "function"
-    function: CalledFunction
-
-
-def _text_only(content: Any) -> Any:
-    for part in content if isinstance(content, list) else ():
-        if isinstance(part, dict) and part.get("type") != "text":
-            raise ValueError(f"only text parts are supported, not {part.get('type')!r}")
+def as_text_parts(content: Any) -> Any:
+    """A string is short for a list of one text part, in every protocol."""
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-class ChatMessage(Body):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[TextPart], Field(fail_fast=True), BeforeValidator(_text_only)] | None = None
-    name: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: Annotated[list[PastToolCall], Field(fail_fast=True)] = []
-    tool_call_id: str | None = None
-    annotations: Annotated[list[Any], Field(max_length=0)] = []
-    parsed: Any = None  # As `parsed_arguments`.
-
-    @model_validator(mode="after")
-    def _says_something(self) -> Self:
-        if self.content is None and self.role != "assistant":
-            raise ValueError(f"a {self.role} message needs content")
-        return self
-
-
-class FunctionName(Body):
-    name: Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.-]{1,64}$")]
-
-
-class FunctionDefinition(FunctionName):
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-
-
-class Tool(Body):
-    type: Literal["function"]
-    function: FunctionDefinition
-
-
-class NamedChoice(Body):
-    type: Literal["function"]
-    function: FunctionName
-
-
-class JsonSchema(Body):
-    name: str | None = None
-    description: str | None = None
-    schema_: Annotated[dict[str, Any], Field(alias="schema")]
-    strict: bool | None = None
-
-
-class ResponseFormat(Body):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: JsonSchema | None = None
-
-    @model_validator(mode="after")
-    def _has_its_schema(self) -> Self:
-        if (self.type == "json_schema") != (self.json_schema is not None):
-            raise ValueError("the type json_schema and the field json_schema go together")
-        return self
-
-
-class TemplateOptions(Body):
-    enable_thinking: bool | None = None
-
-
-class ChatBody(Generation):
-    messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
-    max_completion_tokens: int | None = None
-    logprobs: bool = False
-    top_logprobs: TopLogprobs | None = None
-    response_format: ResponseFormat = ResponseFormat(type="text")
-    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True)] = []
-    tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
-    parallel_tool_calls: bool = True
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
-    chat_template_kwargs: TemplateOptions = TemplateOptions()
-    # These only label a request, or ask for what it gets anyway.
-    metadata: dict[str, str] = {}
-    prompt_cache_key: str | None = None
-    safety_identifier: str | None = None
-    service_tier: Literal["auto", "default"] = "auto"
-    store: Literal[False] = False
-    modalities: Annotated[list[Literal["text"]], Field(max_length=1)] = ["text"]
+def _refusal(error: ValidationError, body: Any) -> ApiError:
+    # Of a union's alternatives, the one that got furthest says most.
+    problems = error.errors(include_url=False, include_input=False)
+    problem = max(problems, key=lambda one: (len(one["loc"]), one["type"] == "union_tag_invalid"))
+    # A location also names the alternatives that were tried, which are no part of the body.
+    path = []
+    for i, step in enumerate(problem["loc"], 1):
+        members = dict(enumerate(body)) if isinstance(body, list) else body
+        if isinstance(members, dict) and step in members:
+            path.append(str(step))
+            body = members[step]
+        elif i == len(problem["loc"]) and problem["type"] == "missing":
+            path.append(str(step))
+    where, reason = ".".join(path), problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "extra_forbidden":
+        reason = "this field is not supported"
+    elif problem["type"] == "union_tag_invalid":
+        reason = "the type {tag} is not supported, only {expected_tags}".format(**problem["ctx"])
+    return ApiError(400, f"{where or 'the body'}: {reason}", param=where or None)

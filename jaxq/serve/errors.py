@@ -1,4 +1,4 @@
-"""Every failure in OpenAI's error shape."""
+"""Every failure, in the shape of the protocol that was spoken."""
 
 import logging
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
+from starlette.types import Scope
 
 from jaxq.errors import ContextLengthError, HostLostError, JaxqError
 
@@ -36,13 +37,20 @@ class ApiError(Exception):
             500, str(error) if isinstance(error, FloatingPointError) else "the server failed: see its log"
         )
 
+    @property
+    def message(self) -> str:
+        """It may quote what the client sent, at any length."""
+        return str(self)[:1000]
+
     def body(self) -> dict[str, Any]:
+        """In OpenAI's shape."""
         kind = "server_error" if self.status >= 500 else "rate_limit_error" if self.status == 429 else None
-        # A message may quote what the client sent, at any length.
-        details = {"message": str(self)[:1000], "type": kind or "invalid_request_error"}
+        details = {"message": self.message, "type": kind or "invalid_request_error"}
         return {"error": details | {"param": self.param and self.param[:200], "code": self.code}}
 
-    def response(self) -> JSONResponse:
-        return JSONResponse(
-            self.body(), self.status, {"Retry-After": "1"} if self.status in (429, 503) else None
-        )
+    def response(self, scope: Scope) -> JSONResponse:
+        """In OpenAI's shape, unless a protocol has registered another for the request's path."""
+        shapes = scope["app"].state.error_shapes
+        shape = next((shapes[prefix] for prefix in shapes if scope["path"].startswith(prefix)), ApiError.body)
+        headers = {"Retry-After": "1"} if self.status in (429, 503) else None
+        return JSONResponse(shape(self), self.status, headers)

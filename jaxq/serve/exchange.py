@@ -1,110 +1,120 @@
 """One text request's life: queued, answered whole or as events, and freed the moment its client leaves."""
 
 import asyncio
+import contextlib
+import itertools
 import json
-import time
-import uuid
-from collections.abc import AsyncIterator, Coroutine, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Coroutine, Iterable, Sequence
+from typing import Any
 
-from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from jaxq.engine.request import Delta, Request
-from jaxq.serve.bodies import Generation
+from jaxq.serve.draining import LAST_EVENT
 from jaxq.serve.errors import ApiError
-from jaxq.serve.worker import Deltas, Worker
+from jaxq.serve.worker import Running, Worker
 
 Json = dict[str, Any]
 
+# A stream says that it is alive after so long a silence, and gives up on a client that reads nothing.
+KEEP_ALIVE_SECONDS = 15.0
+STALL_SECONDS = 300.0
 
-class Choice(Protocol):
-    """Writes one sequence in a route's shape. Both forms come from the same pieces, so they cannot differ."""
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+_SLICE = 128
 
-    def add(self, delta: Delta) -> Json | None:
-        """The streamed choice for `delta`, if there is anything to say."""
 
-    def whole(self) -> Json: ...
+class Answer(ABC):
+    """A protocol's way of writing what `requests` make. The stream and the whole share their pieces."""
 
+    def __init__(self, requests: Sequence[Request], stream: bool) -> None:
+        self.requests, self.stream = requests, stream
 
-@dataclass(frozen=True)
-class Kind:
-    id_prefix: str
-    whole: str
-    chunk: str
+    def opening(self) -> Iterable[Json]:
+        return ()
+
+    @abstractmethod
+    def add(self, index: int, delta: Delta) -> Iterable[Json]:
+        """The events for a delta of `requests[index]`."""
+
+    def closing(self) -> Iterable[Json]:
+        return ()
+
+    @abstractmethod
+    def whole(self) -> Json:
+        """The body for a client that does not stream, once every delta has been added."""
+
+    @abstractmethod
+    def failure(self, error: ApiError) -> Iterable[Json]:
+        """The events for an error that comes after the status has been sent."""
+
+    def keep_alive(self) -> str:
+        return ": keep-alive\n\n"
+
+    def frame(self, events: Iterable[Json], last: bool = False) -> str:
+        """Server-sent events, each named by its type."""
+        return "".join(f"event: {event['type']}\ndata: {dumps(event)}\n\n" for event in events)
 
 
 class Exchange(Response):
-    def __init__(
-        self,
-        kind: Kind,
-        worker: Worker,
-        body: Generation,
-        requests: Sequence[Request],
-        choices: Sequence[Choice],
-    ) -> None:
+    def __init__(self, worker: Worker, answer: Answer) -> None:
         super().__init__()
-        for request in requests:
-            worker.engine.check(request)
-        self._kind, self._worker, self._body, self._requests, self._choices = (
-            kind,
-            worker,
-            body,
-            requests,
-            choices,
-        )
-        self._head = {
-            "id": f"{kind.id_prefix}-{uuid.uuid4().hex}",
-            "created": int(time.time()),
-            "model": worker.name,
-        }
-        self._generated = self._cached = 0
+        self._worker, self._answer = worker, answer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._worker.running(self._requests) as deltas:
-            await while_connected(receive, self._respond(deltas, scope, receive, send))
+        respond = self._stream if self._answer.stream else self._whole
+        with self._worker.running(self._answer.requests) as running:
+            await while_connected(receive, respond(running, scope, receive, send))
 
-    async def _respond(self, deltas: Deltas, scope: Scope, receive: Receive, send: Send) -> None:
-        if self._body.stream:
-            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-            await StreamingResponse(self._events(deltas), 200, headers, "text/event-stream").stream_response(
-                send
-            )
-            return
-        async for index, delta in deltas:
-            self._add(index, delta)
-        choices = [{"index": i} | choice.whole() for i, choice in enumerate(self._choices)]
-        reply = self._head | {"object": self._kind.whole, "choices": choices, "usage": self._usage()}
-        await JSONResponse(reply)(scope, receive, send)
+    async def _whole(self, running: Running, scope: Scope, receive: Receive, send: Send) -> None:
+        while running.unread:
+            await self._add(await running.deltas())
+        if any(request.top_logprobs is not None for request in self._answer.requests):
+            body = await asyncio.to_thread(lambda: _dumps_in_slices(self._answer.whole()))
+        else:
+            body = dumps(self._answer.whole())
+        await Response(body, media_type="application/json")(scope, receive, send)
 
-    async def _events(self, deltas: Deltas) -> AsyncIterator[str]:
-        with_usage = self._body.stream_options and self._body.stream_options.include_usage
-        head = self._head | {"object": self._kind.chunk} | ({"usage": None} if with_usage else {})
-        try:
-            async for index, delta in deltas:
-                if choice := self._add(index, delta):
-                    yield _event(head | {"choices": [{"index": index} | choice]})
-            if with_usage:
-                yield _event(head | {"choices": [], "usage": self._usage()})
-        except Exception as error:  # The status has been sent, so the error is an event.
-            yield _event(ApiError.of(error).body())
-        yield "data: [DONE]\n\n"
+    async def _stream(self, running: Running, scope: Scope, receive: Receive, send: Send) -> None:
+        answer = self._answer
 
-    def _add(self, index: int, delta: Delta) -> Json | None:
-        self._generated += delta.token is not None
-        if delta.finish_reason and self._requests[index].choice == 0:
-            self._cached += delta.cached_tokens
-        return self._choices[index].add(delta)
+        def last_event(error: ApiError) -> bytes:
+            return answer.frame(answer.failure(error), last=True).encode()
 
-    def _usage(self) -> Json:
-        prompt = sum(len(request.prompt) for request in self._requests if request.choice == 0)
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": self._generated,
-            "total_tokens": prompt + self._generated,
-            "prompt_tokens_details": {"cached_tokens": self._cached},
-        }
+        async def write(body: bytes, more: bool = True) -> None:
+            async with asyncio.timeout(STALL_SECONDS):
+                await send({"type": "http.response.body", "body": body, "more_body": more})
+
+        scope[LAST_EVENT] = last_event
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        clock = asyncio.get_running_loop().time
+        with contextlib.suppress(TimeoutError):
+            await write(answer.frame(answer.opening()).encode())
+            due = clock() + KEEP_ALIVE_SECONDS
+            while running.unread:
+                try:
+                    text = await self._add(await running.deltas(until=due))
+                except Exception as error:
+                    await write(last_event(ApiError.of(error)), more=False)
+                    return
+                if text or clock() >= due:
+                    await write((text or answer.keep_alive()).encode())
+                    due = clock() + KEEP_ALIVE_SECONDS
+            await write(answer.frame(answer.closing(), last=True).encode(), more=False)
+
+    async def _add(self, deltas: list[tuple[int, Delta]]) -> str:
+        def add() -> str:
+            events = [event for index, delta in deltas for event in self._answer.add(index, delta)]
+            return self._answer.frame(events) if self._answer.stream else ""
+
+        # The scores of a long prompt take long enough to stall every other client.
+        return await asyncio.to_thread(add) if any(delta.prompt_scores for _, delta in deltas) else add()
 
 
 async def while_connected[T](receive: Receive, work: Coroutine[Any, Any, T]) -> T | None:
@@ -123,13 +133,17 @@ async def while_connected[T](receive: Receive, work: Coroutine[Any, Any, T]) -> 
         watching.cancel()
 
 
-def token_text(data: bytes) -> str:
-    """A token as logprobs show it. One that is no whole character is spelled as OpenAI spells it."""
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+def dumps(value: Any) -> str:
+    """Compact JSON, in ASCII: some clients take U+2028 for the end of an event's line."""
+    return json.dumps(value, separators=(",", ":"))
 
 
-def _event(payload: Json) -> str:
-    return f"data: {json.dumps(payload, separators=(',', ':'))}\n\n"
+def _dumps_in_slices(value: Any) -> str:
+    """As `dumps`. One call of the encoder would keep the GIL for the whole of a large value."""
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{dumps(key)}:{_dumps_in_slices(item)}" for key, item in value.items()) + "}"
+    if not isinstance(value, list):
+        return dumps(value)
+    if len(value) <= _SLICE:
+        return "[" + ",".join(map(_dumps_in_slices, value)) + "]"
+    return "[" + ",".join(dumps(part)[1:-1] for part in itertools.batched(value, _SLICE)) + "]"

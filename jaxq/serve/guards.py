@@ -52,14 +52,15 @@ class Guards:
             refusal = too_large
         else:
             return await self._app(scope, receive_within_limit, send)
-        return await refusal.response()(scope, receive, send)
+        return await refusal.response(scope)(scope, receive, send)
 
     def _has_key(self, headers: Headers) -> bool:
         if self._access.api_key is None:
             return True
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        matches = hmac.compare_digest(key.strip().encode("latin-1"), self._access.api_key.encode())
-        return matches and scheme.lower() == "bearer"
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        keys = [bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        wanted = self._access.api_key.encode()
+        return any(hmac.compare_digest(key.strip().encode("latin-1"), wanted) for key in keys)
 
     def _allows_origin(self, headers: Headers) -> bool:
         """Browsers send some cross-origin requests unasked, so CORS headers alone are not enough."""

@@ -1,45 +1,79 @@
 """The server's process: take the port, load the models, answer, and drain on a signal."""
 
+import asyncio
 import signal
 import socket
 import sys
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import uvicorn
+from fastapi import FastAPI
 
 from jaxq.errors import JaxqError
-from jaxq.image.model import ImageModel
-from jaxq.serve.app import Catalogue, create_app
+from jaxq.serve.app import create_app
+from jaxq.serve.catalogue import Catalogue, Served
 from jaxq.serve.guards import Access, is_loopback
 from jaxq.serve.images import run_here
 from jaxq.serve.metrics import Metrics
 from jaxq.serve.pod.leader import Leader, Models
 from jaxq.serve.worker import Worker
 from jaxq.text.model import LanguageModel
+from jaxq.text.options import publisher_sampling
+
+# Unless `--max-queue` is given, so many sequences may wait beside a full batch, and the whole is never less.
+WAITING_SEQUENCES = 240
+SMALLEST_QUEUE = 256
+
+# How long the errors of requests that were ended may take to be sent.
+_LAST_WORDS_SECONDS = 2
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """`aliases` are as `Catalogue` takes them, and `dialects` are by the models' names."""
+
     access: Access
     port: int
-    max_queue: int
+    max_queue: int | None
     drain_seconds: int
     warm_up: bool
+    aliases: Mapping[str, str | None] = field(default_factory=dict)
+    dialects: Mapping[str, str] = field(default_factory=dict)
+    strict_fields: bool = False
+    publisher_sampling: bool = False
+
+
+class HttpServer(uvicorn.Server):
+    """uvicorn's own way with a request that outlives the drain is to cancel it, and answer a plain 500."""
+
+    def __init__(self, app: FastAPI, drain_seconds: int) -> None:
+        patience = drain_seconds + _LAST_WORDS_SECONDS
+        super().__init__(
+            uvicorn.Config(
+                app, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=patience
+            )
+        )
+        self._deadline, self._drain_seconds = app.state.deadline, drain_seconds
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().call_later(self._drain_seconds, self._deadline.expire)
+        await super().shutdown(sockets)
+        if self.force_exit and self.server_state.tasks:
+            self._deadline.expire()
+            await asyncio.wait(self.server_state.tasks, timeout=_LAST_WORDS_SECONDS)
 
 
 def run(settings: Settings, load: Callable[[], Models], leader: Leader | None = None) -> None:
     """Serves what `load` gives, until SIGTERM or Ctrl-C. While it loads, `/health` answers 503."""
     listener = _listen(settings.access.host, settings.port)
-    catalogue, metrics = Catalogue(), Metrics()
+    catalogue, metrics = Catalogue(settings.aliases), Metrics()
     metrics.count_compilations()
-    app = create_app(catalogue, metrics, settings.access, leader.run_image if leader else run_here)
-    config = uvicorn.Config(
-        app, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=settings.drain_seconds
-    )
-    server = uvicorn.Server(config)
+    run_image = leader.run_image if leader else run_here
+    app = create_app(catalogue, metrics, settings.access, run_image, strict_fields=settings.strict_fields)
+    server = HttpServer(app, settings.drain_seconds)
     # HTTP gets a thread of its own, so that this one can load, fail and be interrupted as any command does.
     http = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
     http.start()
@@ -77,15 +111,24 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _prepared(models: Models, settings: Settings, metrics: Metrics) -> dict[str, Worker | ImageModel]:
-    prepared: dict[str, Worker | ImageModel] = {}
-    for name, model in models.items():
-        if isinstance(model, LanguageModel) and settings.warm_up:
-            model.engine.warm_up()
-        prepared[name] = (
-            Worker(name, model, settings.max_queue, metrics) if isinstance(model, LanguageModel) else model
-        )
-    return prepared
+def _prepared(models: Models, settings: Settings, metrics: Metrics) -> dict[str, Served]:
+    return {
+        name: _worker(name, model, settings, metrics) if isinstance(model, LanguageModel) else model
+        for name, model in models.items()
+    }
+
+
+def _worker(name: str, model: LanguageModel, settings: Settings, metrics: Metrics) -> Worker:
+    published = model.tokenizer.vocabulary.sampling if settings.publisher_sampling else {}
+    sampling = publisher_sampling(published, name)
+    if settings.warm_up:
+        model.engine.warm_up()
+    max_queue = settings.max_queue or default_queue(model.engine.max_batch)
+    return Worker(name, model, max_queue, metrics, dialect=settings.dialects.get(name), sampling=sampling)
+
+
+def default_queue(max_batch: int) -> int:
+    return max(SMALLEST_QUEUE, max_batch + WAITING_SEQUENCES)
 
 
 def _stop_on_signals(server: uvicorn.Server) -> threading.Event:
@@ -101,13 +144,14 @@ def _stop_on_signals(server: uvicorn.Server) -> threading.Event:
     return signalled
 
 
-def _announce(listener: socket.socket, models: Mapping[str, Worker | ImageModel], access: Access) -> None:
+def _announce(listener: socket.socket, models: Mapping[str, Served], access: Access) -> None:
     host, port = listener.getsockname()[:2]
     if not is_loopback(host) and access.api_key is None:
         print("jaxq: warning: other machines can reach this server, and it has no --api-key", file=sys.stderr)
     for name, model in models.items():
-        print(
-            f"{name}: " + (f"context {model.engine.context}" if isinstance(model, Worker) else "images"),
-            file=sys.stderr,
-        )
+        if isinstance(model, Worker):
+            dialect = model.conversation.dialect.name
+            print(f"{name}: context {model.engine.context}, dialect {dialect}", file=sys.stderr)
+        else:
+            print(f"{name}: images", file=sys.stderr)
     print(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}", file=sys.stderr, flush=True)

@@ -1,32 +1,96 @@
-"""A language model's engine on a thread of its own, and its deltas as an async stream."""
+"""A language model's engine on a thread of its own, and its deltas on the event loop."""
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import threading
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any
 
-from jaxq.engine.job import Job
 from jaxq.engine.request import Delta, Request
 from jaxq.errors import HostLostError
 from jaxq.serve.errors import ApiError
-from jaxq.serve.metrics import Metrics
-from jaxq.text.grammar import Grammars
+from jaxq.serve.metrics import EngineMetrics, Metrics
+from jaxq.text.conversation import Conversation
 from jaxq.text.model import LanguageModel
 
-Deltas = AsyncIterator[tuple[int, Delta]]
+# A client that has fallen behind catches up in turns of this many deltas, between other clients' turns.
+_DELTAS_A_TURN = 64
 
 _log = logging.getLogger("jaxq.serve")
 
 
+class Running:
+    """One request's sequences. `unfinished` hold a place in the queue, and `unread` still owe deltas."""
+
+    def __init__(self, requests: Sequence[Request], metrics: EngineMetrics) -> None:
+        self.unfinished = self.unread = len(requests)
+        self._requests, self._metrics = requests, metrics
+        self._queued_at: float | None = time.monotonic()
+        self._events: deque[tuple[int, Delta | Exception]] = deque()
+        self._arrived = asyncio.Event()
+
+    def receive(self, index: int, event: Delta | Exception) -> None:
+        """Called as the engine speaks, and not as the client reads: a stalled reader holds no place."""
+        self._events.append((index, event))
+        self._arrived.set()
+        if isinstance(event, Exception):
+            self.unfinished -= 1
+            return
+        if event.token is not None:
+            self._metrics.generated.inc()
+            if self._queued_at is not None:
+                self._metrics.first_token.observe(time.monotonic() - self._queued_at)
+                self._queued_at = None
+        if event.finish_reason:
+            self.unfinished -= 1
+            self._metrics.prompt.inc(len(self._requests[index].prompt))
+            self._metrics.cached.inc(event.cached_tokens)
+
+    async def deltas(self, until: float | None = None) -> list[tuple[int, Delta]]:
+        """The next deltas, each with its request's index. None, if the loop's clock reaches `until` first."""
+        if self._events:
+            await asyncio.sleep(0)
+        else:
+            self._arrived.clear()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout_at(until):
+                    await self._arrived.wait()
+        deltas: list[tuple[int, Delta]] = []
+        while self._events and len(deltas) < _DELTAS_A_TURN:
+            index, event = self._events[0]
+            if isinstance(event, Exception):
+                if deltas:
+                    break
+                raise event
+            self._events.popleft()
+            self.unread -= event.finish_reason is not None
+            deltas.append((index, event))
+        return deltas
+
+
 class Worker:
-    def __init__(self, name: str, model: LanguageModel, max_queue: int, metrics: Metrics) -> None:
-        self.name, self.engine = name, model.engine
+    """`sampling` has the options to use where a request gives none."""
+
+    def __init__(
+        self,
+        name: str,
+        model: LanguageModel,
+        max_queue: int,
+        metrics: Metrics,
+        *,
+        dialect: str | None = None,
+        sampling: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.name, self.engine, self.sampling = name, model.engine, dict(sampling or {})
         self.tokenizer, self.prompts = model.tokenizer, model.prompts
-        self.grammars = Grammars(model.tokenizer, model.engine.vocab_size)
-        self._max_queue, self._metrics, self._in_flight = max_queue, metrics.for_engine(name, self.engine), 0
+        self.conversation = Conversation(model.engine, model.tokenizer, model.prompts, dialect)
+        self._max_queue, self._metrics = max_queue, metrics.for_engine(name, self.engine)
+        self._running: set[Running] = set()
         self._wake, self._closing = threading.Event(), False
         self._thread = threading.Thread(target=self._run, name=f"engine of {name}", daemon=True)
         self._thread.start()
@@ -41,52 +105,34 @@ class Worker:
             raise ApiError(
                 400, f"the request makes {sequences} sequences, but the queue holds {self._max_queue}"
             )
-        if self._in_flight + sequences > self._max_queue:
+        if sum(running.unfinished for running in list(self._running)) + sequences > self._max_queue:
             raise ApiError(
                 429, f"the queue of {self._max_queue} sequences is full: try again soon", "queue_full"
             )
 
     @contextlib.contextmanager
-    def running(self, requests: Sequence[Request]) -> Iterator[Deltas]:
+    def running(self, requests: Sequence[Request]) -> Iterator[Running]:
         """Runs checked requests. On leaving, for whatever reason, those unfinished give their pages back."""
         self.check_room(len(requests))
-        loop, jobs = asyncio.get_running_loop(), list[Job]()
-        events: asyncio.Queue[tuple[int, Delta | Exception]] = asyncio.Queue()
+        loop, running, jobs = asyncio.get_running_loop(), Running(requests, self._metrics), []
+        group = object()
 
         def deliver(index: int, event: Delta | Exception) -> None:
             with contextlib.suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(events.put_nowait, (index, event))
+                loop.call_soon_threadsafe(running.receive, index, event)
 
-        self._in_flight += len(requests)
+        self._running.add(running)
         try:
-            jobs.extend(
-                self.engine.submit(request, partial(deliver, i)) for i, request in enumerate(requests)
-            )
+            for index, request in enumerate(requests):
+                jobs.append(
+                    self.engine.submit(dataclasses.replace(request, group=group), partial(deliver, index))
+                )
             self._wake.set()
-            yield self._deltas(requests, events)
+            yield running
         finally:
-            self._in_flight -= len(requests)
+            self._running.remove(running)
             for job in jobs:
                 job.cancelled = True
-
-    async def _deltas(
-        self, requests: Sequence[Request], events: asyncio.Queue[tuple[int, Delta | Exception]]
-    ) -> Deltas:
-        start, unfinished, answered = time.monotonic(), len(requests), False
-        while unfinished:
-            index, event = await events.get()
-            if isinstance(event, Exception):
-                raise event
-            if event.token is not None:
-                self._metrics.generated.inc()
-                if not answered:
-                    self._metrics.first_token.observe(time.monotonic() - start)
-                    answered = True
-            if event.finish_reason:
-                unfinished -= 1
-                self._metrics.prompt.inc(len(requests[index].prompt))
-                self._metrics.cached.inc(event.cached_tokens)
-            yield index, event
 
     def _run(self) -> None:
         while True:

@@ -33,8 +33,12 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Message], /, **variables: Any) -> str:
         """The text for `encode`. `variables` are the template's, such as `tools` and `enable_thinking`."""
-        self._tokenizer.require_text()
         _check(messages)
+        return self.render_parsed(messages, **variables)
+
+    def render_parsed(self, messages: Sequence[Message], /, **variables: Any) -> str:
+        """As `render`, for messages that a dialect has already put in this template's own shape."""
+        self._tokenizer.require_text()
         vocabulary = self._tokenizer.vocabulary
         tokens = {"bos_token": vocabulary.bos_token_id, "eos_token": vocabulary.eos_token_id}
         context = {

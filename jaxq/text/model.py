@@ -1,9 +1,11 @@
 """The language model that `jaxq.load` gives."""
 
 import dataclasses
+import functools
+import inspect
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,9 +21,13 @@ from jaxq.runtime.hosts import agreed_seed, write_on_first_host
 from jaxq.runtime.options import LoadOptions
 from jaxq.runtime.weights import stored_tensors
 from jaxq.text.detokenizer import Detokenizer
+from jaxq.text.events import Reply
 from jaxq.text.options import parse_sampling
-from jaxq.text.prompts import Prompt, Prompts, is_batch, token_ids
+from jaxq.text.prompts import Prompt, Prompts, is_batch, is_conversation, token_ids
 from jaxq.text.tokenizer import load_tokenizer
+
+if TYPE_CHECKING:
+    from jaxq.text.conversation import Conversation
 
 _KEY_SAMPLE = (
     'The river rose in March 1912, and by the ninth day the lower town stood in water. "We lost the mill," '
@@ -69,8 +75,9 @@ class LanguageModel:
         """The text that follows `prompt`, or a list for a list of prompts, which run as one batch.
 
         The options are `temperature` (0, the default, takes the likeliest token), `top_p`, `top_k`, `min_p`,
-        `presence_penalty`, `frequency_penalty`, `logit_bias`, `seed`, `stop`, `ignore_eos`, and
-        `enable_thinking` for the chat template. With no `max_tokens` the reply may fill the context.
+        `presence_penalty`, `frequency_penalty`, `repetition_penalty`, `logit_bias`, `seed`, `stop`,
+        `stop_token_ids`, `min_tokens`, `ignore_eos`, and `enable_thinking` for the chat template. With no
+        `max_tokens` the reply may fill the context.
         """
         single = not is_batch(prompt)
         prompts: Any = [prompt] if single else prompt
@@ -85,6 +92,51 @@ class LanguageModel:
         """What `generate` gives for one prompt, piece by piece."""
         deltas = self.engine.run([self._request(prompt, max_tokens, options)])
         return (delta.text for _, delta in deltas if delta.text)
+
+    def chat(
+        self,
+        messages: Any,
+        tools: Sequence[Any] | None = None,
+        schema: Any = None,
+        *,
+        tool_choice: Any = "auto",
+        parallel_tool_calls: bool = True,
+        regex: str | None = None,
+        choice: Sequence[str] | None = None,
+        grammar: str | None = None,
+        reasoning_effort: str | None = None,
+        enable_thinking: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+        logprobs: int | None = None,
+        dialect: str | None = None,
+        **options: Any,
+    ) -> Reply:
+        """The reply to a conversation, with its reasoning and its tool calls apart from its text.
+
+        `messages` and `tools` have the shapes of OpenAI's chat API. `tool_choice` is "auto", "none",
+        "required" or a tool's name. The answer can be held to a JSON `schema` (a dict or a pydantic class),
+        a `regex`, a `choice` of strings or a `grammar` in Lark or GBNF. `logprobs` is how many alternatives
+        to score with each token. The other options are `generate`'s, `max_tokens` among them.
+        """
+        from jaxq.text.conversation import Chat, Format, Tool, ToolChoice
+
+        schema = schema.model_json_schema() if hasattr(schema, "model_json_schema") else schema
+        formats = {"schema": schema, "regex": regex, "choice": choice, "grammar": grammar}
+        thinking = {} if enable_thinking is None else {"enable_thinking": bool(enable_thinking)}
+        chat = Chat(
+            messages=messages,
+            sampling=_sampling(options, others=inspect.signature(self.chat).parameters),
+            tools=[Tool.parse(tool) for tool in ([tools] if isinstance(tools, Mapping) else tools or ())],
+            tool_choice=ToolChoice.parse(tool_choice, parallel_tool_calls),
+            format=Format.one_of({kind: Format(kind, value) for kind, value in formats.items()}),
+            effort=reasoning_effort,
+            template_variables={**(chat_template_kwargs or {}), **thinking},
+            continue_final_message=continue_final_message,
+            top_logprobs=0 if logprobs is True else None if logprobs is False else logprobs,
+        )
+        [(request, reader)] = self._conversation(dialect).turns(chat)
+        return Reply.of([event for _, delta in self.engine.run([request]) for event in reader.events(delta)])
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Writes the module's present weights: as GGUF or holo if `path` ends so, and otherwise as Orbax.
@@ -105,13 +157,25 @@ class LanguageModel:
         tensors = stored_tensors(self.module, like=self._checkpoint.tensors)
         return dataclasses.replace(self._checkpoint, tensors=tensors)
 
+    @functools.cached_property
+    def _conversation(self) -> "Callable[[str | None], Conversation]":
+        """By dialect. It is imported on first use, so that a model which never chats needs no llguidance."""
+        from jaxq.text.conversation import Conversation
+
+        return functools.cache(functools.partial(Conversation, self.engine, self.tokenizer, self.prompts))
+
     def _request(self, prompt: Prompt, max_tokens: int | None, options: Mapping[str, Any]) -> Request:
         options = {**options, "max_tokens": max_tokens}
         thinking = options.pop("enable_thinking", None)
-        if options.get("seed") is None:
-            options["seed"] = agreed_seed()
-        sampling = parse_sampling(options, others=["enable_thinking"])
+        sampling = _sampling(options, others=["enable_thinking"])
         ids = self.prompts.encode(prompt, **({} if thinking is None else {"enable_thinking": thinking}))
-        request = Request(ids, sampling, reader=Detokenizer(self.tokenizer, sampling, ids))
+        reader = Detokenizer(self.tokenizer, sampling, after=() if is_conversation(prompt) else ids)
+        request = Request(ids, sampling, reader=reader)
         self.engine.check(request)
         return request
+
+
+def _sampling(options: Mapping[str, Any], others: Collection[str]) -> Sampling:
+    """Every host of a pod must draw the same tokens, so they agree on a seed where none is given."""
+    seed = agreed_seed() if options.get("seed") is None else options["seed"]
+    return parse_sampling({**options, "seed": seed}, others)

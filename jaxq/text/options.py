@@ -2,14 +2,12 @@
 
 import dataclasses
 import difflib
+import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import jax
-import numpy as np
-
 from jaxq.engine.request import Sampling
-from jaxq.errors import JaxqError
+from jaxq.errors import JaxqError, JaxqWarning
 
 # jaxq's words for the options of transformers, llama.cpp, Ollama, mlx-lm, vLLM and the HTTP APIs.
 _INSTEAD_OF = {
@@ -26,7 +24,8 @@ _INSTEAD_OF = {
         "logit_bias": "sequence_bias suppress_tokens bad_words_ids",
         "a list that repeats the prompt": "n num_return_sequences",
         "model.stream": "stream streamer",
-        "model.chat, which takes tools and schema": "tools schema response_format guided_json json_schema",
+        "model.chat": "tools tool_choice schema regex choice grammar logprobs reasoning_effort",
+        "model.chat's schema": "response_format guided_json json_schema",
     }.items()
     for name in names.split()
 }
@@ -38,7 +37,7 @@ def parse_sampling(options: Mapping[str, Any], others: Collection[str] = ()) -> 
     for name in options:
         if name not in names:
             raise JaxqError(f"there is no option {name}: {_remedy(name, [*names, *others])}")
-    return Sampling(**{name: _plain(value) for name, value in options.items() if value is not None})
+    return Sampling(**{name: value for name, value in options.items() if value is not None})
 
 
 def _remedy(name: str, known: list[str]) -> str:
@@ -49,10 +48,11 @@ def _remedy(name: str, known: list[str]) -> str:
     return f"choose from {', '.join(known)}"
 
 
-def _plain(value: Any) -> Any:
-    """NumPy's and JAX's numbers and arrays, as Python's own."""
-    if isinstance(value, np.generic | np.ndarray | jax.Array):
-        return value.tolist()
-    if isinstance(value, Mapping):
-        return {_plain(key): _plain(item) for key, item in value.items()}
-    return value
+def publisher_sampling(published: Mapping[str, Any], source: str) -> dict[str, Any]:
+    """Those of a checkpoint's sampling settings that jaxq has. The rest are named in a warning."""
+    names = {field.name for field in dataclasses.fields(Sampling)}
+    if others := sorted(published.keys() - names):
+        warnings.warn(f"{source}: jaxq has no {', '.join(others)}, which its publisher sets", JaxqWarning, 2)
+    settings = {name: value for name, value in published.items() if name in names}
+    Sampling(**settings)  # A value out of range is refused now, and not with every request.
+    return settings

@@ -1,6 +1,7 @@
 """Every form of prompt to token ids."""
 
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,29 +14,66 @@ from jaxq.text.tokenizer import Tokenizer
 # Text to continue, its token ids, or a conversation to answer.
 Prompt = str | Sequence[int] | Message | Sequence[Message]
 
+MAX_COUNTED_TOKENS = 2**18
+
+# Long text is first counted in slices of so many characters. A cut can add a few tokens, and never this many.
+_SLICE = 2**14
+_TOKENS_A_CUT = 64
+
 
 class Prompts:
     def __init__(self, tokenizer: Tokenizer, context: int) -> None:
         self.template = ChatTemplate(tokenizer)
-        self._tokenizer, self._context = tokenizer, context
+        self._tokenizer, self._context, self._limit = tokenizer, context, context
+
+    def for_counting(self) -> "Prompts":
+        """For text that is only tokenized, and so may be longer than the context."""
+        counting = copy.copy(self)
+        counting._limit = max(self._context, MAX_COUNTED_TOKENS)
+        return counting
 
     def encode(self, prompt: Any, /, **template_variables: Any) -> list[int]:
         if isinstance(prompt, str):
-            return self._tokenizer.encode(self._not_far_too_long(prompt))
-        if isinstance(prompt, Mapping):
-            prompt = [prompt]
-        if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
-            return self.encode_rendered(self.template.render(prompt, **template_variables))
+            return self.encode_text(prompt)
+        if is_conversation(prompt):
+            messages = [prompt] if isinstance(prompt, Mapping) else prompt
+            return self.encode_rendered(self.template.render(messages, **template_variables))
         return token_ids(prompt)
 
-    def encode_rendered(self, rendered: str) -> list[int]:
-        return self.template.encode(self._not_far_too_long(rendered))
+    def encode_text(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        self._refuse_if_far_too_long(text, self._tokenizer.encode)
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
-    def _not_far_too_long(self, text: str) -> str:
-        """Tokenizing megabytes takes seconds, so text that cannot fit is refused by its length."""
-        if len(text) > 2**16 and (fewest := len(text) // self._tokenizer.longest_token) > self._context:
-            raise ContextLengthError(f"the prompt has at least {fewest} tokens", self._context)
-        return text
+    def encode_rendered(self, rendered: str) -> list[int]:
+        self._refuse_if_far_too_long(rendered, self.template.encode)
+        return self.template.encode(rendered)
+
+    def encode_infill(self, prefix: str, suffix: str) -> list[int]:
+        """The prompt after which a model writes what lies between `prefix` and `suffix`."""
+        if self._tokenizer.infill_ids is None:
+            raise JaxqError("this model has no fill-in-the-middle tokens: leave suffix out")
+        self._refuse_if_far_too_long(prefix + suffix, self._tokenizer.encode_literally)
+        before_prefix, before_suffix, before_middle = self._tokenizer.infill_ids
+        bos = [
+            token for token in self._tokenizer.encode("") if token == self._tokenizer.vocabulary.bos_token_id
+        ]
+        return bos + self._tokenizer.encode_pieces(
+            [before_prefix, prefix, before_suffix, suffix, before_middle]
+        )
+
+    def _refuse_if_far_too_long(self, text: str, encode: Callable[[str], list[int]]) -> None:
+        """Tokenizing takes a hundred times the text's memory, so the count stops at the limit."""
+        if len(text) <= max(2 * _SLICE, self._limit):
+            return
+        fewest = 0
+        for start in range(0, len(text), _SLICE):
+            fewest += len(encode(text[start : start + _SLICE])) - _TOKENS_A_CUT
+            if fewest > self._limit:
+                raise ContextLengthError(f"the prompt has at least {fewest} tokens", self._context)
+
+
+def is_conversation(prompt: Any) -> bool:
+    return isinstance(prompt[0] if isinstance(prompt, Sequence) and prompt else prompt, Mapping)
 
 
 def is_batch(prompt: Any) -> bool:

@@ -1,107 +1,160 @@
-"""A chat reply's three parts: reasoning, content and tool calls. Streamed or not, it is parsed here."""
+"""A reply's tokens to its events. Streamed or not, in any protocol, it is read here."""
 
-import json
-from collections.abc import Collection, Iterator
-from typing import Literal, NamedTuple
+import dataclasses
+from collections import deque
+from collections.abc import Collection, Sequence
 
-from jaxq.text.stop_strings import split_before_partial
+import numpy as np
 
-THINK, END_THINK = "<think>", "</think>"
-CALL, END_CALL = "<tool_call>", "</tool_call>"
-MARKERS = (THINK, END_THINK, CALL, END_CALL)
-
-# Whether a reply cannot, may or does start with reasoning. A template can open it in the prompt.
-Thinking = Literal["off", "optional", "open"]
-
-
-class Text(NamedTuple):
-    field: Literal["content", "reasoning_content"]
-    text: str
-
-
-class ToolCall(NamedTuple):
-    """`arguments` is a whole JSON object."""
-
-    name: str
-    arguments: str
+from jaxq.engine.request import Delta, Sampling
+from jaxq.text.detokenizer import Detokenizer, mentions
+from jaxq.text.dialects import Dialect, Start
+from jaxq.text.events import Content, Done, Event, FinishReason, Part, ToolCall, Usage
+from jaxq.text.grammar import GrammarConstraint
+from jaxq.text.scanner import Scanner
+from jaxq.text.stop_strings import TextStream
+from jaxq.text.tokenizer import Tokenizer
+from jaxq.text.tools import Tool
 
 
 class ReplyParser:
-    """How the text is cut into pieces makes no difference. White space around markers is dropped."""
+    """Text to parts. How the text is cut into pieces makes no difference."""
 
-    def __init__(self, thinking: Thinking, tools: Collection[str] = ()) -> None:
-        self._tools = tools
-        self._state = {"off": "content", "optional": "start", "open": "reasoning"}[thinking]
-        self._after_marker = thinking == "open"
-        self._held = ""
+    def __init__(self, dialect: Dialect, start: Start, tools: Sequence[Tool] = ()) -> None:
+        self._scanner = Scanner({tool.name: tool for tool in tools})
+        self._scanner.reasoning = start == "reasoning"
+        self._reading = dialect.read(self._scanner, start)
 
-    def feed(self, text: str) -> Iterator[Text | ToolCall]:
-        self._held += text
-        state = None
-        while state != self._state:
-            state = self._state
-            if self._after_marker:
-                self._held = self._held.lstrip()
-                self._after_marker = not self._held
-            if state == "start":
-                self._read_start()
-            elif state == "reasoning":
-                yield from self._read_until(END_THINK, "content", "reasoning_content")
-            elif state == "call":
-                yield from self._read_call()
-            elif self._tools:
-                yield from self._read_until(CALL, "call", "content")
-            elif self._held:
-                yield Text("content", self._held)
-                self._held = ""
+    @property
+    def is_reasoning(self) -> bool:
+        return self._scanner.reasoning
 
-    def finish(self, cut_short: bool) -> Iterator[Text | ToolCall]:
-        """What was held back. A call cut by the length limit is dropped; another broken one is text."""
-        if self._state == "call":
-            if call := self._parse_call(self._held.rpartition("}")[0] + "}"):
-                yield call
-            elif not cut_short:
-                yield Text("content", CALL + self._held)
-        elif self._held:
-            yield Text("reasoning_content" if self._state == "reasoning" else "content", self._held)
+    def feed(self, text: str) -> list[Part]:
+        self._scanner.feed(text)
+        return self._read()
 
-    def _read_start(self) -> None:
-        opening = self._held.lstrip()
-        if opening.startswith(THINK):
-            self._enter("reasoning", opening.removeprefix(THINK))
-        elif not THINK.startswith(opening):
-            self._state = "content"
+    def finish(self, cut_short: bool) -> list[Part]:
+        """What was held back. `cut_short` says that the token limit ended the text."""
+        self._scanner.end(cut_short)
+        return self._read()
 
-    def _read_until(
-        self, marker: str, state: str, field: Literal["content", "reasoning_content"]
-    ) -> Iterator[Text]:
-        before, found, after = self._held.partition(marker)
-        certain = (before if found else split_before_partial(before, [marker])[0]).rstrip()
-        if found:
-            self._enter(state, after)
-        else:
-            self._held = self._held[len(certain) :]
-        if certain:
-            yield Text(field, certain)
+    def _read(self) -> list[Part]:
+        next(self._reading, None)
+        parts, self._scanner.parts = self._scanner.parts, []
+        return parts
 
-    def _read_call(self) -> Iterator[ToolCall]:
-        # The closing marker may also stand inside one of the call's strings.
-        end = -1
-        while (end := self._held.find(END_CALL, end + 1)) >= 0:
-            if call := self._parse_call(self._held[:end]):
-                self._enter("content", self._held[end + len(END_CALL) :])
-                yield call
+
+class ReplyReader:
+    """The `TokenReader` of one reply. The engine feeds it, and any thread then asks for each delta's events.
+
+    A stop string applies to the answer alone, unless it names a marker or a control token.
+    """
+
+    def __init__(
+        self,
+        parser: ReplyParser,
+        tokenizer: Tokenizer,
+        sampling: Sampling,
+        *,
+        markers: Collection[str],
+        end_ids: Collection[int],
+        prompt: Sequence[int],
+        continues: bool,
+    ) -> None:
+        names = [*markers, *tokenizer.control_ids]
+        anywhere = [stop for stop in sampling.stops if any(mentions(stop, name) for name in names)]
+        raw = dataclasses.replace(sampling, stop=anywhere)
+        self._text = Detokenizer(tokenizer, raw, prompt if continues else (), end_ids=end_ids, shown=markers)
+        self._answer = TextStream([stop for stop in sampling.stops if stop not in anywhere])
+        self.parser, self.stop_tokens = parser, self._text.stop_tokens
+        self.reasoning_tokens = 0
+        # Each part with the number of tokens that made it certain: the engine may be ahead of the reader.
+        self._parts: deque[tuple[int, Part]] = deque()
+        self._prompt_tokens, self._reported_tokens, self._has_calls = len(prompt), 0, False
+
+    @property
+    def stopped(self) -> bool:
+        return self._text.stopped or self._answer.stop is not None
+
+    def feed(self, token: int) -> str:
+        was_reasoning = self.parser.is_reasoning
+        self._add(self.parser.feed(self._text.feed(token)))
+        self.reasoning_tokens += was_reasoning or self.parser.is_reasoning
+        return ""
+
+    def flush(self) -> str:
+        self._add(self.parser.feed(self._text.flush()))
+        return ""
+
+    def events(self, delta: Delta) -> list[Event]:
+        """What `delta` adds to the reply. Each delta must be given once, in order."""
+        self._reported_tokens += delta.token is not None
+        events: list[Event] = [delta.score] if delta.score else []
+        if delta.finish_reason:
+            self._add(self.parser.finish(cut_short=delta.finish_reason == "length"))
+            self._keep(Content(self._answer.flush()))
+        while self._parts and self._parts[0][0] <= self._reported_tokens:
+            events.append(self._parts.popleft()[1])
+        return [*events, self._done(delta)] if delta.finish_reason else events
+
+    def _add(self, parts: list[Part]) -> None:
+        for part in parts:
+            if self._answer.stop is not None:
                 return
+            if isinstance(part, Content):
+                self._keep(Content(self._answer.feed(part.text, self._text.may_stop)))
+            else:
+                self._keep(Content(self._answer.flush()))
+                self._keep(part)
+                self._has_calls |= isinstance(part, ToolCall)
 
-    def _parse_call(self, text: str) -> ToolCall | None:
-        try:
-            call = json.loads(text)
-        except (ValueError, RecursionError):
-            return None
-        match call:
-            case {"name": str(name), "arguments": dict(arguments)} if name in self._tools:
-                return ToolCall(name, json.dumps(arguments, ensure_ascii=False))
-        return None
+    def _keep(self, part: Part) -> None:
+        if part != Content(""):
+            self._parts.append((self._text.tokens, part))
 
-    def _enter(self, state: str, rest: str) -> None:
-        self._state, self._held, self._after_marker = state, rest, True
+    def _done(self, delta: Delta) -> Done:
+        stop = self._answer.stop or self._text.stop
+        reason: FinishReason = "tool_calls" if self._has_calls else "stop"
+        usage = Usage(
+            prompt_tokens=self._prompt_tokens,
+            completion_tokens=self._reported_tokens,
+            cached_tokens=delta.cached_tokens,
+            reasoning_tokens=self.reasoning_tokens,
+        )
+        return Done("length" if delta.finish_reason == "length" and not stop else reason, usage, stop)
+
+
+class ReasoningBudget:
+    """A constraint that ends the reasoning after `budget` tokens, by forcing those of its closing marker."""
+
+    def __init__(
+        self,
+        reader: ReplyReader,
+        budget: int,
+        closing: Sequence[int],
+        grammar: GrammarConstraint | None,
+        vocab_size: int,
+    ) -> None:
+        self._reader, self._budget, self._grammar = reader, budget, grammar
+        self._closing, self._vocab_size = deque(closing), vocab_size
+        self._forcing = False
+
+    def bitmask(self) -> np.ndarray:
+        words = (self._vocab_size + 31) // 32
+        mask = self._grammar.bitmask() if self._grammar else np.full(words, 2**32 - 1, np.uint32)
+        is_spent = self._reader.parser.is_reasoning and self._reader.reasoning_tokens >= self._budget
+        self._forcing = False
+        if is_spent and self._closing:
+            word, bit = divmod(self._closing[0], 32)
+            # A grammar forbids the marker in the middle of a character.
+            self._forcing = bool(mask[word] >> bit & 1)
+            if self._forcing:
+                mask = np.zeros(words, np.uint32)
+                mask[word] = 1 << bit
+        return mask
+
+    def advance(self, token: int) -> None:
+        if self._forcing:
+            self._closing.popleft()
+        if self._grammar:
+            self._grammar.advance(token)

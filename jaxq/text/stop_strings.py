@@ -1,37 +1,37 @@
-"""Bytes to text, as it streams: no character is split and no part of a marker leaks."""
+"""Stop strings in streaming text: no part of one leaks, and nothing before it is lost."""
 
-import codecs
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable
 
 
 class TextStream:
-    """Text up to the first stop string."""
+    """Text up to the first stop string. `stop` is that string, once it has come."""
 
-    def __init__(self, stops: Sequence[str] = ()) -> None:
+    def __init__(self, stops: Collection[str] = ()) -> None:
         self._stops = stops
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
-        self.stopped = False
+        self.stop: str | None = None
 
-    def feed(self, data: bytes) -> str:
+    def feed(self, piece: str, may_stop: bool = True) -> str:
         """The text that is now certain."""
-        text = self._held + self._decoder.decode(data)
-        if matches := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(matches)]
-        certain, self._held = split_before_partial(text, self._stops)
-        return certain
+        text = self._held + piece
+        if may_stop and (matches := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]):
+            at, self.stop = min(matches)
+            self._held = ""
+            return text[:at]
+        cut = partial_start(text, self._stops)
+        self._held = text[cut:]
+        return text[:cut]
 
     def flush(self) -> str:
-        """The text held back at the end. Half a character is dropped."""
+        """The text held back at the end."""
         held, self._held = self._held, ""
         return held
 
 
-def split_before_partial(text: str, markers: Iterable[str]) -> tuple[str, str]:
-    """Splits off the longest ending of `text` that could still grow into a marker."""
+def partial_start(text: str, markers: Iterable[str]) -> int:
+    """Where the longest ending of `text` starts that could still grow into a marker."""
     cut = len(text)
     for marker in markers:
         starts = range(max(len(text) - len(marker) + 1, 0), cut)
         cut = next((start for start in starts if marker.startswith(text[start:])), cut)
-    return text[:cut], text[cut:]
+    return cut

@@ -1,50 +1,80 @@
-"""Telling a model about tools, whether or not its template knows them."""
+"""The tools that a model may call."""
 
-import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+import functools
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
 
-from jaxq.text.chat import ChatTemplate, Message
-from jaxq.text.reply import CALL, END_CALL, END_THINK, THINK, Thinking
+from jaxq.errors import JaxqError
+from jaxq.fields import brief
+from jaxq.text import schemas
+from jaxq.text.regular import lark_as_regex
 
-_INSTRUCTIONS = f"""You can call these functions:
-{{functions}}
-
-To call one, reply with exactly:
-{CALL}
-{{{{"name": "the function's name", "arguments": {{{{its arguments}}}}}}}}
-{END_CALL}
-Its result will come back inside <tool_response> tags."""
+# The one argument of a custom tool, since models know only calls with named arguments.
+INPUT = "input"
 
 
-def render_with_tools(
-    template: ChatTemplate, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]], **variables: Any
-) -> str:
-    """Templates in Qwen's convention get `tools`. For all others it is spelled out in the messages."""
-    if CALL in template.source and "tools" in template.source:
-        return template.render(messages, **variables, **({"tools": tools} if tools else {}))
-    plain = [_without_tool_fields(message) for message in messages]
-    if tools:
-        functions = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        system = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []
-        text = "\n\n".join([*system, _INSTRUCTIONS.format(functions=functions)])
-        plain.insert(0, {"role": "system", "content": text})
-    return template.render(plain, **variables)
+@dataclass(frozen=True)
+class Tool:
+    """Without `strict`, the keywords of `parameters` that cannot be enforced are only advice to the model.
 
+    `enforced` is a schema for the grammar alone, where the one that the model should read is simpler.
+    """
 
-def thinking_after(template: ChatTemplate, rendered: str) -> Thinking:
-    ending = rendered.rstrip()
-    if THINK not in template.source or ending.endswith(END_THINK):
-        return "off"
-    return "open" if ending.endswith(THINK) else "optional"
+    name: str
+    description: str | None = None
+    parameters: Mapping[str, Any] | None = None
+    strict: bool = False
+    enforced: Mapping[str, Any] | None = None
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not re.fullmatch(r"[a-zA-Z0-9_.-]{1,128}", self.name):
+            raise JaxqError(f"a tool's name is {brief(self.name)}: use up to 128 letters, digits, _, . and -")
+        if not isinstance(self.parameters or {}, Mapping) or self._parameters["type"] != "object":
+            raise JaxqError(f"the parameters of {self.name} must be a schema of type object")
 
-def _without_tool_fields(message: Message) -> Message:
-    if message["role"] == "tool":
-        return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
-    if not message.get("tool_calls"):
-        return message
-    calls = [
-        f"{CALL}\n{json.dumps(c['function'], ensure_ascii=False)}\n{END_CALL}" for c in message["tool_calls"]
-    ]
-    return {"role": message["role"], "content": "\n".join(filter(None, [message["content"], *calls]))}
+    @classmethod
+    def parse(cls, tool: Any) -> "Tool":
+        """From the shape that any of the HTTP APIs gives a function."""
+        if isinstance(tool, Tool):
+            return tool
+        function = tool.get("function", tool) if isinstance(tool, Mapping) else None
+        if not isinstance(function, Mapping) or "name" not in function:
+            raise JaxqError(f'{brief(tool)} is no tool: give {{"name", "description", "parameters"}}')
+        parameters = function.get("parameters", function.get("input_schema"))
+        return cls(function["name"], function.get("description"), parameters, bool(function.get("strict")))
+
+    @classmethod
+    def custom(
+        cls, name: str, description: str | None, syntax: Literal["lark", "regex"] | None, grammar: str
+    ) -> "Tool":
+        """A tool that takes free text, or text in a grammar. A recursive grammar is only advice."""
+
+        def parameters(**keywords: str) -> dict[str, Any]:
+            text = {"type": "string", **keywords}
+            return {"type": "object", "properties": {INPUT: text}, "required": [INPUT]}
+
+        if syntax is None:
+            return cls(name, description, parameters(description="The tool's whole input, as plain text."))
+        shown = parameters(description=f"The tool's whole input, in this {syntax} grammar:\n{grammar}")
+        pattern = grammar if syntax == "regex" else lark_as_regex(grammar)
+        if pattern is None:
+            return cls(name, description, shown)
+        bare = pattern.removeprefix("^").removesuffix("$")
+        return cls(name, description, shown, enforced=parameters(pattern=f"^(?:{bare})$"))
+
+    @functools.cached_property
+    def schema(self) -> schemas.Schema:
+        """What the grammar enforces."""
+        return schemas.prepared(self.enforced or self._parameters)
+
+    def definition(self) -> dict[str, Any]:
+        """As chat templates take it. Some fail on a field that is missing."""
+        parameters = self._parameters | {"properties": self._parameters.get("properties") or {}}
+        function = {"name": self.name, "description": self.description or "", "parameters": parameters}
+        return {"type": "function", "function": function}
+
+    @property
+    def _parameters(self) -> dict[str, Any]:
+        return {"type": "object", **(self.parameters or {"properties": {}})}

@@ -11,11 +11,13 @@ import jaxq
 from jaxq import cli
 from jaxq.engine.request import Sampling
 from jaxq.image.model import Progress
-from jaxq.serve.app import Catalogue, create_app
-from jaxq.serve.bodies import ChatBody, CompletionBody
+from jaxq.serve.app import create_app
+from jaxq.serve.catalogue import Catalogue
 from jaxq.serve.guards import Access
 from jaxq.serve.images import ImageBody, run_here
 from jaxq.serve.metrics import Metrics
+from jaxq.serve.protocols.chat import ChatBody
+from jaxq.serve.protocols.completions import CompletionBody
 from jaxq.text.tokenizer import Tokenizer
 
 REQUIRED = "required"

@@ -1,5 +1,6 @@
 """A real `python -m jaxq.serve` on a free loopback port."""
 
+import functools
 import http.client
 import json
 import os
@@ -23,43 +24,20 @@ def wait_for(condition, seconds=120):
     return result
 
 
-class Server:
-    """It starts at once. `with` waits until it serves, and ends it afterwards."""
+class Endpoint:
+    """The ways to call a server on a loopback `port`."""
 
-    def __init__(self, *arguments, key=None, environment=None, python=sys.executable):
-        self._folder = tempfile.TemporaryDirectory()
-        self._log = Path(self._folder.name) / "log"
-        command = [python, "-m", "jaxq.serve", "--port", "0", *map(str, arguments)]
-        with self._log.open("w") as log:
-            self.process = subprocess.Popen(
-                command + (["--api-key", key] if key else []),
-                stdout=log,
-                stderr=log,
-                env=os.environ | {"JAX_NUM_CPU_DEVICES": "1"} | (environment or {}),
-                cwd=self._folder.name,
-            )
-        self.key = key
+    key = None
 
-    def __enter__(self):
-        try:
-            wait_for(lambda: "Serving on" in self.log or self.process.poll() is not None, seconds=600)
-            assert self.process.poll() is None, self.log
-        except BaseException:
-            self.__exit__()
-            raise
-        self.port = int(re.search(r"Serving on http://127\.0\.0\.1:(\d+)", self.log)[1])
-        self.url = f"http://127.0.0.1:{self.port}"
+    def connect(self, port):
+        self.port, self.url = port, f"http://127.0.0.1:{port}"
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key or "none", max_retries=0)
-        return self
 
-    def __exit__(self, *error):
-        self.process.kill()
-        self.process.wait()
-        self._folder.cleanup()
+    @functools.cached_property
+    def anthropic(self):
+        import anthropic
 
-    @property
-    def log(self):
-        return self._log.read_text()
+        return anthropic.Anthropic(base_url=self.url, api_key=self.key or "none", max_retries=0, timeout=300)
 
     def request(self, path, body=None, headers=None, method=None):
         """The status, the headers and the text. A body that is a dict is sent as JSON."""
@@ -86,3 +64,40 @@ class Server:
         families = text_string_to_metric_families(self.request("/metrics")[2])
         samples = (sample for family in families for sample in family.samples if sample.name == name)
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+
+class Server(Endpoint):
+    """It starts at once. `with` waits until it serves, and ends it afterwards."""
+
+    def __init__(self, *arguments, key=None, environment=None, python=sys.executable):
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name) / "log"
+        command = [python, "-m", "jaxq.serve", "--port", "0", *map(str, arguments)]
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                command + (["--api-key", key] if key else []),
+                stdout=log,
+                stderr=log,
+                env=os.environ | {"JAX_NUM_CPU_DEVICES": "1"} | (environment or {}),
+                cwd=self._folder.name,
+            )
+        self.key = key
+
+    def __enter__(self):
+        try:
+            wait_for(lambda: "Serving on" in self.log or self.process.poll() is not None, seconds=600)
+            assert self.process.poll() is None, self.log
+        except BaseException:
+            self.__exit__()
+            raise
+        self.connect(int(re.search(r"Serving on http://127\.0\.0\.1:(\d+)", self.log)[1]))
+        return self
+
+    def __exit__(self, *error):
+        self.process.kill()
+        self.process.wait()
+        self._folder.cleanup()
+
+    @property
+    def log(self):
+        return self._log.read_text()

@@ -1,4 +1,4 @@
-"""Chat and completions through the official client, on real weights."""
+"""The protocols through their official clients, on real weights."""
 
 import concurrent.futures
 import json
@@ -12,6 +12,8 @@ import pytest
 from tokenizers import Tokenizer
 
 from tests.serve.process import wait_for
+
+pytestmark = pytest.mark.heavy
 
 FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
 WEATHER = {
@@ -205,23 +207,75 @@ def test_structured_output(server, chat):
     assert isinstance(json.loads(choice.message.content), dict)
 
 
-def test_a_required_tool_is_called_although_the_template_knows_no_tools(chat):
-    ask = [{"role": "user", "content": "How is the weather in Oslo?"}]
-    options = {"tools": [WEATHER], "tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 60}
-    [choice] = chat(ask, **options).choices
+OSLO = [{"role": "user", "content": "How is the weather in Oslo?"}]
+SNOW = "Heavy snow"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_loop_of_calls_in_chat_although_the_template_knows_no_tools(server, stream):
+    def create(messages, **options):
+        options |= {"model": "smol", "messages": messages, "tools": [WEATHER], "temperature": 0}
+        if not stream:
+            return server.client.chat.completions.create(**options).choices[0]
+        with server.client.chat.completions.stream(**options) as events:
+            return events.get_final_completion().choices[0]
+
+    choice = create(OSLO, tool_choice="required", parallel_tool_calls=False)
     [call] = choice.message.tool_calls
-    assert (choice.finish_reason, choice.message.content, call.function.name) == (
+    assert (choice.finish_reason, call.function.name) == (
         "tool_calls",
-        None,
         "weather",
-    )
+    ) and not choice.message.content
     jsonschema.validate(json.loads(call.function.arguments), WEATHER["function"]["parameters"])
-    result = {"role": "tool", "tool_call_id": call.id, "content": "Snow"}
-    assert (
-        chat([*ask, choice.message.model_dump(), result], tools=[WEATHER], tool_choice="none")
-        .choices[0]
-        .message.content
-    )
+    result = {"role": "tool", "tool_call_id": call.id, "content": SNOW}
+    assert "snow" in create([*OSLO, choice.message.model_dump(), result], stop=".").message.content
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_loop_of_calls_in_responses(server, stream):
+    def create(items, **options):
+        tools = [{"type": "function", **WEATHER["function"]}]
+        options |= {"model": "smol", "input": items, "tools": tools, "temperature": 0}
+        if not stream:
+            return server.client.responses.create(**options)
+        with server.client.responses.stream(**options) as events:
+            return events.get_final_response()
+
+    first = create(OSLO, tool_choice={"type": "function", "name": "weather"})
+    result = {"type": "function_call_output", "call_id": first.output[0].call_id, "output": SNOW}
+    assert "snow" in create([result], previous_response_id=first.id, extra_body={"stop": "."}).output_text
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_loop_of_calls_in_messages(server, stream):
+    def create(messages, **options):
+        tool = {"name": "weather", "description": "The weather in a city."}
+        options |= {"tools": [tool | {"input_schema": WEATHER["function"]["parameters"]}]}
+        options |= {"model": "smol", "messages": messages, "max_tokens": 60, "extra_body": {"temperature": 0}}
+        if not stream:
+            return server.anthropic.messages.create(**options)
+        with server.anthropic.messages.stream(**options) as events:
+            return events.get_final_message()
+
+    [call] = create(OSLO, tool_choice={"type": "tool", "name": "weather"}).content
+    result = {"type": "tool_result", "tool_use_id": call.id, "content": SNOW}
+    history = [*OSLO, {"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+    assert "snow" in create(history, stop_sequences=["."]).content[0].text
+
+
+def test_a_last_message_goes_on_from_where_it_is(chat):
+    counting = [{"role": "user", "content": "Count."}, {"role": "assistant", "content": "One, two, three,"}]
+    reply = chat(counting, max_tokens=2, extra_body={"continue_final_message": True})
+    assert reply.choices[0].message.content == " four,"
+
+
+def test_min_tokens_holds_off_the_end_and_a_control_token_can_be_the_stop(chat):
+    held = chat(logit_bias={"2": 100}, extra_body={"min_tokens": 3})
+    stopped = chat(logit_bias={"1": 100}, stop=["<|im_start|>"])
+    assert [(r.usage.completion_tokens, r.choices[0].finish_reason) for r in (held, stopped)] == [
+        (4, "stop"),
+        (1, "stop"),
+    ]
 
 
 def test_a_streamed_named_call_has_arguments_and_leaks_no_markup(chat):
@@ -252,80 +306,19 @@ def test_the_client_raises_its_own_errors(server, chat):
     assert refusal.value.code == "context_length_exceeded"
 
 
-def unenforceable(schema):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}}
-
-
 @pytest.mark.parametrize(
-    ("change", "message"),
+    ("body", "message"),
     [
-        ({"messages": []}, "messages"),
-        ({"messages": None}, "messages"),
-        ({"messages": [{"role": "robot", "content": "a"}]}, "role"),
-        ({"messages": [{"role": "user"}]}, "needs content"),
-        (
-            {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a"}}]}]},
-            "image_url",
-        ),
-        ({"messages": [{"role": "user", "content": "\ud800"}]}, "not JSON"),
-        ({"temperature": -1}, "temperature"),
-        ({"temperature": "0"}, "temperature"),
-        ({"temperature": float("nan")}, "not JSON"),
-        ({"top_p": 2}, "top_p"),
-        ({"n": 129}, "128"),
-        ({"seed": 2**70}, "seed"),
-        ({"max_tokens": 0}, "max_tokens"),
-        ({"max_tokens": 10**30}, "1024"),
-        ({"max_tokens": 1, "max_completion_tokens": 2}, "differ"),
-        ({"logit_bias": {"49152": 1}}, "49152"),
-        ({"logit_bias": {"a": 1}}, "logit_bias"),
-        ({"stop": ["a"] * 17}, "16"),
-        ({"top_logprobs": 2}, "logprobs"),
-        ({"stream_options": {"include_usage": True}}, "stream"),
-        ({"mirostat": 1}, "mirostat: this field is not supported"),
-        ({"reasoning_effort": "high"}, "thinking"),
-        ({"tool_choice": "required"}, "no tools"),
-        ({"tools": [NOW], "tool_choice": {"type": "function", "function": {"name": "never"}}}, "never"),
-        ({"response_format": {"type": "json_schema"}}, "json_schema"),
-        (unenforceable({"type": "array", "uniqueItems": True}), "uniqueItems"),
-        (unenforceable({"type": 7}), "schema"),
+        ({"prompt": "a", "max_tokens": 10**30}, "1024"),
+        ({"prompt": "a", "logit_bias": {"49152": 1}}, "49152"),
+        ({"prompt": [49152], "echo": True}, "49152"),
+        ({"prompt": ""}, "empty"),
     ],
-    ids=lambda value: value if isinstance(value, str) else "",
+    ids=range(4),
 )
-def test_a_clients_mistake_is_a_400_that_names_it(server, change, message):
-    status, _, text = server.request("/v1/chat/completions", {"model": "smol", "messages": FRANCE} | change)
-    error = json.loads(text)["error"]
-    assert (status, set(error), error["type"]) == (
-        400,
-        {"message", "type", "param", "code"},
-        "invalid_request_error",
-    )
-    assert message in error["message"]
-
-
-@pytest.mark.parametrize(
-    ("path", "body", "status"),
-    [
-        ("/v1/completions", b"{", 400),
-        ("/v1/completions", b"[]", 400),
-        ("/v1/completions", b"\xff", 400),
-        ("/v1/completions", b"[" * 100_000, 400),
-        ("/v1/completions", {"prompt": ""}, 400),
-        ("/v1/completions", {"prompt": []}, 400),
-        ("/v1/completions", {"prompt": [[]]}, 400),
-        ("/v1/completions", {"prompt": [49152], "echo": True}, 400),
-        ("/v1/completions", {"prompt": ["a"] * 100, "n": 2}, 400),
-        ("/v1/completions", {"prompt": "a" * 3_000_000}, 400),
-        ("/v1/completions", b'\xef\xbb\xbf{\r\n"prompt": "a", "max_tokens": 1\r\n}\r\n', 200),
-        ("/v1/completions", None, 405),
-        ("/v1/embeddings", {}, 404),
-        ("/v1/images/generations", {"model": "smol", "prompt": "a"}, 400),
-    ],
-    ids=lambda value: str(value)[:20],
-)
-def test_odd_bodies_and_routes(server, path, body, status):
-    got, _, text = server.request(path, body)
-    assert (got, "error" in json.loads(text)) == (status, status != 200)
+def test_what_the_engine_cannot_run_is_a_400(server, body, message):
+    status, _, text = server.request("/v1/completions", body)
+    assert status == 400 and message in json.loads(text)["error"]["message"]
 
 
 def test_other_origins_are_refused_by_default(server):

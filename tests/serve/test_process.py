@@ -16,6 +16,8 @@ from selenium.webdriver.support.select import Select
 
 from tests.serve.process import Server, wait_for
 
+pytestmark = pytest.mark.heavy
+
 DATA = Path(__file__).parents[1] / "data"
 HI = [{"role": "user", "content": "Hi"}]
 ENDLESS = {"model": "tiny", "prompt": "a", "max_tokens": 30_000, "ignore_eos": True}

@@ -1,72 +1,80 @@
-"""Stop strings and the reply's parts, however the stream is cut."""
+"""Stop strings, however the stream is cut."""
 
 import itertools
 import random
 
 import pytest
 
-from jaxq.text.reply import ReplyParser, Text, ToolCall
 from jaxq.text.stop_strings import TextStream
+from tests.text.scripted import scripted_model
+
+HI = [{"role": "user", "content": "Hi"}]
 
 
-def cut(sequence, rng):
-    edges = sorted(
-        {0, len(sequence), *(rng.randint(0, len(sequence)) for _ in range(rng.choice([0, 3, 200])))}
-    )
-    return [sequence[a:b] for a, b in itertools.pairwise(edges)]
+def cut(text, rng):
+    edges = sorted({0, len(text), *(rng.randint(0, len(text)) for _ in range(rng.choice([0, 3, 200])))})
+    return [text[a:b] for a, b in itertools.pairwise(edges)]
 
 
-def test_text_ends_before_the_stop_and_no_character_is_split():
+def test_text_ends_before_the_stop():
     rng = random.Random(0)
     for _ in range(1000):
         text, stop = ("".join(rng.choices("ab\n東🙂", k=rng.randint(1, most))) for most in (20, 3))
         stream, pieces = TextStream([stop]), []
-        for piece in cut(text.encode(), rng):
-            if not stream.stopped:
+        for piece in cut(text, rng):
+            if stream.stop is None:
                 pieces.append(stream.feed(piece))
-        assert ("".join(pieces) + stream.flush(), stream.stopped) == (text.partition(stop)[0], stop in text)
+        assert "".join(pieces) + stream.flush() == text.partition(stop)[0]
+        assert stream.stop == (stop if stop in text else None)
 
 
 def test_only_a_possible_start_of_a_stop_is_held_back():
     stream = TextStream(["DEFG"])
-    assert [stream.feed(piece) for piece in (b"ABCD", b"E", b"x")] == ["ABC", "", "DEx"]
-
-
-def test_half_a_character_at_the_end_is_dropped():
-    stream = TextStream()
-    assert stream.feed("a🙂".encode()[:3]) + stream.flush() == "a"
-
-
-NOW = '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
-TRICKY = '<tool_call>\n{"name": "now", "arguments": {"x": "</tool_call>"}}\n</tool_call>'
-UNKNOWN = NOW.replace("now", "never")
+    assert [stream.feed(piece) for piece in ("ABCD", "E", "x")] == ["ABC", "", "DEx"]
 
 
 @pytest.mark.parametrize(
-    ("thinking", "text", "cut_short", "reasoning", "content", "calls"),
+    ("stop", "expected"),
     [
-        ("optional", "<think>\nso < it is\n</think>\n\nYes. ", False, "so < it is", "Yes. ", []),
-        ("optional", "<thin ice>", False, "", "<thin ice>", []),
-        ("optional", "<think>\n\n</think>\n\n" + NOW, False, "", "", ["{}"]),
-        ("open", "hm</think>a <think> b", False, "hm", "a <think> b", []),
-        ("open", "on and on", True, "on and on", "", []),
-        ("off", "<think>a</think>", False, "", "<think>a</think>", []),
-        ("off", f"Wait.\n{NOW}\n{TRICKY}", False, "", "Wait.", ["{}", '{"x": "</tool_call>"}']),
-        ("off", NOW[:25], True, "", "", []),
-        ("off", NOW[:-5], True, "", "", ["{}"]),
-        ("off", UNKNOWN, False, "", UNKNOWN.replace("\n", "", 1), []),
+        ("<|turn|>", "a\n"),
+        ("<|", "a\n"),
+        ("\n<|turn|>user", "a\ntool b"),
+        ("<|turn|>system", "a\ntool b\nuser c"),
+        ("turn", "a\ntool b\nuser c"),
     ],
 )
-def test_a_reply_has_the_same_parts_however_it_is_cut(thinking, text, cut_short, reasoning, content, calls):
-    rng = random.Random(0)
-    for _ in range(40):
-        parser = ReplyParser(thinking, ["now"])
-        parts = [part for piece in cut(text, rng) for part in parser.feed(piece)] + [
-            *parser.finish(cut_short)
-        ]
-        texts = [
-            "".join(part.text for part in parts if isinstance(part, Text) and part.field == field)
-            for field in ("reasoning_content", "content")
-        ]
-        assert texts == [reasoning, content]
-        assert [part.arguments for part in parts if isinstance(part, ToolCall)] == calls
+def test_a_stop_may_name_a_control_token_which_is_never_shown(stop, expected):
+    model = scripted_model("plain")
+    model.engine.say(*["a\n<|turn|>tool b\n<|turn|>user c"] * 2)
+    assert model.generate("Hi", stop=stop) == model.chat(HI, stop=stop).text == expected
+
+
+def test_a_control_tokens_name_stops_when_it_is_spelled_too():
+    model = scripted_model("plain")
+    model.engine.say(model.tokenizer.encode_literally("a<|turn|>b"))
+    assert model.generate("Hi", stop="<|turn|>") == "a"
+
+
+@pytest.mark.parametrize(
+    ("stop", "reasoning", "text"), [("add", "I add one", "So I "), ("</think>", "I add one", "")]
+)
+def test_stops_apply_to_the_answer_unless_they_name_a_marker(stop, reasoning, text):
+    model = scripted_model("hermes")
+    model.engine.say("<think>I add one</think>So I add two")
+    reply = model.chat(HI, stop=stop)
+    assert (reply.reasoning, reply.text, reply.finish_reason) == (reasoning, text, "stop")
+
+
+def test_a_stop_does_not_cut_a_call_and_held_text_comes_before_it():
+    model = scripted_model("hermes")
+    model.engine.say('So n<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>')
+    reply = model.chat(HI, [{"name": "now"}], stop=["now", "}"])
+    assert (reply.text, len(reply.tool_calls)) == ("So n", 1)
+
+
+def test_nothing_stops_before_min_tokens():
+    model = scripted_model("plain")
+    model.engine.say("1,2,3,4", "1,2,3,4")
+    assert (
+        model.generate("Hi", stop=",", min_tokens=3) == model.chat(HI, stop=",", min_tokens=3).text == "1,2"
+    )

@@ -1,0 +1,244 @@
+"""OpenAI's chat completions."""
+
+# ruff: noqa: RUF012 (pydantic copies defaults)
+
+import json
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, ConfigDict, Field
+
+from jaxq.engine.request import Delta, Score
+from jaxq.serve.bodies import MAX_MESSAGES, MAX_TOOLS, Body, as_text_parts
+from jaxq.serve.errors import ApiError
+from jaxq.serve.exchange import Answer, Json
+from jaxq.serve.protocols.choices import Choices, ChoicesBody, ObjectNames, logprob_entry
+from jaxq.serve.protocols.sampling import TopLogprobs
+from jaxq.serve.routes import Routes
+from jaxq.serve.worker import Worker
+from jaxq.text.conversation import Chat, Effort, ToolChoice
+from jaxq.text.events import Content, Done, Reasoning, ToolCall, past_call
+from jaxq.text.reply import ReplyReader
+from jaxq.text.tokenizer import Tokenizer
+from jaxq.text.tools import Tool
+
+_NAMES = ObjectNames("chatcmpl", whole="chat.completion", chunk="chat.completion.chunk")
+
+
+class TextPart(Body):
+    harmless = ("cache_control", "prompt_cache_breakpoint")
+
+    type: Literal["text"]
+    text: str
+
+
+class RefusalPart(Body):
+    type: Literal["refusal"]
+    text: Annotated[str, Field(alias="refusal")]
+
+
+class CalledFunction(Body):
+    harmless = ("parsed_arguments",)  # The client adds it to replies, which come back as history.
+
+    name: str
+    arguments: str | dict[str, Any] = ""
+
+
+class PastToolCall(Body):
+    harmless = ("index",)
+
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+ContentPart = Annotated[TextPart | RefusalPart, Field(discriminator="type")]
+
+
+class ChatMessage(Body):
+    harmless = ("annotations", "parsed", "cache_control", "reasoning_details")
+    refused = {"audio": (), "function_call": (), "prefix": (False,), "partial": (False,), "images": ([],)}
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[list[ContentPart], Field(fail_fast=True), BeforeValidator(as_text_parts)] | None = None
+    refusal: str | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: Annotated[list[PastToolCall], Field(fail_fast=True)] = []
+    tool_call_id: str | None = None
+
+    def neutral(self) -> Json:
+        text = self.refusal if self.content is None else "\n".join(part.text for part in self.content)
+        calls = [past_call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls]
+        fields = self.model_dump(include={"role", "name", "tool_call_id"})
+        return fields | {
+            "content": text,
+            "reasoning_content": self.reasoning_content or self.reasoning,
+            "tool_calls": calls,
+        }
+
+
+class FunctionDefinition(Body):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+
+class FunctionTool(Body):
+    harmless = ("cache_control",)
+
+    type: Literal["function"]
+    function: FunctionDefinition
+
+    def neutral(self) -> Tool:
+        return Tool(**self.function.model_dump())
+
+
+class AllowedTools(Body):
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[FunctionTool], Field(fail_fast=True)]
+
+
+class AllowedChoice(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+class TemplateVariables(Body):
+    model_config = ConfigDict(extra="allow")
+
+    enable_thinking: bool | None = None
+
+
+class PromptFields(Body):
+    """The fields that make a chat's prompt. `/tokenize` takes them too."""
+
+    messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+    tools: Annotated[list[FunctionTool], Field(max_length=MAX_TOOLS, fail_fast=True)] = []
+    reasoning_effort: Effort | None = None
+    chat_template_kwargs: TemplateVariables = TemplateVariables()
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+
+    def chat(self, **others: Any) -> Chat:
+        if self.add_generation_prompt and self.continue_final_message:
+            raise ApiError(400, "continue_final_message needs add_generation_prompt to be false or absent")
+        return Chat(
+            messages=[message.neutral() for message in self.messages],
+            tools=[tool.neutral() for tool in self.tools],
+            effort=self.reasoning_effort,
+            template_variables=self.chat_template_kwargs.model_dump(exclude_none=True),
+            add_generation_prompt=self.add_generation_prompt is not False,
+            continue_final_message=self.continue_final_message,
+            **others,
+        )
+
+
+class ChatBody(ChoicesBody, PromptFields):
+    refused = {**ChoicesBody.refused, "add_special_tokens": (False,), "functions": ([],)}
+    instead = {
+        **ChoicesBody.instead,
+        **dict.fromkeys(["reasoning", "thinking", "think", "enable_thinking"], "reasoning_effort"),
+        "functions": "tools",
+        "function_call": "tool_choice",
+        "stop_sequences": "stop",
+        "max_output_tokens": "max_tokens",
+        "system": "a message with the role system",
+    }
+
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: TopLogprobs | None = None
+    tool_choice: (
+        Literal["none", "auto", "required"]
+        | Annotated[FunctionTool | AllowedChoice, Field(discriminator="type")]
+    ) = "auto"
+    parallel_tool_calls: bool = True
+    modalities: Annotated[list[Literal["text"]], Field(max_length=1)] = ["text"]
+    # These only label a request.
+    metadata: dict[str, Any] = {}
+    prompt_cache_key: str | None = None
+    safety_identifier: str | None = None
+    service_tier: str = "auto"
+    store: bool = False
+
+
+def add_routes(routes: Routes) -> None:
+    routes.post("/v1/chat/completions", ChatBody, _answer)
+
+
+def _answer(body: ChatBody, worker: Worker) -> Answer:
+    worker.check_room(body.n)
+    limits = {body.max_tokens, body.max_completion_tokens} - {None}
+    if len(limits) > 1:
+        raise ApiError(400, "max_tokens and max_completion_tokens differ: give one", param="max_tokens")
+    if body.top_logprobs and not body.logprobs:
+        raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
+    chat = body.chat(
+        sampling=body.sampling(worker.sampling, max_tokens=next(iter(limits), None)),
+        tool_choice=_tool_choice(body),
+        format=body.format(),
+        n=body.n,
+        top_logprobs=(body.top_logprobs or 0) if body.logprobs else None,
+    )
+    turns = worker.conversation.turns(chat)
+    choices = [_Choice(worker.tokenizer, turn.reader, body.logprobs) for turn in turns]
+    return Choices(_NAMES, worker, body, [turn.request for turn in turns], choices)
+
+
+def _tool_choice(body: ChatBody) -> ToolChoice:
+    choice = body.tool_choice
+    if isinstance(choice, FunctionTool):
+        return ToolChoice.named(choice.function.name)
+    if isinstance(choice, AllowedChoice):
+        names = [tool.function.name for tool in choice.allowed_tools.tools]
+        return ToolChoice(mode=choice.allowed_tools.mode, names=names, parallel=body.parallel_tool_calls)
+    return ToolChoice(mode=choice, parallel=body.parallel_tool_calls)
+
+
+class _Choice:
+    def __init__(self, tokenizer: Tokenizer, reader: ReplyReader, scored: bool) -> None:
+        self._tokenizer, self._reader, self._scored = tokenizer, reader, scored
+        self._pieces: list[Json] = []
+        self._calls: list[Json] = []
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._reader.reasoning_tokens
+
+    def add(self, delta: Delta) -> Json | None:
+        change: Json = {} if self._pieces else {"role": "assistant", "content": ""}
+        scores, reason = [], None
+        for event in self._reader.events(delta):
+            match event:
+                case Content(text) | Reasoning(text):
+                    field = "content" if isinstance(event, Content) else "reasoning_content"
+                    change[field] = change.get(field, "") + text
+                case ToolCall(name, arguments, call_id):
+                    call = past_call(call_id, name, json.dumps(arguments, ensure_ascii=False))
+                    change.setdefault("tool_calls", []).append({"index": len(self._calls)} | call)
+                    self._calls.append(call)
+                case Score():
+                    scores.append(logprob_entry(self._tokenizer, event))
+                case Done():
+                    reason = event.reason
+        if not (change or scores or reason):
+            return None
+        logprobs = {"content": scores} if self._scored else None
+        self._pieces.append({"delta": change, "logprobs": logprobs, "finish_reason": reason})
+        return self._pieces[-1]
+
+    def whole(self) -> Json:
+        content, reasoning = (
+            "".join(piece["delta"].get(field, "") for piece in self._pieces)
+            for field in ("content", "reasoning_content")
+        )
+        message: Json = {"role": "assistant", "content": (content or None) if self._calls else content}
+        if reasoning:
+            message["reasoning_content"] = reasoning
+        if self._calls:
+            message["tool_calls"] = self._calls
+        scores = [score for piece in self._pieces if self._scored for score in piece["logprobs"]["content"]]
+        logprobs = {"content": scores} if self._scored else None
+        return {"message": message, "logprobs": logprobs, "finish_reason": self._pieces[-1]["finish_reason"]}

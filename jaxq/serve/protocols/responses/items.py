@@ -1,0 +1,142 @@
+"""The items of a response's input, and the messages that they make."""
+
+# ruff: noqa: RUF012 (pydantic copies defaults)
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, TypeAdapter
+
+from jaxq.serve.bodies import MAX_MESSAGES, Body, as_text_parts
+from jaxq.serve.exchange import Json
+from jaxq.serve.protocols.responses.tools import Tools, full_name
+from jaxq.text.events import past_call
+from jaxq.text.tools import INPUT
+
+
+class TextPart(Body):
+    harmless = ("annotations", "logprobs", "parsed", "prompt_cache_breakpoint")
+
+    type: Literal["text", "input_text", "output_text", "reasoning_text", "summary_text"]
+    text: str
+
+
+class RefusalPart(Body):
+    type: Literal["refusal"]
+    text: Annotated[str, Field(alias="refusal")]
+
+
+Parts = Annotated[
+    list[Annotated[TextPart | RefusalPart, Field(discriminator="type")]],
+    Field(fail_fast=True),
+    BeforeValidator(as_text_parts),
+]
+
+
+class Item(Body):
+    harmless = frozenset(
+        {"id", "status", "phase", "caller", "async", "parsed_arguments", "encrypted_content", "name", "role"}
+    )
+
+
+class MessageItem(Item):
+    type: Literal["message"]
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Parts
+
+
+class ReasoningItem(Item):
+    type: Literal["reasoning"]
+    summary: Parts = []
+    content: Parts = []
+
+
+class Call(Item):
+    call_id: str
+    name: str
+    namespace: str | None = None
+
+
+class FunctionCall(Call):
+    type: Literal["function_call"]
+    arguments: str = ""
+
+
+class CustomCall(Call):
+    type: Literal["custom_tool_call"]
+    input: str = ""
+
+
+class CallOutput(Item):
+    harmless = Item.harmless | {"namespace"}
+
+    type: Literal["function_call_output", "custom_tool_call_output"]
+    call_id: str
+    output: Parts = []
+
+
+class AdditionalTools(Item):
+    type: Literal["additional_tools"]
+    tools: Tools
+
+
+class ItemReference(Body):
+    type: Literal["item_reference"]
+    id: str
+
+
+def _with_type(item: Any) -> Any:
+    """A message or a reference may leave its type out."""
+    if isinstance(item, dict) and item.get("type") is None:
+        return item | {"type": "item_reference" if item.keys() <= {"id", "type"} else "message"}
+    return item
+
+
+def _as_items(items: Any) -> Any:
+    return [{"role": "user", "content": items}] if isinstance(items, str) else items
+
+
+AnyItem = Annotated[
+    MessageItem | ReasoningItem | FunctionCall | CustomCall | CallOutput | AdditionalTools | ItemReference,
+    Field(discriminator="type"),
+    BeforeValidator(_with_type),
+]
+Items = Annotated[
+    list[AnyItem], Field(max_length=4 * MAX_MESSAGES, fail_fast=True), BeforeValidator(_as_items)
+]
+
+parse_items = TypeAdapter(list[AnyItem]).validate_python
+
+
+def as_messages(items: list[AnyItem], instructions: str | None) -> list[Json]:
+    """A turn's reasoning, text and calls are items of their own here, and one message in a template."""
+    messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
+
+    def assistant() -> Json:
+        if not messages or messages[-1]["role"] != "assistant":
+            messages.append({"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": []})
+        return messages[-1]
+
+    def add(field: str, text: str) -> None:
+        if text:
+            assistant()[field] = "\n\n".join(filter(None, [assistant()[field], text]))
+
+    for item in items:
+        match item:
+            case MessageItem(role="assistant"):
+                assistant()
+                add("content", _text(item.content))
+            case MessageItem():
+                messages.append({"role": item.role, "content": _text(item.content)})
+            case ReasoningItem():
+                add("reasoning_content", _text(item.content or item.summary))
+            case FunctionCall() | CustomCall():
+                arguments = item.arguments if isinstance(item, FunctionCall) else {INPUT: item.input}
+                call = past_call(item.call_id, full_name(item.name, item.namespace), arguments)
+                assistant()["tool_calls"].append(call)
+            case CallOutput():
+                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)})
+    return messages
+
+
+def _text(parts: Parts) -> str:
+    return "\n".join(part.text for part in parts)

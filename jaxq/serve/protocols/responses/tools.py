@@ -1,0 +1,79 @@
+"""The tools of the Responses API."""
+
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import BeforeValidator, Field, ValidationInfo
+
+from jaxq.fields import brief
+from jaxq.serve.bodies import MAX_TOOLS, Body, is_strict, log_once
+from jaxq.text.tools import Tool
+
+
+class NamedTool(Body):
+    harmless = ("defer_loading", "allowed_callers", "output_schema", "async")
+
+    name: str
+    description: str | None = None
+
+
+class FunctionTool(NamedTool):
+    type: Literal["function"]
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+    def neutral(self, name: str) -> Tool:
+        return Tool(name, self.description, self.parameters, self.strict)
+
+
+class InputFormat(Body):
+    type: Literal["text", "grammar"]
+    syntax: Literal["lark", "regex"] | None = None
+    definition: Annotated[str, Field(max_length=2**16)] = ""
+
+
+class CustomTool(NamedTool):
+    type: Literal["custom"]
+    format: InputFormat = InputFormat(type="text")
+
+    def neutral(self, name: str) -> Tool:
+        return Tool.custom(name, self.description, self.format.syntax, self.format.definition)
+
+
+class Namespace(NamedTool):
+    type: Literal["namespace"]
+    tools: Annotated[
+        list[Annotated[FunctionTool | CustomTool, Field(discriminator="type")]],
+        Field(max_length=MAX_TOOLS, fail_fast=True),
+    ]
+
+
+def _without_built_in(tools: Any, info: ValidationInfo) -> Any:
+    """Codex asks every server for built-in tools, such as `web_search`. The model never sees them."""
+    if is_strict(info) or not isinstance(tools, list):
+        return tools
+    kept = []
+    for tool in tools:
+        kind = tool.get("type") if isinstance(tool, dict) else None
+        if isinstance(kind, str) and kind not in ("function", "custom", "namespace"):
+            log_once(f"jaxq has no tool of type {brief(kind)}, so the model is not offered it")
+        else:
+            kept.append(tool)
+    return kept
+
+
+AnyTool = Annotated[FunctionTool | CustomTool | Namespace, Field(discriminator="type")]
+Tools = Annotated[
+    list[AnyTool], Field(max_length=MAX_TOOLS, fail_fast=True), BeforeValidator(_without_built_in)
+]
+
+
+class Offered(NamedTuple):
+    """A tool as the client knows it."""
+
+    tool: FunctionTool | CustomTool
+    namespace: str | None
+
+
+def full_name(name: str, namespace: str | None) -> str:
+    """What the model calls a tool: it knows no namespaces."""
+    return f"{namespace.removesuffix('__')}__{name}" if namespace else name

@@ -1,0 +1,227 @@
+"""The conversation layer: a request in no protocol's shape goes in, and each reply's events come out."""
+
+import dataclasses
+import re
+import secrets
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, get_args
+
+from jaxq.engine.engine import Engine
+from jaxq.engine.request import MAX_TOP_LOGPROBS, Constraint, Request, Sampling
+from jaxq.errors import JaxqError
+from jaxq.fields import brief
+from jaxq.text.dialects import Start, choose_dialect
+from jaxq.text.grammar import Format, GrammarConstraint, Grammars
+from jaxq.text.history import RoleRules, parse_messages
+from jaxq.text.prompts import Prompts
+from jaxq.text.reply import ReasoningBudget, ReplyParser, ReplyReader
+from jaxq.text.tokenizer import Tokenizer
+from jaxq.text.tools import Tool
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+# Templates know three efforts.
+_NEAREST_EFFORT = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
+_OWN_VARIABLES = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolChoice:
+    """Whether the reply may or must call tools, which of them (None: any), and whether several at once."""
+
+    mode: Literal["none", "auto", "required"] = "auto"
+    names: Collection[str] | None = None
+    parallel: bool = True
+
+    @classmethod
+    def named(cls, name: str) -> "ToolChoice":
+        return cls(mode="required", names=[name], parallel=False)
+
+    @classmethod
+    def parse(cls, choice: Any, parallel: bool) -> "ToolChoice":
+        """From a mode, a tool's name, or the tool itself."""
+        if choice in (None, "none", "auto", "required"):
+            return cls(mode=choice or "auto", parallel=parallel)
+        return cls.named(choice if isinstance(choice, str) else Tool.parse(choice).name)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chat:
+    """A request for `n` replies to `messages`, which have the shape of OpenAI's chat API.
+
+    With `fit_context`, a `max_tokens` that the context has no room for is lowered, and not refused.
+    """
+
+    messages: Any
+    sampling: Sampling = field(default_factory=Sampling)
+    tools: Sequence[Tool] = ()
+    tool_choice: ToolChoice = field(default_factory=ToolChoice)
+    format: Format | None = None
+    effort: str | None = None
+    reasoning_budget: int | None = None
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    n: int = 1
+    top_logprobs: int | None = None
+    fit_context: bool = False
+
+
+class Turn(NamedTuple):
+    """One reply to make: the engine runs `request`, and `reader` turns its deltas into events."""
+
+    request: Request
+    reader: ReplyReader
+
+
+class Rendered(NamedTuple):
+    """A prompt's text, where it leaves the model, and how much of the answer it already holds."""
+
+    text: str
+    start: Start
+    begun: str = ""
+
+
+class Conversation:
+    """One model's side of any chat. `dialect` names one in place of its template's own."""
+
+    def __init__(
+        self, engine: Engine, tokenizer: Tokenizer, prompts: Prompts, dialect: str | None = None
+    ) -> None:
+        self._engine, self._tokenizer, self._prompts = engine, tokenizer, prompts
+        self._template, self._roles = prompts.template, RoleRules(prompts.template)
+        self.dialect = choose_dialect(self._template.source, dialect)
+        added = tokenizer.added_ids
+        ends, markers = (
+            {added[n] for n in names if n in added} for names in (self.dialect.ends, self.dialect.markers)
+        )
+        self._end_ids = (tokenizer.stop_ids | ends) - markers
+        self.grammars = Grammars(tokenizer, engine.vocab_size, self.dialect, self._end_ids)
+
+    def turns(self, chat: Chat) -> list[Turn]:
+        """Raises unless `chat` can be answered. It may take long: it renders, tokenizes and compiles."""
+        if chat.sampling.max_tokens == 0:
+            raise JaxqError("max_tokens is 0: a reply needs at least 1")
+        if chat.top_logprobs not in (None, *range(MAX_TOP_LOGPROBS + 1)):
+            raise JaxqError(f"logprobs is {brief(chat.top_logprobs)}: give 0 to {MAX_TOP_LOGPROBS}")
+        tools, rendered = _callable_tools(chat), self.render(chat)
+        ids, sampling = self._prompts.encode_rendered(rendered.text), chat.sampling
+        if chat.fit_context and len(ids) + (sampling.max_tokens or 0) > self._engine.context:
+            sampling = dataclasses.replace(sampling, max_tokens=None)
+        self._engine.check(Request(ids, sampling))
+        grammar = self._grammar(chat, tools, rendered)
+        turns = []
+        for choice in range(chat.n):
+            reader = ReplyReader(
+                ReplyParser(self.dialect, rendered.start, tools),
+                self._tokenizer,
+                sampling,
+                markers=self.dialect.markers,
+                end_ids=self._end_ids,
+                prompt=ids,
+                continues=chat.continue_final_message,
+            )
+            constraint = self._within_budget(grammar and grammar.copy(), chat, rendered.start, reader)
+            turns.append(
+                Turn(Request(ids, sampling, choice, constraint, chat.top_logprobs, reader=reader), reader)
+            )
+        return turns
+
+    def render(self, chat: Chat) -> Rendered:
+        messages, variables = parse_messages(chat.messages), self._variables(chat)
+        begun, cut = messages[-1]["content"], secrets.token_hex(16)
+        if chat.continue_final_message:
+            if messages[-1].get("tool_calls"):
+                raise JaxqError("a message with tool calls cannot be continued: add their results")
+            messages[-1]["content"] += cut
+        tools = [] if chat.tool_choice.mode == "none" else [tool.definition() for tool in chat.tools]
+        messages, tools = self.dialect.spell_out(messages, tools)
+        messages, tools = self.dialect.prepare(self._roles.fit(messages), tools)
+        if tools:
+            if "tools" not in self._template.source:
+                raise JaxqError(f"this model's template knows no tools: they cannot be {self.dialect.name}'s")
+            variables["tools"] = tools
+        opens_turn = chat.add_generation_prompt and not chat.continue_final_message
+        text = self._template.render_parsed(messages, add_generation_prompt=opens_turn, **variables)
+        if chat.continue_final_message:
+            return self._continued(text, cut, begun)
+        if opens_turn and variables.get("enable_thinking") is False:
+            text = self._without_thought(text)
+        return Rendered(text, self.dialect.start(text))
+
+    def _continued(self, text: str, cut: str, begun: str) -> Rendered:
+        if cut not in text:
+            raise JaxqError("this model's template leaves the last message out, so it cannot be continued")
+        opening, closing = self.dialect.thought
+        text, thought = text.partition(cut)[0], begun.rpartition(closing)
+        if self.dialect.reasons and opening in thought[2]:
+            return Rendered(text, "reasoning")
+        return Rendered(text, "answer", thought[2].lstrip() if thought[1] else begun)
+
+    def _without_thought(self, text: str) -> str:
+        """Where the template has no switch for it, reasoning is turned off by writing an empty thought."""
+        start, (opening, closing) = self.dialect.start(text), self.dialect.empty_thought
+        if start == "reasoning":
+            return text + closing
+        has_switch = "enable_thinking" in self._template.source
+        return text + opening + closing if start == "free" and not has_switch else text
+
+    def _variables(self, chat: Chat) -> dict[str, Any]:
+        variables = dict(chat.template_variables)
+        if own := [name for name in _OWN_VARIABLES if name in variables]:
+            raise JaxqError(f"chat_template_kwargs cannot set {own[0]}, which the request and the model give")
+        if chat.effort is not None:
+            if chat.effort not in get_args(Effort):
+                raise JaxqError(
+                    f"reasoning_effort is {brief(chat.effort)}: choose from {', '.join(get_args(Effort))}"
+                )
+            thinks = chat.effort != "none"
+            if variables.setdefault("enable_thinking", thinks) != thinks:
+                raise JaxqError("reasoning_effort and enable_thinking disagree: give one")
+            variables.setdefault("reasoning_effort", _NEAREST_EFFORT.get(chat.effort, chat.effort))
+        if _counts_on_enable_thinking(self._template.source):
+            variables.setdefault("enable_thinking", True)
+        if "enable_thinking" in variables:
+            # DeepSeek's and Granite's word for it.
+            variables.setdefault("thinking", variables["enable_thinking"])
+        return variables
+
+    def _grammar(self, chat: Chat, tools: list[Tool], rendered: Rendered) -> GrammarConstraint | None:
+        if not tools and chat.format is None:
+            return None
+        if chat.sampling.ignore_eos:
+            raise JaxqError("ignore_eos cannot be used with tools or a format for the answer")
+        choice = chat.tool_choice
+        begun = rendered.begun if chat.format else ""
+        return self.grammars.for_reply(
+            rendered.start, chat.format, tools, choice.mode == "required", choice.parallel, begun
+        )
+
+    def _within_budget(
+        self, grammar: GrammarConstraint | None, chat: Chat, start: Start, reader: ReplyReader
+    ) -> Constraint | None:
+        budget, longest = chat.reasoning_budget, chat.sampling.max_tokens or self._engine.context
+        if budget is None or budget >= min(longest, self._engine.context) or start == "answer":
+            return grammar
+        marker, added = self.dialect.thought[1], self._tokenizer.added_ids
+        closing = [added[marker]] if marker in added else self._tokenizer.encode_literally(marker)
+        return ReasoningBudget(reader, budget, closing, grammar, self._engine.vocab_size)
+
+
+def _callable_tools(chat: Chat) -> list[Tool]:
+    choice, offered = chat.tool_choice, {tool.name: tool for tool in chat.tools}
+    if len(offered) < len(chat.tools):
+        raise JaxqError("two tools have the same name")
+    names = list(offered if choice.names is None else dict.fromkeys(choice.names))
+    if missing := [name for name in names if name not in offered]:
+        raise JaxqError(f"tool_choice names {brief(missing[0])}, which is not in tools")
+    if choice.mode == "required" and not names:
+        raise JaxqError("tool_choice is required, but there are no tools")
+    return [] if choice.mode == "none" else [offered[name] for name in names]
+
+
+def _counts_on_enable_thinking(template: str) -> bool:
+    """llama.cpp always sets it, so its templates for models that always reason take its absence for "no"."""
+    has_default = re.search(r"enable_thinking\s*(is (not |un)?defined|\|\s*default)", template)
+    return not has_default and bool(re.search(r"if not enable_thinking\s*-?%}", template))

@@ -1,0 +1,74 @@
+"""Llama 3.1 to 3.3: the whole answer is the call, with no marker or with `<|python_tag|>`.
+
+{"name": "weather", "parameters": {"city": "Oslo"}}
+"""
+
+import re
+
+from jaxq.text.dialects.base import Dialect, Json, ReplyShape, one_call_a_message
+from jaxq.text.events import Content
+from jaxq.text.lark import ANY_TEXT, Rules, quoted, regex
+from jaxq.text.scanner import BrokenCallError, Reading, Scanner
+from jaxq.text.tools import Tool
+from jaxq.text.values import Values
+
+# The models often repeat the type from the tools' definitions.
+_OPENINGS = ('{"name"', '{"type": "function"', '{"type":"function"')
+
+
+class Llama3(Dialect):
+    name = "llama3"
+    call = "<|python_tag|>"
+    markers = (*Dialect.thought, call)
+    ends = ("<|eot_id|>", "<|eom_id|>")
+
+    @staticmethod
+    def recognises(template: str) -> bool:
+        return "<|start_header_id|>" in template and '"parameters"' in template
+
+    def prepare(self, messages: list[Json], tools: list[Json]) -> tuple[list[Json], list[Json]]:
+        return one_call_a_message(messages), tools
+
+    def read_answer(self, text: Scanner) -> Reading[None]:
+        yield from text.skip(self.call)
+        if (yield from text.peek(*_OPENINGS)):
+            yield from text.attempt("", self.read_call(text))
+        yield from text.stream(Content)
+
+    def read_call(self, text: Scanner) -> Reading[None]:
+        while True:
+            call = yield from text.json_object()
+            if not call.keys() <= {"type", "name", "parameters", "arguments"}:
+                raise BrokenCallError
+            text.call(call.get("name"), call.get("parameters", call.get("arguments")))
+            yield from text.skip(";")
+            if not (yield from text.peek(*_OPENINGS)):
+                return
+
+    def call_rule(self, rules: Rules, tool: Tool) -> str:
+        """In JSON's own lexemes, so that an answer in JSON can begin alike: the lexer never goes back."""
+        name = quoted(f'"{tool.name}"')
+        head = rf'"{{" "\"name\"" ": " {name} ", " "\"parameters\"" ": "'
+        return f'{head} {Values(rules, tool).arguments()} "}}"'
+
+    def answer_rule(self, rules: Rules, shape: ReplyShape) -> str:
+        """The template takes one call a turn, and so the grammar allows one."""
+        if not shape.tools:
+            return shape.answer or ANY_TEXT
+        if not shape.may_talk:
+            call = rules.either(self.call_rule(rules, tool) for tool in shape.tools)
+            tagged = f"{rules.literal(self.call)}? {call}"
+            return rules.either([tagged] if shape.must_call else [shape.answer or ANY_TEXT, tagged])
+        # Text turns into a call only once it has named a tool, so that an answer may still be JSON.
+        heads = [_head(tool.name) for tool in shape.tools]
+        calls = (
+            f'{regex(head + " ?")} {Values(rules, tool).arguments()} "}}"'
+            for head, tool in zip(heads, shape.tools, strict=True)
+        )
+        call = rules.either(calls)
+        talk = rules.terminal(f"{ANY_TEXT} & ~{regex(f'(?:{"|".join(heads)})(?s:.*)')}")
+        return rules.either([talk, call, f"{rules.literal(self.call)} {call}"])
+
+
+def _head(name: str) -> str:
+    return rf'\n?\{{(?:"type": ?"function", ?)?"name": ?"{re.escape(name)}", ?"parameters":'
