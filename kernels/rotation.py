@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxq.kernels import dispatch
+
 RotationKind = Literal["sylvester", "regular"]
 
 # A block's matrix is a Kronecker power of one of these. Each is symmetric, and its own inverse once scaled.
@@ -78,7 +80,25 @@ class Rotation:
         return self.signs(columns) / np.float32(math.sqrt(self.block))
 
     def _hadamard(self, x: jax.Array) -> jax.Array:
-        """Not normalised. The matrix is the Kronecker product of two, each of about the root of its size."""
+        """Not normalised."""
+        return self._by_butterflies(x) if dispatch.target_chip().has("cpu") else self._by_products(x)
+
+    def _by_butterflies(self, x: jax.Array) -> jax.Array:
+        """Sums in a fixed order, unlike a CPU's matrix product, so that a token's are the same in any batch.
+
+        Each stage transforms the leading digit of a column's index, and makes it the last.
+        """
+        stage_power, blocks = 4 // len(_SEEDS[self.kind]), x
+        for done in range(0, self._power, stage_power):
+            matrix = _kronecker_power(self.kind, min(stage_power, self._power - done))
+            runs = jnp.unstack(blocks.reshape(-1, len(matrix), self.block // len(matrix)), axis=1)
+            sums = [functools.reduce(jnp.add, map(jnp.multiply, runs, signs)) for signs in matrix]
+            # Fused, each stage would compute the one before it again for every term.
+            blocks = jax.lax.optimization_barrier(jnp.stack(sums, axis=-1))
+        return blocks.reshape(x.shape)
+
+    def _by_products(self, x: jax.Array) -> jax.Array:
+        """The matrix is the Kronecker product of two, each of about the root of its size."""
         outer, inner = (_kronecker_power(self.kind, n) for n in (self._power // 2, (self._power + 1) // 2))
         blocks = x.reshape(*x.shape[:-1], x.shape[-1] // self.block, len(outer), len(inner))
         blocks = jnp.einsum("...ab,bd->...ad", blocks, inner, precision="highest")

@@ -22,7 +22,11 @@ from jaxq.kernels.matmul import Activations, matmul_variant
 from jaxq.kernels.mesh import by_token, on_each_device
 from jaxq.kernels.packed import PackedWeight, transform_inputs
 
-OPERATION = Operation("grouped_matmul", __name__, [Backend("tpu", needs="tpu"), Backend("gpu", needs="mma")])
+OPERATION = Operation(
+    "grouped_matmul",
+    __name__,
+    [Backend("cpu", needs="cpu"), Backend("tpu", needs="tpu"), Backend("gpu", needs="mma")],
+)
 
 
 def grouped_matmul(

@@ -21,9 +21,7 @@ def layout(weight: PackedWeight) -> Layout:
 
 
 def matmul(x: jax.Array, weight: PackedWeight, activations: Activations | None) -> jax.Array:
-    if activations in ("int8", "fp8"):
-        levels, scales = round_tokens(x, activations)
-        x = (levels.astype(jnp.float32) * scales).astype(x.dtype)
+    x = rounded(x, activations)
     # Without the barrier XLA may unpack every layer's weights before it needs the first.
     x, weight = jax.lax.optimization_barrier((x, weight))
     if len(x) == 1 and not dispatch.target_chip().has("cpu"):
@@ -47,6 +45,14 @@ def dense_matmul(x: jax.Array, weight: jax.Array) -> jax.Array:
         "...i,oi->...o", x, weight.astype(x.dtype), precision=precision, preferred_element_type=jnp.float32
     )
     return product.astype(x.dtype)
+
+
+def rounded(x: jax.Array, activations: Activations | None) -> jax.Array:
+    """`x` in its own type, after the rounding that `activations` asks for, if any."""
+    if activations not in ("int8", "fp8"):
+        return x
+    levels, scales = round_tokens(x, activations)
+    return (levels.astype(jnp.float32) * scales).astype(x.dtype)
 
 
 def round_tokens(x: jax.Array, activations: Activations) -> tuple[jax.Array, jax.Array]:

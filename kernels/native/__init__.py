@@ -24,6 +24,12 @@ def instruction_sets() -> tuple[str, ...]:
     return () if isinstance(library, str) else INSTRUCTION_SETS[: library.jaxq_instruction_sets()]
 
 
+def has_vnni() -> bool:
+    """Whether this CPU's AVX-512 has dot products of bytes."""
+    library = _library()
+    return not isinstance(library, str) and bool(library.jaxq_has_vnni())
+
+
 @functools.cache
 def ffi_target(symbol: str) -> str:
     """Registers one of the library's handlers, and returns its name for `jax.ffi.ffi_call`."""

@@ -9,3 +9,11 @@ int jaxq_instruction_sets() {
 #endif
   return 1;
 }
+
+int jaxq_has_vnni() {
+#ifdef __x86_64__
+  return __builtin_cpu_supports("avx512vnni") != 0;
+#else
+  return 0;
+#endif
+}

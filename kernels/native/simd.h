@@ -87,6 +87,19 @@ JAXQ_INLINE U8 look_up(const uint8_t* table, U32 indices) {
   return U8(JAXQ_X86(shuffle_epi8)(tables, Integers(indices)));
 }
 
+// Each lane of `indices` picks one of the table's 16.
+JAXQ_INLINE F32 look_up(const float* table, U32 indices) {
+#ifdef __AVX512BW__
+  return _mm512_permutexvar_ps(Integers(indices), load<F32>(table));
+#else
+  const F32 low = _mm256_permutevar8x32_ps(load<F32>(table), Integers(indices));
+  const F32 high = _mm256_permutevar8x32_ps(load<F32>(table + kLanes), Integers(indices));
+  return _mm256_blendv_ps(low, high, F32(indices << 28));
+#endif
+}
+
+JAXQ_INLINE F32 minimum(F32 a, F32 b) { return JAXQ_X86(min_ps)(a, b); }
+
 // Rounded up.
 JAXQ_INLINE U8 average(U8 a, U8 b) { return U8(JAXQ_X86(avg_epu8)(Integers(a), Integers(b))); }
 
@@ -104,6 +117,31 @@ JAXQ_INLINE F32 spread(F32 values) {
 
 JAXQ_INLINE F32 load_float16(const uint16_t* values) {
   return JAXQ_X86(cvtph_ps)(load<HalfIntegers>(values));
+}
+
+// The lanes' low and high 16 bits, in the order that `widen_float16` takes them in.
+JAXQ_INLINE U16 separate_shorts(U32 values) {
+#ifdef __AVX512BW__
+  constexpr U16 kEvenThenOdd = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30,
+                                1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};
+  return U16(_mm512_permutexvar_epi16(Integers(kEvenThenOdd), Integers(values)));
+#else
+  constexpr U8 kEvenThenOdd = {0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15,
+                               0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};
+  return U16(_mm256_permute4x64_epi64(_mm256_shuffle_epi8(Integers(values), Integers(kEvenThenOdd)), 0xD8));
+#endif
+}
+
+// What were the lanes' low (0) or high (1) 16 bits, as float16.
+template <int kHalf>
+JAXQ_INLINE F32 widen_float16(U16 separated) {
+#ifdef __AVX512BW__
+  const Integers both = Integers(separated);
+  return _mm512_cvtph_ps(kHalf ? _mm512_extracti64x4_epi64(both, 1) : _mm512_castsi512_si256(both));
+#else
+  const Integers both = Integers(separated);
+  return _mm256_cvtph_ps(kHalf ? _mm256_extracti128_si256(both, 1) : _mm256_castsi256_si128(both));
+#endif
 }
 
 JAXQ_INLINE U32 load_uint16(const uint16_t* values) {
@@ -142,6 +180,12 @@ JAXQ_INLINE_ON_X86 U8 look_up(const uint8_t* table, U32 indices) {
 }
 #endif
 
+JAXQ_INLINE F32 look_up(const float* table, U32 indices) {
+  return F32{table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
+}
+
+JAXQ_INLINE F32 minimum(F32 a, F32 b) { return a < b ? a : b; }
+
 JAXQ_INLINE U8 average(U8 a, U8 b) { return (a | b) - ((a ^ b) >> 1); }
 
 template <typename Vector>
@@ -158,15 +202,35 @@ JAXQ_INLINE U32 load_uint16(const uint16_t* values) {
 JAXQ_INLINE I32 load_int8(const int8_t* values) { return I32{values[0], values[1], values[2], values[3]}; }
 
 // XLA's threads flush subnormal floats to zero, so none may arise on the way.
-JAXQ_INLINE F32 load_float16(const uint16_t* values) {
-  const U32 halves = load_uint16(values), magnitude = halves & 0x7FFF;
+JAXQ_INLINE F32 from_float16(U32 halves) {
+  const U32 magnitude = halves & 0x7FFF;
   const U32 is_subnormal = U32(magnitude < 0x0400), is_special = U32(magnitude >= 0x7C00);
   const U32 subnormal = U32(to_float(I32(magnitude)) * 0x1p-24f);
   const U32 normal = ((magnitude << 13) + ((127 - 15) << 23)) | (is_special & 0x7F800000);
   return F32((halves & 0x8000) << 16 | (subnormal & is_subnormal) | (normal & ~is_subnormal));
 }
 
+JAXQ_INLINE F32 load_float16(const uint16_t* values) { return from_float16(load_uint16(values)); }
+
+JAXQ_INLINE U16 separate_shorts(U32 values) { return U16(values); }
+
+template <int kHalf>
+JAXQ_INLINE F32 widen_float16(U16 separated) {
+  return from_float16(U32(separated) >> 16 * kHalf);
+}
+
 #endif
+
+// Whether this compilation has `add_dots`.
+constexpr bool kMayHaveVnni = kVectorBytes == 64;
+
+// Adds to each lane the dot product of its four unsigned bytes with four signed ones. Written in assembly,
+// since only the kernels that are chosen for a CPU with VNNI may use it.
+JAXQ_INLINE void add_dots(I32& sums, U32 bytes, const uint32_t& four) {
+#ifdef __AVX512BW__
+  asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(bytes), "m"(four));
+#endif
+}
 
 // The low and the high 16 bits of each lane, widened.
 JAXQ_INLINE I32 low_shorts(I16 values) { return dot_shorts(values, I16(splat(1u))); }

@@ -12,6 +12,7 @@ from flax import nnx
 from jaxq.formats.checkpoint import StoredTensor
 from jaxq.kernels.grouped_matmul import grouped_matmul
 from jaxq.kernels.grouped_matmul.tiling import tile_by_expert
+from jaxq.kernels.matmul import arrange, quantized_matmul
 from jaxq.models.layers import ExpertLinear
 from jaxq.models.parameters import assign, value_of
 from jaxq.runtime import placement
@@ -68,6 +69,29 @@ def test_the_reference_reads_only_the_chosen_experts(name, inputs):
     x, chosen = normal(2, 9, inputs, IN), choices(2, 9, 3)
     y = grouped_matmul(x, weight, chosen, EXPERTS, implementation="xla")
     assert_close(y, expected_product(x, dense, chosen))
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "inputs"), [("q4_0", 32, 1), ("q1_0", OUT, 3), ("fp8-block", OUT, 1)]
+)
+def test_the_cpu_gives_each_token_what_its_expert_alone_would(name, rows, inputs):
+    """With 21 rows an expert starts and ends inside tiles. The crowded one has more than a batch."""
+    weight, dense = random_weight(name, (EXPERTS * rows, IN))
+    x, chosen = normal(70, inputs, IN), choices(70, 3)
+
+    @jax.jit
+    def products(x, weight):
+        multiply = partial(grouped_matmul, weight=arrange(weight), experts=EXPERTS, implementation="cpu")
+        mapped = jax.vmap(lambda x, chosen: multiply(x, chosen=chosen))(x, chosen)
+        exact = multiply(x, chosen=chosen, activations="float")
+        return exact, multiply(x[9:10], chosen=chosen[9:10]), mapped, quantized_matmul(x, weight)
+
+    exact, alone, rounded, by_all = jax.device_get(products(x, weight))
+    assert_close(exact, expected_product(x, dense, chosen))
+    is_chosen = chosen[..., None] == np.arange(EXPERTS)
+    expected = (by_all.reshape(70, inputs, EXPERTS, rows) * is_chosen[..., None]).sum(2)
+    np.testing.assert_array_equal(rounded, expected)
+    np.testing.assert_array_equal(alone, expected[9:10])
 
 
 def test_gradients_reach_the_input_and_the_scales():

@@ -4,7 +4,6 @@ import dataclasses
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,83 +11,53 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
 
-from jaxq.kernels import native
+from jaxq.kernels import codes, native
+from jaxq.kernels.codes import Code
 from jaxq.kernels.matmul import cpu, matmul_implementation, quantized_matmul
-from jaxq.kernels.packed import Code, PackedWeight
+from jaxq.kernels.rows import take_rows
+from jaxq.kernels.weight_types import WEIGHT_TYPES, WeightType
+from tests.kernels.quick import compiled_quickly
+from tests.kernels.weight_cases import DISTINCT_TYPES, random_weight, transformed
 
 
-class Case(NamedTuple):
-    kind: str
-    bits: int
-    group_size: int
-    columns: int
-    dtype: str = "float16"
-    two_levels: bool = False
-    rows: int = 83
-
-    def __str__(self):
-        return "-".join(map(str, self))
+def case(kind, bits, group_size, columns, dtype="float16", scaling="float"):
+    return WeightType(Code(kind, bits), group_size, dtype, scaling, has_biases=kind == "unsigned"), columns
 
 
-SIGNS = Case("sign", 1, 128, 384)
-Q4_0 = Case("centered", 4, 32, 160)
-INT8 = Case("centered", 8, 101, 101, "float32")
-CASES = [
-    SIGNS,
-    Case("sign", 1, 64, 192, "float32"),
-    Case("sign", 1, 203, 203, "bfloat16"),
-    Case("sign", 1, 16, 80),
-    Case("unsigned", 1, 32, 96, "bfloat16"),
-    Case("unsigned", 1, 256, 512),
-    Case("unsigned", 2, 64, 192, "bfloat16"),
-    Case("unsigned", 2, 16, 512, two_levels=True),
-    Case("unsigned", 3, 128, 256, "float32"),
-    Case("centered", 3, 16, 512, two_levels=True),
-    Q4_0,
-    Case("unsigned", 4, 48, 144),
-    Case("unsigned", 5, 32, 512, two_levels=True),
-    Case("centered", 5, 37, 37, "float32"),
-    Case("centered", 6, 16, 512, two_levels=True),
-    Case("unsigned", 6, 64, 128),
-    Case("centered", 7, 32, 96),
-    Case("unsigned", 8, 16, 48, "bfloat16"),
-    Case("centered", 8, 32, 160),
-    INT8,
-]
+SIGNS = case("sign", 1, 128, 384)
+Q4_0 = case("centered", 4, 32, 160)
+INT8 = case("centered", 8, None, 101, "float32")
+# What the registry lacks: odd widths, each tile's rarer kernels, and tables that take the float kernel.
+UNUSUAL = {
+    "signs-64": case("sign", 1, 64, 192, "float32"),
+    "signs-row": case("sign", 1, None, 203, "bfloat16"),
+    "signs-16": case("sign", 1, 16, 80),
+    "affine1-32": case("unsigned", 1, 32, 96, "bfloat16"),
+    "affine4-48": case("unsigned", 4, 48, 144),
+    "affine8-16": case("unsigned", 8, 16, 48, "bfloat16"),
+    "centered5-row": case("centered", 5, None, 37, "float32"),
+    "int8-101": INT8,
+    "fp8-16": case("float8_e4m3fn", 8, 16, 48),
+    "nf4-16": (WeightType(codes.NF4, 16), 80),
+    "wide-table": (WeightType(Code.of_levels([-3e4, 1e-3, 1, 7]), 32, scaling="zero-point"), 96),
+    "nvfp4-48": (WEIGHT_TYPES["nvfp4"], 48),
+}
+CASES = {name: (WEIGHT_TYPES[name], 512) for name in DISTINCT_TYPES} | UNUSUAL
+QUICK = ("q1_0", "q4_0", "q4_k", "q6_k", "gptq4", "iq2_xs", "mxfp4", "nvfp4", "nf4", "fp8-block", "int8-101")
 # One for each kernel and kind of tile.
-EXAMPLES = [SIGNS, Q4_0, INT8]
+EXAMPLES = {"signs": SIGNS, "q4_0": Q4_0, "int8": INT8} | {n: CASES[n] for n in ("nvfp4", "nf4", "fp8-block")}
 
 
-def make_weight(case, seed=0):
-    """A neutral weight and its float64 matrix, made without jaxq. Rows 0 and 1 have the extreme codes."""
-    random = np.random.default_rng(seed)
-    codes = random.integers(2**case.bits, size=(case.rows, case.columns), dtype=np.uint8)
-    codes[0], codes[1] = 2**case.bits - 1, 0
-    stream = np.unpackbits(codes[..., None], axis=-1, count=case.bits, bitorder="little").reshape(
-        case.rows, -1
-    )
-    stream = np.pad(stream, [(0, 0), (0, -stream.shape[1] % 32)])
-    leaves = {"codes": np.packbits(stream, axis=-1, bitorder="little").view("<u4")}
+@pytest.fixture(autouse=True, scope="module")
+def quickly():
+    with compiled_quickly():
+        yield
 
-    def factors(name, size):
-        """Stores them, and returns one for each weight. The smallest are subnormal in float16."""
-        span = 256 if case.two_levels else case.group_size
-        floats = random.normal(size=(case.rows, case.columns // span)) * size
-        floats[2] *= 1e-3
-        leaves[name] = floats.astype(jnp.dtype(case.dtype))
-        values = leaves[name].astype(np.float64).repeat(span, axis=1)
-        if case.two_levels:
-            integers = random.integers(-128, 128, (case.rows, case.columns // case.group_size), np.int8)
-            leaves[name], leaves[f"super_{name}"] = integers, leaves[name]
-            values *= integers.repeat(case.group_size, axis=1)
-        return values
 
-    levels = {"sign": 2.0 * codes - 1, "centered": codes - 2.0 ** (case.bits - 1), "unsigned": codes}
-    dense = levels[case.kind] * factors("scales", 0.01)
-    if case.kind == "unsigned":
-        dense += factors("biases", 0.005 * 2**case.bits)
-    code = Code(case.kind, case.bits)
-    return PackedWeight(**leaves, shape=dense.shape, code=code, group_size=case.group_size), dense
+def make_weight(case, seed=0, rows=83):
+    """A neutral weight and its float64 matrix. Row 2's scales are subnormal in float16."""
+    kind, columns = case
+    return random_weight(kind, (rows, columns), seed, tiny_row=2)
 
 
 def make_tokens(count, columns):
@@ -106,7 +75,7 @@ def arranged(weight):
 
 @partial(jax.jit, static_argnums=2)
 def products(x, weight, activations):
-    return {name: cpu.matmul(x, weight, activations, name) for name in native.instruction_sets()}
+    return {name: cpu.matmul(x, weight, activations, name) for name in cpu.instruction_sets()}
 
 
 def on_cpu(x, weight):
@@ -122,61 +91,86 @@ def test_kernel_is_built():
     assert "portable" in native.instruction_sets()
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
-def test_products(case):
-    weight, dense = make_weight(case)
-    weight, x = arranged(weight), make_tokens(37, case.columns)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name in QUICK else [pytest.mark.heavy]) for name in CASES]
+)
+def test_products(name):
+    weight, dense = make_weight(CASES[name])
+    columns, x = dense.shape[1], make_tokens(21, dense.shape[1])
+
+    @jax.jit
+    def all_products(x, weight):
+        weight = arranged(weight)
+        return products(x, weight, "float"), products(x, weight, None), products(x[5:6], weight, None)
+
+    in_floats, rounded, alone = jax.device_get(all_products(x, weight))
     exact = x.astype(np.float64) @ dense.T
-    for name, y in products(x, weight, "float").items():
-        assert (abs(np.asarray(y) - exact) <= 1e-6 * (abs(x) @ abs(dense).T)).all(), name
+    for build, y in in_floats.items():
+        assert (abs(y - exact) <= 1e-6 * (abs(x) @ abs(dense).T)).all(), build
 
     # Plain int8 in groups of 32 has errors that are uniform within a step.
-    blocks = np.pad(abs(x).astype(np.float64), [(0, 0), (0, -case.columns % 32)]).reshape(len(x), -1, 32)
-    steps = blocks.max(-1).repeat(32, axis=1)[:, : case.columns] / 127
+    blocks = np.pad(abs(x).astype(np.float64), [(0, 0), (0, -columns % 32)]).reshape(len(x), -1, 32)
+    steps = blocks.max(-1).repeat(32, axis=1)[:, :columns] / 127
     deviation = np.sqrt(steps**2 / 12 @ (dense**2).T + (1e-6 * abs(x) @ abs(dense).T) ** 2)
-    for name, y in products(x, weight, "int8").items():
-        errors = (np.asarray(y) - exact) / np.maximum(deviation, 1e-300)
-        assert np.sqrt(np.mean(errors[4:] ** 2)) < 1.5, name
-        assert abs(errors).max() < 8, name
+    for build, y in rounded.items():
+        errors = (y - exact) / np.maximum(deviation, 1e-300)
+        assert np.sqrt(np.mean(errors[4:] ** 2)) < 1.5, build
+        assert abs(errors).max() < 8, build
+        np.testing.assert_array_equal(alone[build][0], y[5], err_msg=build)
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
-def test_layout_is_exact(case):
-    weight, _ = make_weight(case)
-    rows = np.array([82, 0, 17, 17, 63, 64, -1, -83, 500])
-    restored, taken = jax.jit(lambda tiled: (tiled.neutral(), tiled.take(rows)))(arranged(weight))
-    assert_same(restored, weight)
-    expected = jax.tree.map(lambda leaf: leaf[np.minimum(rows, 82)], weight)
-    assert_same(taken, dataclasses.replace(expected, shape=(len(rows), case.columns)))
+def test_every_registered_type_has_a_kernel():
+    specs = {name: kind.describe((16, 256)) for name, kind in WEIGHT_TYPES.items()}
+    assert [name for name, spec in specs.items() if matmul_implementation(spec) != "cpu"] == []
 
 
 @pytest.mark.parametrize(
-    "case", [SIGNS._replace(rows=4000), INT8._replace(group_size=999, columns=999, rows=999)]
+    "name", ["q1_0", "signs-row", "affine3", "q2_k", "centered5-row", "gptq8", "nvfp4-48"]
 )
-def test_layout_adds_little_memory(case):
-    weight, _ = make_weight(case)
+def test_layout_is_exact(name):
+    weight, _ = make_weight(CASES[name])
+    rows = np.array([82, 0, 17, 17, 63, 64, -1, -83, 500])
+    restored, taken = jax.jit(lambda w: (arranged(w).neutral(), arranged(w).take(rows)))(weight)
+    assert_same(restored, weight)
+    assert_same(taken, take_rows(weight, np.minimum(rows, 82)))
+
+
+@pytest.mark.parametrize(("name", "shape"), [("q1_0", (4000, 384)), ("int8", (999, 999))])
+def test_layout_adds_little_memory(name, shape):
+    weight = WEIGHT_TYPES[name].describe(shape)
     assert jax.eval_shape(arranged, weight).nbytes < 1.04 * weight.nbytes
 
 
-@pytest.mark.parametrize("activations", ["int8", "float"])
-@pytest.mark.parametrize("case", EXAMPLES, ids=str)
-def test_token_does_not_depend_on_its_batch(case, activations):
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_token_does_not_depend_on_its_batch(name):
     """One token is too little work to share between threads here, and the batch is not."""
-    weight, x = arranged(make_weight(case._replace(rows=300))[0]), make_tokens(70, case.columns)
+    weight, spans = make_weight(EXAMPLES[name], rows=300)[0], [(1, 2), (69, 70), (14, 21)]
+    x = make_tokens(70, weight.shape[1])
     x[10, 7], x[11, -1], x[12, 40], x[13] = np.nan, np.inf, -np.inf, 0
-    together = jax.device_get(products(x, weight, activations))
-    for y in together.values():
-        assert not np.isfinite(y[10:13]).any()
-        assert np.isfinite(np.delete(y, [10, 11, 12], axis=0)).all()
-        assert not y[13].any()
-    for start, count in [(1, 1), (9, 1), (69, 1), (14, 7)]:
-        for name, y in products(x[start : start + count], weight, activations).items():
-            np.testing.assert_array_equal(y, together[name][start : start + count], err_msg=name)
+
+    @jax.jit
+    def in_batches(x, weight):
+        batches, weight = [x, *(x[start:stop] for start, stop in spans)], arranged(weight)
+        return [[products(batch, weight, kind) for kind in (None, "float")] for batch in batches]
+
+    for together, *apart in zip(*map(jax.tree.leaves, jax.device_get(in_batches(x, weight))), strict=True):
+        assert not np.isfinite(together[10:13]).any()
+        assert np.isfinite(np.delete(together, [10, 11, 12], axis=0)).all()
+        assert not together[13].any()
+        for span, y in zip(spans, apart, strict=True):
+            np.testing.assert_array_equal(y, together[slice(*span)])
+
+
+def test_a_rotated_token_does_not_depend_on_its_batch():
+    weight, _ = transformed(*random_weight("pq2_0", (20, 1024)), permuted=False, block=1024)
+    x = make_tokens(40, 1024)
+    together, alone = jax.jit(lambda x, w: (on_cpu(x, w), on_cpu(x[7:8], w)))(x, weight)
+    np.testing.assert_array_equal(alone[0], together[7])
 
 
 def test_calls_at_the_same_time():
-    weights = [arranged(make_weight(Q4_0._replace(rows=2000), seed)[0]) for seed in range(4)]
-    x = make_tokens(9, Q4_0.columns)
+    weights = [arranged(make_weight(Q4_0, seed, rows=2000)[0]) for seed in range(4)]
+    x = make_tokens(9, Q4_0[1])
     expected = [np.asarray(on_cpu(x, weight)) for weight in weights]
     independent = jax.jit(lambda x, weights: [on_cpu(x, weight) for weight in weights])
     with ThreadPoolExecutor(4) as pool:
@@ -187,7 +181,7 @@ def test_calls_at_the_same_time():
 def test_vmap():
     weights = [make_weight(Q4_0, seed)[0] for seed in range(3)]
     stack = jax.vmap(arranged)(jax.tree.map(lambda *leaves: np.stack(leaves), *weights))
-    x = make_tokens(10, Q4_0.columns).reshape(2, 5, -1)
+    x = make_tokens(10, Q4_0[1]).reshape(2, 5, -1)
     expected = np.stack([on_cpu(x, weight) for weight in weights])
     over_tokens, over_weights = partial(jax.vmap, in_axes=(0, None)), partial(jax.vmap, in_axes=(None, 0))
     np.testing.assert_array_equal(jax.jit(over_weights(over_tokens(on_cpu)))(x, stack), expected)
@@ -197,7 +191,7 @@ def test_vmap():
 
 
 def test_shard_map():
-    weight, x = arranged(make_weight(SIGNS)[0]), make_tokens(6, SIGNS.columns)
+    weight, x = arranged(make_weight(SIGNS)[0]), make_tokens(6, SIGNS[1])
     mesh = jax.make_mesh((2,), ("data",), axis_types=(jax.sharding.AxisType.Auto,))
     sharded = jax.shard_map(on_cpu, mesh=mesh, in_specs=(P("data"), P()), out_specs=P("data"))
     np.testing.assert_array_equal(jax.jit(sharded)(x, weight), on_cpu(x, weight))
@@ -205,22 +199,25 @@ def test_shard_map():
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_narrow_tokens_are_multiplied_in_float32(dtype):
-    weight, x = arranged(make_weight(Q4_0)[0]), make_tokens(4, Q4_0.columns).astype(jnp.dtype(dtype))
+    weight, x = arranged(make_weight(Q4_0)[0]), make_tokens(4, Q4_0[1]).astype(jnp.dtype(dtype))
     expected = np.asarray(on_cpu(x.astype(np.float32), weight)).astype(x.dtype)
     np.testing.assert_array_equal(on_cpu(x, weight), expected, strict=True)
 
 
 def test_objections():
-    weight, _ = make_weight(INT8)
-    assert cpu.why_unsupported(weight, None) is None
-    assert "fp8" in cpu.why_unsupported(weight, "fp8")
-    assert "groups of 8" in cpu.why_unsupported(make_weight(Q4_0._replace(group_size=8))[0], None)
-    assert "float8_e5m2" in cpu.ACCEPTS.why_not(make_weight(Q4_0._replace(dtype="float8_e5m2"))[0])
+    def objection(kind):
+        with pytest.raises(NotImplementedError) as raised:
+            matmul_implementation(kind.describe((16, 64)), implementation="cpu")
+        return str(raised.value)
+
+    assert "groups of 8" in objection(WeightType(Code("centered", 4), 8))
+    assert "float8_e5m2 scales" in objection(WeightType(Code("centered", 4), 32, "float8_e5m2"))
+    assert "biases" in objection(WeightType(Code("float8_e4m3fn", 8), 32, has_biases=True))
 
 
-@pytest.mark.parametrize("name", ["codes", "scales", "biases", "super_scales", "super_biases"])
+@pytest.mark.parametrize("name", ["codes", "scales", "biases", "super_scales", "super_biases", "zeros"])
 def test_short_buffer_is_refused(name):
-    weight = jax.device_get(arranged(make_weight(Case("unsigned", 2, 16, 512, two_levels=True))[0]))
+    weight = jax.device_get(arranged(make_weight(CASES["gptq4" if name == "zeros" else "q2_k"])[0]))
     short = dataclasses.replace(weight, **{name: getattr(weight, name)[1:]})
     with pytest.raises(jax.errors.JaxRuntimeError, match="codes" if name == "codes" else "scales or biases"):
         on_cpu(make_tokens(4, 512), short).block_until_ready()

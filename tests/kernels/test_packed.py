@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 from jax.sharding import Mesh
 
-from jaxq.kernels import matmul_implementation, quantized_matmul
+from jaxq.kernels import dispatch, matmul_implementation, quantized_matmul
 from jaxq.kernels.codes import Code
 from jaxq.kernels.matmul import arrange, quantized_matmuls
 from jaxq.kernels.rotation import Rotation
@@ -113,6 +113,15 @@ def test_a_transformed_weight_is_its_true_matrix(transform):
     assert_close(taken, dense[rows])
     assert_close(products, [x @ matrix.T for matrix in (dense, dense, plain_dense)])
     assert_close(by_x, dense.sum(0))
+
+
+@pytest.mark.parametrize("chip", ["cpu", "h100"])
+def test_both_forms_of_the_rotation_are_the_hadamard_matrix(chip):
+    weight, stored = random_weight("int8", (3, 128))
+    for block, kind in [(2, "sylvester"), (128, "sylvester"), (64, "regular")]:
+        rotated, dense = transformed(weight, stored, permuted=False, block=block, kind=kind)
+        with dispatch.assume_device(chip):
+            assert_close(jax.jit(rotated.rotation.apply)(dense), stored)
 
 
 def test_rows_and_columns_move_on_the_host():

@@ -18,10 +18,11 @@ DISTINCT_TYPES = list(
 )[::-1]
 
 
-def random_weight(name, shape=None, seed=0, **changes):
+def random_weight(name, shape=None, seed=0, tiny_row=None, **changes):
     """`name` is a key of the registry, or a `WeightType`, whose fields `changes` replace.
 
-    Scales are as small as real ones. Rows 0 and 1 have the largest and the smallest level throughout.
+    Scales are as small as real ones. Rows 0 and 1 have the largest and the smallest level throughout. Those
+    of `tiny_row` are a thousandth of the others.
     """
     kind = dataclasses.replace(WEIGHT_TYPES.get(name, name), **changes)
     spec = kind.describe(shape or (19, 2 * max(kind.column_unit, 128)))
@@ -34,6 +35,8 @@ def random_weight(name, shape=None, seed=0, **changes):
 
     def stored(field, values):
         """Stores them, and returns one for each weight."""
+        if tiny_row is not None and values.dtype == float:
+            values[tiny_row] *= 1e-3
         arrays[field] = values.astype(getattr(spec, field).dtype)
         return arrays[field].astype(float).repeat(columns // values.shape[1], axis=1)
 

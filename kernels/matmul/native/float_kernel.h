@@ -2,42 +2,49 @@
 #pragma once
 
 #include "activations.h"
+#include "groups.h"
 #include "tile.h"
 
 namespace jaxq {
 namespace {
 
-template <int kBits, int kTileRows>
+// One token's share of a block. They are prepared as `[blocks, tokens]`.
+struct FloatBlock {
+  float quarters[kStreams][kStreamColumns];
+};
+
+void copy_tokens(const Weight& weight, const float* const* x, int tokens, void* prepared) {
+  float* copy = static_cast<float*>(prepared);
+  for (int64_t column = 0; column < weight.columns; column += kBlockColumns) {
+    for (int token = 0; token < tokens; ++token, copy += kBlockColumns) {
+      copy_padded<kBlockColumns>(x[token] + column, weight.columns - column, copy);
+    }
+  }
+}
+
+template <int kBits, Reading kReading, int kTileRows = kShortTileRows>
 class FloatKernel {
  public:
   static Kernel describe(const Weight& weight) {
-    return {kMostTokens, weight.blocks * sizeof(Block), prepare, multiply};
+    return {kBatchTokens, weight.blocks * sizeof(FloatBlock), copy_tokens, multiply};
   }
 
  private:
-  static constexpr int kMostTokens = 32;
+  static constexpr int kBatchTokens = 32;
   static constexpr bool kTall = kTileRows == kTallTileRows;
   static constexpr int kBlockLines = kBits * kTileRows / kLineRows;
 
-  // One token's share of a block. They are prepared as `[blocks, tokens]`.
-  struct Block {
-    float quarters[kStreams][kStreamColumns];
-  };
-
-  static void prepare(const Weight& weight, const float* x, int tokens, void* prepared) {
-    float* copy = static_cast<float*>(prepared);
-    for (int64_t column = 0; column < weight.columns; column += kBlockColumns) {
-      for (int token = 0; token < tokens; ++token, copy += kBlockColumns) {
-        copy_padded<kBlockColumns>(x + token * weight.columns + column, weight.columns - column, copy);
-      }
-    }
+  // The number that code `position` of one stream is read as.
+  static JAXQ_INLINE F32 read(const Weight& weight, const uint8_t* lines, int stream, int position) {
+    const U32 codes = unpack<kBits, 1>(lines, position, 8 * stream);
+    return kReading == Reading::kInteger ? to_float(I32(codes)) : look_up(weight.table, codes);
   }
 
   // One stream is unpacked into registers at a time, and all tokens pass it.
-  static void multiply(const Weight& weight, int64_t tile, const void* prepared, int tokens, float* y) {
-    Sums<kMostTokens, kTileRows> sums(tokens);
+  static void multiply(const Weight& weight, int64_t tile, const void* prepared, int tokens, const Products& y) {
+    Sums<kBatchTokens, kTileRows> sums(tokens);
     Groups<kTileRows> groups(weight, tile);
-    const Block* blocks = static_cast<const Block*>(prepared);
+    const FloatBlock* blocks = static_cast<const FloatBlock*>(prepared);
     const uint8_t* lines = weight.codes + tile * weight.blocks * kBlockLines * kLineBytes;
     for (int64_t column = 0; column < weight.columns; column += kBlockColumns) {
       prefetch_lines(lines, kBlockLines);
@@ -48,9 +55,8 @@ class FloatKernel {
           const uint8_t* part = lines + (kTall ? quarter * kLineBytes : 0) + vector % kParts * kVectorBytes;
           const int stream = kTall ? vector / kParts : quarter;
           F32 values[kStreamColumns];
-    JAXQ_UNROLL for (int p = 0; p < kStreamColumns; ++p) {
-            const U32 codes = unpack<kBits, 1>(part, p, 8 * stream);
-            values[p] = multiply_add(to_float(I32(codes)), affine.slopes[vector], affine.intercepts[vector]);
+          JAXQ_UNROLL for (int p = 0; p < kStreamColumns; ++p) {
+            values[p] = multiply_add(read(weight, part, stream, p), affine.slopes[vector], affine.intercepts[vector]);
           }
           for (int token = 0; token < tokens; ++token) {
             const float* x = blocks[token].quarters[quarter];
@@ -66,7 +72,7 @@ class FloatKernel {
       lines += kBlockLines * kLineBytes;
       blocks += tokens;
     }
-    sums.write(weight, tile, tokens, y);
+    sums.write(tile, tokens, y);
   }
 };
 

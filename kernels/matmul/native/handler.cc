@@ -1,6 +1,8 @@
-// The entry point for XLA: checks a call, and divides it into tasks.
+// The entry point for XLA, of the packed and the grouped matmul: checks a call, and divides it into tasks.
 
 #include <algorithm>
+#include <numeric>
+#include <vector>
 
 #include "kernel.h"
 #include "native/instruction_sets.h"
@@ -18,115 +20,198 @@ constexpr decltype(&portable_kernel) kKernels[] = {JAXQ_KERNELS};
 // Bytes of codes times tokens: a few microseconds' work, which is worth the cost of sharing it.
 constexpr int64_t kTaskSize = 16 << 10;
 
+// A batch's prepared tokens are read again for each tile, and should stay in a core's own cache.
+constexpr int64_t kBatchBytes = 512 << 10;
+constexpr int64_t kBatchUnit = 8;
+
 int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 int64_t tile_bytes(const Weight& weight) {
   return weight.tile_rows * weight.blocks * kBlockColumns * weight.bits / 8;
 }
 
+// Product `i` is row `i / sharing` of `x` times one expert's `rows`, and is row `i` of `y`.
+struct Operands {
+  const float* x;
+  float* y;
+  int64_t products, sharing, rows;
+};
+
+// Some products with the same expert: `count` entries of `Plan::order`, from `start` on.
+struct Batch {
+  int64_t expert, start, count;
+};
+
+struct Plan {
+  std::vector<int64_t> order;
+  std::vector<Batch> batches;
+
+  // Each batch reads the expert once, so they are few and of like size.
+  void add_batches(int64_t expert, int64_t start, int64_t end, int64_t most) {
+    if (start == end) return;
+    const int64_t size = divide_up(divide_up(end - start, divide_up(end - start, most)), kBatchUnit) * kBatchUnit;
+    for (; start < end; start += size) batches.push_back({expert, start, std::min(size, end - start)});
+  }
+};
+
+Plan plan_for_one_matrix(const Operands& operands, int64_t most) {
+  Plan plan{std::vector<int64_t>(operands.products), {}};
+  std::iota(plan.order.begin(), plan.order.end(), 0);
+  plan.add_batches(0, 0, operands.products, most);
+  return plan;
+}
+
+// Sorts the products by expert. Those that name none are zeros, and are written here.
+Plan plan_for_experts(const Operands& operands, const int32_t* chosen, int64_t experts, int64_t most) {
+  const auto has_expert = [&](int64_t i) { return chosen[i] >= 0 && chosen[i] < experts; };
+  std::vector<int64_t> starts(experts + 1);
+  for (int64_t i = 0; i < operands.products; ++i) {
+    if (has_expert(i)) ++starts[chosen[i] + 1];
+  }
+  std::partial_sum(starts.begin(), starts.end(), starts.begin());
+  Plan plan{std::vector<int64_t>(starts.back()), {}};
+  for (int64_t expert = 0; expert < experts; ++expert) {
+    plan.add_batches(expert, starts[expert], starts[expert + 1], most);
+  }
+  for (int64_t i = 0; i < operands.products; ++i) {
+    if (has_expert(i)) {
+      plan.order[starts[chosen[i]]++] = i;
+    } else {
+      std::fill_n(operands.y + i * operands.rows, operands.rows, 0.0f);
+    }
+  }
+  return plan;
+}
+
 // Each thread prepares the tokens that it needs for itself, which spares a barrier and keeps them in its
 // cache.
 thread_local Workspace workspace;
 
-// A task is a few tiles times a batch of tokens.
-void multiply(const Kernel& kernel, const Weight& weight, const float* x, int64_t tokens, float* y,
+// A task is a few tiles times a batch.
+void multiply(const Kernel& kernel, const Weight& weight, const Operands& operands, const Plan& plan,
               ffi::ThreadPool& pool) {
-  const int64_t batch_size = std::min<int64_t>(tokens, kernel.most_tokens);
-  const int64_t tiles = divide_up(weight.rows, weight.tile_rows);
-  const int64_t task_tiles = divide_up(kTaskSize, tile_bytes(weight) * batch_size);
-  const int64_t batch_tasks = divide_up(tiles, task_tiles);
-  const int64_t tasks = divide_up(tokens, batch_size) * batch_tasks;
+  const int64_t batches = plan.batches.size(), rows = operands.rows;
+  if (batches == 0) return;
+  // An expert that starts inside a tile may reach into one more.
+  const int64_t most_tiles = divide_up(rows, weight.tile_rows) + (rows % weight.tile_rows != 0);
+  const int64_t task_tiles = divide_up(kTaskSize, tile_bytes(weight) * divide_up(plan.order.size(), batches));
+  const int64_t batch_tasks = divide_up(most_tiles, task_tiles);
 
-  run_tasks(pool, tasks, [&](int64_t index, int64_t& prepared_token) {
-    const int64_t token = index / batch_tasks * batch_size, first_tile = index % batch_tasks * task_tiles;
-    const int count = std::min(batch_size, tokens - token);
-    void* prepared = workspace.bytes(kernel.prepared_bytes_per_token * count);
-    if (prepared_token != token) kernel.prepare(weight, x + token * weight.columns, count, prepared);
-    prepared_token = token;
-    for (int64_t tile = first_tile; tile < std::min(tiles, first_tile + task_tiles); ++tile) {
-      kernel.multiply(weight, tile, prepared, count, y + token * weight.rows);
+  run_tasks(pool, batches * batch_tasks, [&](int64_t index, int64_t& prepared_batch) {
+    const Batch& batch = plan.batches[index / batch_tasks];
+    const int64_t* order = plan.order.data() + batch.start;
+    const int64_t first_row = batch.expert * rows;
+    const int64_t first_tile = first_row / weight.tile_rows + index % batch_tasks * task_tiles;
+    const int64_t end_tile = std::min(first_tile + task_tiles, divide_up(first_row + rows, weight.tile_rows));
+    if (first_tile >= end_tile) return;
+
+    void* prepared = workspace.bytes(kernel.prepared_bytes_per_token * batch.count);
+    if (prepared_batch != batch.start) {
+      const float* x[kMostTokens];
+      for (int i = 0; i < batch.count; ++i) x[i] = operands.x + order[i] / operands.sharing * weight.columns;
+      kernel.prepare(weight, x, batch.count, prepared);
+      prepared_batch = batch.start;
+    }
+    float* y[kMostTokens];
+    for (int i = 0; i < batch.count; ++i) y[i] = operands.y + order[i] * rows;
+    for (int64_t tile = first_tile; tile < end_tile; ++tile) {
+      kernel.multiply(weight, tile, prepared, batch.count, {y, first_row, rows});
     }
   });
 }
 
-FactorType factor_type(ffi::DataType type) {
-  switch (type) {
-    case ffi::F32: return FactorType::kFloat32;
-    case ffi::F16: return FactorType::kFloat16;
-    case ffi::BF16: return FactorType::kBfloat16;
-    case ffi::S8: return FactorType::kInt8;
-    default: return FactorType::kAbsent;
+int64_t factor_bytes(FactorType type) {
+  return type == FactorType::kFloat32 ? 4 : type == FactorType::kFloat16 || type == FactorType::kBfloat16 ? 2 : 1;
+}
+
+// `types` says which of the five arrays the weight has, and `buffers` has those. False if they do not fit it.
+bool read_factors(ffi::Span<const int32_t> types, const ffi::RemainingArgs& buffers, int64_t padded_rows,
+                  Weight& weight) {
+  Factors* const slots[] = {&weight.scales, &weight.biases, &weight.super_scales, &weight.super_biases,
+                            &weight.zeros};
+  if (types.size() != std::size(slots)) return false;
+  size_t taken = 0;
+  for (size_t i = 0; i < types.size(); ++i) {
+    const FactorType type = FactorType(types[i]);
+    if (type == FactorType::kAbsent) continue;
+    const auto buffer = buffers.get<ffi::AnyBuffer>(taken++);
+    const bool is_super = slots[i] == &weight.super_scales || slots[i] == &weight.super_biases;
+    const int64_t count = padded_rows * (is_super ? weight.super_groups : weight.groups);
+    if (!buffer.has_value() || int64_t(buffer->size_bytes()) != count * factor_bytes(type)) return false;
+    *slots[i] = {buffer->untyped_data(), type};
+  }
+  // The kernels take the lower of two levels for bytes, and a single level for floats.
+  const bool two_levels = weight.super_scales.values;
+  const auto fits = [&](const Factors& lower, const Factors& upper) {
+    return (factor_bytes(lower.type) == 1) == two_levels && (factor_bytes(upper.type) > 1) == two_levels;
+  };
+  return weight.scales.values && taken == buffers.size() && fits(weight.scales, weight.super_scales) &&
+         (!weight.biases.values || fits(weight.biases, weight.super_biases));
+}
+
+void read_table(ffi::Span<const float> table, Weight& weight) {
+  const bool is_whole = weight.reading == Reading::kByteTable || weight.reading == Reading::kShortTable;
+  for (size_t code = 0; code < std::min<size_t>(table.size(), kTableLevels); ++code) {
+    weight.table[code] = table[code];
+    const int whole = is_whole ? int(table[code]) : 0;
+    weight.table_bytes[0][code] = whole & 0xFF;
+    weight.table_bytes[1][code] = whole >> 8;
   }
 }
 
-// Takes scales, biases, super scales and super biases, those that the weight has. False if they do not fit
-// it.
-bool read_factors(const ffi::RemainingArgs& buffers, Weight& weight) {
-  const auto first = buffers.get<ffi::AnyBuffer>(0);
-  if (!first.has_value()) return false;
-  const bool two_levels = first->element_type() == ffi::S8;
-  const size_t per_level = two_levels ? buffers.size() / 2 : buffers.size();
-  if (per_level > 2 || (two_levels && (buffers.size() % 2 || weight.columns % kSuperGroupColumns)))
-    return false;
-
-  Factors* const slots[2][2] = {{&weight.scales, &weight.biases},
-                                {&weight.super_scales, &weight.super_biases}};
-  const int64_t padded_rows = divide_up(weight.rows, weight.tile_rows) * weight.tile_rows;
-  for (size_t i = 0; i < buffers.size(); ++i) {
-    const auto buffer = buffers.get<ffi::AnyBuffer>(i);
-    if (!buffer.has_value()) return false;
-    const bool is_super = i >= per_level;
-    const FactorType type = factor_type(buffer->element_type());
-    const int64_t groups = is_super ? weight.columns / kSuperGroupColumns : weight.groups;
-    if (type == FactorType::kAbsent || (type == FactorType::kInt8) != (two_levels && !is_super)) return false;
-    if (int64_t(buffer->element_count()) != padded_rows * groups) return false;
-    *slots[is_super][i % per_level] = {buffer->untyped_data(), type};
+// `chosen` has an expert for each row of `y`, or is empty for a single matrix.
+ffi::Error handle(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> x, ffi::BufferR1<ffi::S32> chosen,
+                  ffi::Buffer<ffi::U8> codes, ffi::RemainingArgs factors, ffi::ResultBufferR2<ffi::F32> y,
+                  int64_t experts, int64_t bits, int64_t reading, ffi::Span<const float> table, float step,
+                  float offset, ffi::Span<const int32_t> factor_types, int64_t group_size, int64_t super_groups,
+                  int64_t tile_rows, int64_t arithmetic, int64_t instruction_set) {
+  const auto refuse = [](const char* cause) { return ffi::Error::InvalidArgument(std::string("jaxq_matmul: ") + cause); };
+  const int64_t inputs = x.dimensions()[0], columns = x.dimensions()[1];
+  const int64_t products = y->dimensions()[0], rows = y->dimensions()[1];
+  if (instruction_set < 0 || instruction_set >= jaxq_instruction_sets() ||
+      (Arithmetic(arithmetic) == Arithmetic::kInt8Vnni && !jaxq_has_vnni())) {
+    return refuse("this CPU lacks the instruction set");
   }
-  return true;
-}
-
-bool has_kernel(const Weight& weight) {
-  const bool tall = weight.tile_rows == kTallTileRows;
-  if (!tall && weight.tile_rows != kShortTileRows) return false;
-  if (weight.bits < 1 || weight.bits > (tall ? 1 : 8)) return false;
-  if (weight.group_size < 1 || weight.columns < 1 || weight.columns % weight.group_size) return false;
-  return weight.group_size == weight.columns || weight.group_size % (tall ? 32 : 16) == 0;
-}
-
-ffi::Error handle(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> x, ffi::Buffer<ffi::U8> codes,
-                  ffi::RemainingArgs factors, ffi::ResultBufferR2<ffi::F32> y, int64_t bits, int64_t step,
-                  int64_t offset, int64_t group_size, int64_t tile_rows, bool round_activations,
-                  int64_t instruction_set) {
-  const int64_t tokens = x.dimensions()[0];
-  Weight weight;
+  if (columns < 1 || group_size < 1 || columns % group_size || super_groups < 1 ||
+      columns / group_size % super_groups || (tile_rows != kShortTileRows && tile_rows != kTallTileRows)) {
+    return refuse("the groups or the tiles do not fit the shapes");
+  }
+  Weight weight{};
   weight.codes = codes.typed_data();
-  weight.rows = y->dimensions()[1];
-  weight.columns = x.dimensions()[1];
-  weight.blocks = divide_up(weight.columns, kBlockColumns);
+  weight.columns = columns;
+  weight.blocks = divide_up(columns, kBlockColumns);
   weight.group_size = group_size;
+  weight.groups = columns / group_size;
+  weight.super_groups = super_groups;
+  weight.super_group_size = columns / super_groups;
   weight.tile_rows = tile_rows;
   weight.bits = bits;
+  weight.reading = Reading(reading);
   weight.step = step;
   weight.offset = offset;
+  read_table(table, weight);
 
-  if (instruction_set < 0 || instruction_set >= jaxq_instruction_sets()) {
-    return ffi::Error::InvalidArgument("jaxq_matmul: this CPU lacks the instruction set");
+  const int64_t tiles = divide_up(experts * rows, tile_rows);
+  if (experts < 1 || int64_t(codes.element_count()) != tiles * tile_bytes(weight)) {
+    return refuse("the codes do not fit the shapes of x and the product");
   }
-  if (!has_kernel(weight)) {
-    return ffi::Error::InvalidArgument("jaxq_matmul: no kernel reads these bits, groups and tiles");
+  if (!read_factors(factor_types, factors, tiles * tile_rows, weight)) {
+    return refuse("the scales or biases have the wrong size or type");
   }
-  weight.groups = weight.columns / group_size;
-  if (y->dimensions()[0] != tokens ||
-      int64_t(codes.element_count()) != divide_up(weight.rows, weight.tile_rows) * tile_bytes(weight)) {
-    return ffi::Error::InvalidArgument("jaxq_matmul: the codes do not fit the shapes of x and the product");
+  const Kernel kernel = kKernels[instruction_set](weight, Arithmetic(arithmetic));
+  if (!kernel.multiply) return refuse("no kernel reads these codes, groups and tiles");
+  if (products == 0 || rows == 0) return ffi::Error::Success();
+  const int64_t choices = chosen.element_count();
+  if (inputs == 0 || products % inputs || (choices != 0 && choices != products)) {
+    return refuse("x, the choices and the product differ in their tokens");
   }
-  if (!read_factors(factors, weight)) {
-    return ffi::Error::InvalidArgument("jaxq_matmul: the scales or biases have the wrong size or type");
-  }
-  if (tokens > 0 && weight.rows > 0) {
-    const Kernel kernel = kKernels[instruction_set](weight, round_activations);
-    multiply(kernel, weight, x.typed_data(), tokens, y->typed_data(), pool);
-  }
+
+  const Operands operands{x.typed_data(), y->typed_data(), products, products / inputs, rows};
+  const int64_t fitting = kBatchBytes / kernel.prepared_bytes_per_token / kBatchUnit * kBatchUnit;
+  const int64_t most = std::min<int64_t>(kernel.most_tokens, std::max(fitting, 2 * kBatchUnit));
+  const Plan plan = choices ? plan_for_experts(operands, chosen.typed_data(), experts, most)
+                            : plan_for_one_matrix(operands, most);
+  multiply(kernel, weight, operands, plan, pool);
   return ffi::Error::Success();
 }
 
@@ -139,15 +224,21 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxq_matmul, jaxq::handle,
                               xla::ffi::Ffi::Bind()
                                   .Ctx<xla::ffi::ThreadPool>()
                                   .Arg<xla::ffi::BufferR2<xla::ffi::F32>>()
+                                  .Arg<xla::ffi::BufferR1<xla::ffi::S32>>()
                                   .Arg<xla::ffi::Buffer<xla::ffi::U8>>()
                                   .RemainingArgs()
                                   .Ret<xla::ffi::BufferR2<xla::ffi::F32>>()
+                                  .Attr<int64_t>("experts")
                                   .Attr<int64_t>("bits")
-                                  .Attr<int64_t>("step")
-                                  .Attr<int64_t>("offset")
+                                  .Attr<int64_t>("reading")
+                                  .Attr<xla::ffi::Span<const float>>("table")
+                                  .Attr<float>("step")
+                                  .Attr<float>("offset")
+                                  .Attr<xla::ffi::Span<const int32_t>>("factor_types")
                                   .Attr<int64_t>("group_size")
+                                  .Attr<int64_t>("super_groups")
                                   .Attr<int64_t>("tile_rows")
-                                  .Attr<bool>("round_activations")
+                                  .Attr<int64_t>("arithmetic")
                                   .Attr<int64_t>("instruction_set"));
 
 #pragma GCC visibility pop

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "activations.h"
+#include "groups.h"
 #include "tile.h"
 
 namespace jaxq {
@@ -14,6 +15,17 @@ struct RoundedBlock {
   float scale;
   float sums[kSpans];  // of the rounded values
 };
+
+// VNNI sums a whole word, which must then lie in one half of the block. This moves the first half's bytes to
+// the even words, and the second's to the odd ones.
+template <typename Word>
+JAXQ_INLINE void separate_halves(Word* words) {
+  JAXQ_UNROLL for (int p = 0; p < kStreamColumns; p += 2) {
+    const Word even = words[p], odd = words[p + 1];
+    words[p] = (even & 0xFFFF) | odd << 16;
+    words[p + 1] = even >> 16 | (odd & 0xFFFF0000);
+  }
+}
 
 template <int kSpans, bool kBoundPairs>
 JAXQ_INLINE void round_block(const float* x, RoundedBlock<kSpans>& block) {
@@ -48,62 +60,104 @@ JAXQ_INLINE void round_block(const float* x, RoundedBlock<kSpans>& block) {
   }
 }
 
-template <int kSpans, bool kBoundPairs>
-void round_tokens(const Weight& weight, const float* x, int tokens, void* prepared) {
-  for (int token = 0; token < tokens; ++token, x += weight.columns) {
-    for (int64_t block = 0; block < weight.blocks; ++block) {
+template <int kSpans, bool kBoundPairs, bool kSeparateHalves>
+void round_tokens(const Weight& weight, const float* const* x, int tokens, void* prepared) {
+  for (int token = 0; token < tokens; ++token) {
+    for (int64_t column = 0; column < weight.columns; column += kBlockColumns) {
+      auto& block = static_cast<RoundedBlock<kSpans>*>(prepared)[column / kBlockColumns * tokens + token];
       float values[kBlockColumns];
-      copy_padded<kBlockColumns>(x + block * kBlockColumns, weight.columns - block * kBlockColumns, values);
-      round_block<kSpans, kBoundPairs>(values,
-                                       static_cast<RoundedBlock<kSpans>*>(prepared)[block * tokens + token]);
+      copy_padded<kBlockColumns>(x[token] + column, weight.columns - column, values);
+      round_block<kSpans, kBoundPairs>(values, block);
+      if (kSeparateHalves) separate_halves(block.levels);
     }
   }
 }
 
-// With `kHalves`, groups may end in the middle of a block.
-template <int kBits, bool kHalves>
+// With `kHalves`, groups may end in the middle of a block. A table's codes become bytes by a shuffle.
+template <int kBits, Reading kReading, bool kHalves, bool kVnni>
 class IntegerKernel {
  public:
   static Kernel describe(const Weight& weight) {
-    return {kMostTokens, weight.blocks * sizeof(Block), round_tokens<kSpans, kBits == 8>, multiply};
+    constexpr auto prepare = round_tokens<kSpans, !kVnni && kByteBits == 8, kVnni && kHalves>;
+    return {kMostTokens, weight.blocks * sizeof(Block), prepare, multiply};
   }
 
  private:
-  static constexpr int kMostTokens = 32;
   static constexpr int kSpans = kHalves ? 2 : 1;
   static constexpr int kSpanColumns = kBlockColumns / kSpans;
+  // The bytes of a number, and the bits that each may use.
+  static constexpr int kPlanes = kReading == Reading::kShortTable ? 2 : 1;
+  static constexpr int kByteBits = kReading == Reading::kInteger ? kBits : 8;
   // How many results of `dot_bytes` can be summed in 16 bits.
-  static constexpr int kRun = kBits <= 4 ? 8 : kBits <= 6 ? 128 >> kBits : 1;
+  static constexpr int kRun = kByteBits <= 4 ? 8 : kByteBits <= 6 ? 128 >> kByteBits : 1;
+  // VNNI's sums wait for one another, so several tokens go side by side.
+  static constexpr int kAbreast = kVnni ? 8 / kSpans / kPlanes : 1;
 
   using Block = RoundedBlock<kSpans>;
 
-  static JAXQ_INLINE F32 add_block(F32 sum, const U32* codes, const Affine<kShortTileRows>* affines, int part,
-                                   const Block& block) {
-    I32 dots[kSpans] = {};
-    JAXQ_UNROLL for (int first = 0; first < kStreamColumns; first += kRun) {
-      I16 run = {};
-      JAXQ_UNROLL for (int p = first; p < first + kRun; ++p) {
-        run += dot_bytes(codes[p], splat(block.levels[p]));
-        settle(run);
+  // One part of a block of the weight, in registers.
+  struct Unpacked {
+    U32 bytes[kPlanes][kStreamColumns];
+    F32 slopes[kSpans], intercepts[kSpans];
+  };
+
+  static JAXQ_INLINE void unpack_bytes(const Weight& weight, const uint8_t* lines, Unpacked& unpacked) {
+    JAXQ_UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
+      JAXQ_UNROLL for (int p = 0; p < kStreamColumns; ++p) {
+        const U32 codes = unpack<kBits>(lines, p);
+        unpacked.bytes[plane][p] =
+            kReading == Reading::kInteger ? codes : U32(look_up(weight.table_bytes[plane], codes));
       }
-      if constexpr (kHalves) {
-        dots[0] += low_shorts(run);
-        dots[1] += high_shorts(run);
-      } else {
-        dots[0] += dot_shorts(run, I16{} + 1);
-        settle(dots[0]);
+      if (kVnni && kHalves) separate_halves(unpacked.bytes[plane]);
+    }
+  }
+
+  // Adds the products of a plane's bytes with each token's levels to its chains: one for each span,
+  // or two for a lone token's only span.
+  template <int kCount, int kChains>
+  static JAXQ_INLINE void add_plane(const U32* bytes, const Block* blocks, I32 (&dots)[kCount][kChains]) {
+    JAXQ_UNROLL for (int first = 0; first < kStreamColumns; first += kVnni ? 1 : kRun) {
+      JAXQ_UNROLL for (int token = 0; token < kCount; ++token) {
+        if constexpr (kVnni) {
+          add_dots(dots[token][first % kChains], bytes[first], blocks[token].levels[first]);
+        } else {
+          I16 run = {};
+          JAXQ_UNROLL for (int p = first; p < first + kRun; ++p) {
+            run += dot_bytes(bytes[p], splat(blocks[token].levels[p]));
+            settle(run);
+          }
+          dots[token][0] += kHalves ? low_shorts(run) : dot_shorts(run, I16{} + 1);
+          if constexpr (kHalves) dots[token][1] += high_shorts(run);
+          settle(dots[token][0]);
+        }
       }
     }
-    JAXQ_UNROLL for (int span = 0; span < kSpans; ++span) {
-      sum = multiply_add(affines[span].intercepts[part], splat(block.sums[span]), sum);
-      sum = multiply_add(to_float(dots[span]), affines[span].slopes[part] * block.scale, sum);
+  }
+
+  template <int kCount>
+  static JAXQ_INLINE void add_block(const Unpacked& unpacked, const Block* blocks, int part,
+                                    F32 (*sums)[kParts]) {
+    constexpr int kChains = kVnni && kCount == 1 && kPlanes == 1 ? 2 : kSpans;
+    I32 dots[kPlanes][kCount][kChains] = {};
+    JAXQ_UNROLL for (int plane = 0; plane < kPlanes; ++plane) add_plane(unpacked.bytes[plane], blocks, dots[plane]);
+    JAXQ_UNROLL for (int token = 0; token < kCount; ++token) {
+      const Block& block = blocks[token];
+      F32 sum = sums[token][part];
+      JAXQ_UNROLL for (int span = 0; span < kSpans; ++span) {
+        I32 dot = dots[0][token][span];
+        if constexpr (kChains > kSpans) dot += dots[0][token][1];
+        if constexpr (kPlanes == 2) dot += dots[1][token][span] * 256;
+        sum = multiply_add(unpacked.intercepts[span], splat(block.sums[span]), sum);
+        sum = multiply_add(to_float(dot), unpacked.slopes[span] * block.scale, sum);
+      }
+      sums[token][part] = sum;
     }
-    return sum;
   }
 
   // A block is unpacked into registers once, and all tokens pass it. One token's sums stay in registers.
   template <int kTokens>
-  static void multiply_up_to(const Weight& weight, int64_t tile, const Block* blocks, int tokens, float* y) {
+  static void multiply_up_to(const Weight& weight, int64_t tile, const Block* blocks, int tokens,
+                             const Products& y) {
     if (kTokens == 1) tokens = 1;
     Sums<kTokens, kShortTileRows> sums(tokens);
     Groups<kShortTileRows> groups(weight, tile);
@@ -113,22 +167,30 @@ class IntegerKernel {
       Affine<kShortTileRows> affines[kSpans];
       JAXQ_UNROLL for (int span = 0; span < kSpans; ++span) affines[span] = groups.at(column + span * kSpanColumns);
       for (int part = 0; part < kParts; ++part) {
-        U32 codes[kStreamColumns];
-        JAXQ_UNROLL for (int p = 0; p < kStreamColumns; ++p) codes[p] = unpack<kBits>(lines + part * kVectorBytes, p);
-        for (int token = 0; token < tokens; ++token) {
-          F32& sum = sums.values[token][part];
-          sum = add_block(sum, codes, affines, part, blocks[token]);
+        Unpacked unpacked;
+        unpack_bytes(weight, lines + part * kVectorBytes, unpacked);
+        JAXQ_UNROLL for (int span = 0; span < kSpans; ++span) {
+          unpacked.slopes[span] = affines[span].slopes[part];
+          unpacked.intercepts[span] = affines[span].intercepts[part];
         }
+        int token = 0;
+        if constexpr (kTokens > 1 && kAbreast > 1) {
+          for (; token + kAbreast <= tokens; token += kAbreast) {
+            add_block<kAbreast>(unpacked, blocks + token, part, sums.values + token);
+          }
+        }
+#pragma GCC unroll 1
+        for (; token < tokens; ++token) add_block<1>(unpacked, blocks + token, part, sums.values + token);
       }
       lines += kBits * kLineBytes;
       blocks += tokens;
     }
-    sums.write(weight, tile, tokens, y);
+    sums.write(tile, tokens, y);
   }
 
-  static void multiply(const Weight& weight, int64_t tile, const void* prepared, int tokens, float* y) {
-    // The form for one token gains too little on the rarer types to be worth its time to compile.
-    constexpr int kFewest = !kHalves && (kBits == 2 || kBits == 4 || kBits == 8) ? 1 : kMostTokens;
+  static void multiply(const Weight& weight, int64_t tile, const void* prepared, int tokens, const Products& y) {
+    // The form for one token gains too little on the wider and rarer types to be worth its time to compile.
+    constexpr int kFewest = (kBits >= 2 && kBits <= 4) || (kBits == 8 && !kHalves) ? 1 : kMostTokens;
     const auto form = tokens <= kFewest ? multiply_up_to<kFewest> : multiply_up_to<kMostTokens>;
     form(weight, tile, static_cast<const Block*>(prepared), tokens, y);
   }

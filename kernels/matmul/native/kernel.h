@@ -15,43 +15,74 @@ constexpr int kStreamColumns = 8;
 
 // Rows are padded to whole blocks.
 constexpr int kBlockColumns = kStreams * kStreamColumns;
-constexpr int kSuperGroupColumns = 256;
 
 // In a short tile a word's streams are the four quarters of one row's block. In a tall tile, which holds
 // one-bit codes, they are the same columns of four rows, 16 apart.
 constexpr int kShortTileRows = kLineRows;
 constexpr int kTallTileRows = kStreams * kLineRows;
 
-enum class FactorType { kAbsent, kFloat32, kFloat16, kBfloat16, kInt8 };
+// The most tokens that any kernel takes at a time.
+constexpr int kMostTokens = 64;
 
-// Scales or biases, `[tiles, groups, tile_rows]`.
+// A table has up to this many levels.
+constexpr int kTableLevels = 16;
+
+enum class FactorType { kAbsent, kFloat32, kFloat16, kBfloat16, kInt8, kUint8, kE8m0, kE4m3 };
+
+// Scales, biases or zeros, `[tiles, groups, tile_rows]`.
 struct Factors {
   const void* values = nullptr;
   FactorType type = FactorType::kAbsent;
 };
 
-// A code `c` stands for `(step * c - offset) * scale + bias`.
+// How a code `c` is read as a number `n`. `cpu.py` mirrors the three enumerations here.
+enum class Reading {
+  kInteger,     // `c` itself
+  kByteTable,   // `table[c]`, a whole number below 2^8
+  kShortTable,  // the same, below 2^16
+  kFloatTable,  // `table[c]`
+  kE4m3,        // the float16 with the same sign, exponent and mantissa
+  kE5m2,
+};
+
+// A code that is read as `n` stands for `(step * n - offset - zero) * scale + bias`.
 struct Weight {
   const uint8_t* codes;
-  Factors scales, biases, super_scales, super_biases;
-  int64_t rows, columns, blocks, groups, group_size;
+  Factors scales, biases, super_scales, super_biases, zeros;
+  int64_t columns, blocks, groups, group_size, super_groups, super_group_size;
   int tile_rows, bits;
+  Reading reading;
   float step, offset;
+  float table[kTableLevels];
+  uint8_t table_bytes[2][kTableLevels];  // the low and the high bytes of a table of whole numbers
+};
+
+// Where the products with rows `[first_row, first_row + rows)` go: an array for each token.
+struct Products {
+  float* const* tokens;
+  int64_t first_row, rows;
 };
 
 // A way to multiply. Each token's arithmetic is the same however many are given at a time.
 struct Kernel {
   int most_tokens;
   size_t prepared_bytes_per_token;
-  // Puts `x` `[tokens, columns]` in the form that `multiply` reads. `prepared` is aligned to a line.
-  void (*prepare)(const Weight& weight, const float* x, int tokens, void* prepared);
-  // Writes one tile's columns of `y` `[tokens, rows]`.
-  void (*multiply)(const Weight& weight, int64_t tile, const void* prepared, int tokens, float* y);
+  // Puts the tokens' inputs in the form that `multiply` reads. `prepared` is aligned to a line.
+  void (*prepare)(const Weight& weight, const float* const* x, int tokens, void* prepared);
+  // Writes the products with those of one tile's rows that `y` has.
+  void (*multiply)(const Weight& weight, int64_t tile, const void* prepared, int tokens, const Products& y);
 };
 
-// `kernels.cc`, compiled once for each instruction set.
-Kernel portable_kernel(const Weight& weight, bool round_activations);
-Kernel avx2_kernel(const Weight& weight, bool round_activations);
-Kernel avx512_kernel(const Weight& weight, bool round_activations);
+// What a kernel does with the activations.
+enum class Arithmetic {
+  kFloat,
+  kInt8,
+  kInt8Vnni,  // by AVX-512's dot products of four bytes, which the CPU must have
+};
+
+// `kernels.cc`, compiled once for each instruction set. `multiply` is null if no kernel reads the weight.
+Kernel portable_kernel(const Weight& weight, Arithmetic arithmetic);
+Kernel avx2_kernel(const Weight& weight, Arithmetic arithmetic);
+Kernel avx512_kernel(const Weight& weight, Arithmetic arithmetic);
 
 }  // namespace jaxq

@@ -1,5 +1,6 @@
 // Chooses a weight's kernel. The build compiles this once for each instruction set, and names it JAXQ_KERNEL.
 
+#include "float8_kernel.h"
 #include "float_kernel.h"
 #include "integer_kernel.h"
 #include "table_kernel.h"
@@ -7,33 +8,65 @@
 namespace jaxq {
 namespace {
 
+// What is returned for a weight that no kernel reads in that arithmetic.
+constexpr Kernel kNone = {};
+
 // Whether each run of this many columns, in a row padded to whole blocks, lies within one group.
 bool groups_hold(const Weight& weight, int columns) {
   return (weight.groups == 1 ? weight.blocks * kBlockColumns : weight.group_size) % columns == 0;
 }
 
-Kernel tall_tile_kernel(const Weight& weight, bool round_activations) {
-  if (!round_activations) return FloatKernel<1, kTallTileRows>::describe(weight);
+Kernel tall_tile_kernel(const Weight& weight, Arithmetic arithmetic) {
+  if (weight.bits != 1 || weight.reading != Reading::kInteger || !groups_hold(weight, kBlockColumns)) return kNone;
+  if (weight.super_scales.values || weight.zeros.values) return kNone;
+  if (arithmetic == Arithmetic::kFloat) return FloatKernel<1, Reading::kInteger, kTallTileRows>::describe(weight);
   if (groups_hold(weight, 128)) return TableKernel<128>::describe(weight);
   if (groups_hold(weight, 64)) return TableKernel<64>::describe(weight);
   return TableKernel<kBlockColumns>::describe(weight);
 }
 
-template <int kBits = 1>
-Kernel short_tile_kernel(const Weight& weight, bool round_activations) {
-  if constexpr (kBits < 8) {
-    if (weight.bits > kBits) return short_tile_kernel<kBits + 1>(weight, round_activations);
+template <int kBits, Reading kReading, bool kHalves>
+Kernel integer_kernel(const Weight& weight, Arithmetic arithmetic) {
+  return arithmetic == Arithmetic::kInt8Vnni ? IntegerKernel<kBits, kReading, kHalves, kMayHaveVnni>::describe(weight)
+                                             : IntegerKernel<kBits, kReading, kHalves, false>::describe(weight);
+}
+
+// For codes of `kBits` to `kMostBits` bits.
+template <Reading kReading, int kBits, int kMostBits = kBits>
+Kernel short_tile_kernel(const Weight& weight, Arithmetic arithmetic) {
+  if constexpr (kBits < kMostBits) {
+    if (weight.bits > kBits) return short_tile_kernel<kReading, kBits + 1, kMostBits>(weight, arithmetic);
   }
-  if (!round_activations) return FloatKernel<kBits, kShortTileRows>::describe(weight);
-  if (groups_hold(weight, kBlockColumns)) return IntegerKernel<kBits, false>::describe(weight);
-  return IntegerKernel<kBits, true>::describe(weight);
+  if (weight.bits != kBits || !groups_hold(weight, kBlockColumns / 2)) return kNone;
+  constexpr bool kIsWholeTable = kReading == Reading::kByteTable || kReading == Reading::kShortTable;
+  if (arithmetic == Arithmetic::kFloat) {
+    if constexpr (!kIsWholeTable) return FloatKernel<kBits, kReading>::describe(weight);
+  } else if constexpr (kIsWholeTable || kReading == Reading::kInteger) {
+    if (groups_hold(weight, kBlockColumns)) return integer_kernel<kBits, kReading, false>(weight, arithmetic);
+    if constexpr (kReading != Reading::kShortTable) return integer_kernel<kBits, kReading, true>(weight, arithmetic);
+  }
+  return kNone;
+}
+
+template <Reading kReading>
+Kernel float8_kernel(const Weight& weight, Arithmetic arithmetic) {
+  if (weight.bits != 8 || arithmetic != Arithmetic::kFloat || !groups_hold(weight, kBlockColumns / 2)) return kNone;
+  return weight.biases.values || weight.zeros.values ? kNone : Float8Kernel<kReading>::describe(weight);
 }
 
 }  // namespace
 
-Kernel JAXQ_KERNEL(const Weight& weight, bool round_activations) {
-  return weight.tile_rows == kTallTileRows ? tall_tile_kernel(weight, round_activations)
-                                           : short_tile_kernel(weight, round_activations);
+Kernel JAXQ_KERNEL(const Weight& weight, Arithmetic arithmetic) {
+  if (weight.tile_rows == kTallTileRows) return tall_tile_kernel(weight, arithmetic);
+  switch (weight.reading) {
+    case Reading::kInteger: return short_tile_kernel<Reading::kInteger, 1, 8>(weight, arithmetic);
+    case Reading::kByteTable: return short_tile_kernel<Reading::kByteTable, 2, 4>(weight, arithmetic);
+    case Reading::kShortTable: return short_tile_kernel<Reading::kShortTable, 4>(weight, arithmetic);
+    case Reading::kFloatTable: return short_tile_kernel<Reading::kFloatTable, 2, 4>(weight, arithmetic);
+    case Reading::kE4m3: return float8_kernel<Reading::kE4m3>(weight, arithmetic);
+    case Reading::kE5m2: return float8_kernel<Reading::kE5m2>(weight, arithmetic);
+  }
+  return kNone;
 }
 
 }  // namespace jaxq

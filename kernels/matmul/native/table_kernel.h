@@ -6,6 +6,7 @@
 #pragma once
 
 #include "activations.h"
+#include "groups.h"
 #include "tile.h"
 
 namespace jaxq {
@@ -17,11 +18,11 @@ class TableKernel {
  public:
   static Kernel describe(const Weight& weight) {
     const int64_t spans = (weight.columns + kSpanColumns - 1) / kSpanColumns;
-    return {kMostTokens, spans * sizeof(Span), prepare, multiply};
+    return {kBatchTokens, spans * sizeof(Span), prepare, multiply};
   }
 
  private:
-  static constexpr int kMostTokens = 16;
+  static constexpr int kBatchTokens = 16;
   static constexpr int kTables = kSpanColumns / 4;
   static constexpr int kSpanLines = kSpanColumns / kStreamColumns;
   static constexpr int kZeroEntry = 128;
@@ -71,11 +72,11 @@ class TableKernel {
     }
   }
 
-  static void prepare(const Weight& weight, const float* x, int tokens, void* prepared) {
-    for (int token = 0; token < tokens; ++token, x += weight.columns) {
+  static void prepare(const Weight& weight, const float* const* x, int tokens, void* prepared) {
+    for (int token = 0; token < tokens; ++token) {
       for (int64_t column = 0; column < weight.columns; column += kSpanColumns) {
         float values[kSpanColumns];
-        copy_padded<kSpanColumns>(x + column, weight.columns - column, values);
+        copy_padded<kSpanColumns>(x[token] + column, weight.columns - column, values);
         make_span(values, static_cast<Span*>(prepared)[column / kSpanColumns * tokens + token]);
       }
     }
@@ -120,7 +121,7 @@ class TableKernel {
 
   // One token takes its indices straight from the codes. Several share them.
   template <int kTokens>
-  static void multiply_up_to(const Weight& weight, int64_t tile, const Span* spans, int tokens, float* y) {
+  static void multiply_up_to(const Weight& weight, int64_t tile, const Span* spans, int tokens, const Products& y) {
     if (kTokens == 1) tokens = 1;
     Sums<kTokens, kTallTileRows> sums(tokens);
     Groups<kTallTileRows> groups(weight, tile, 0.5f);
@@ -145,11 +146,11 @@ class TableKernel {
       lines += kSpanLines * kLineBytes;
       spans += tokens;
     }
-    sums.write(weight, tile, tokens, y);
+    sums.write(tile, tokens, y);
   }
 
-  static void multiply(const Weight& weight, int64_t tile, const void* prepared, int tokens, float* y) {
-    const auto form = tokens == 1 ? multiply_up_to<1> : multiply_up_to<kMostTokens>;
+  static void multiply(const Weight& weight, int64_t tile, const void* prepared, int tokens, const Products& y) {
+    const auto form = tokens == 1 ? multiply_up_to<1> : multiply_up_to<kBatchTokens>;
     form(weight, tile, static_cast<const Span*>(prepared), tokens, y);
   }
 };

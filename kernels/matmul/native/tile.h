@@ -1,4 +1,4 @@
-// Reading one tile of a weight, and writing its products.
+// Reading one tile's codes, and writing its products.
 #pragma once
 
 #include "kernel.h"
@@ -20,84 +20,6 @@ JAXQ_INLINE void prefetch(const void* address, int bytes_ahead) {
 JAXQ_INLINE void prefetch_lines(const uint8_t* lines, int count) {
   JAXQ_UNROLL for (int line = 0; line < count; ++line) prefetch(lines, kPrefetchBytes + line * kLineBytes);
 }
-
-template <typename T, int kVectors, typename Widen>
-JAXQ_INLINE void widen_all(const void* values, int64_t index, F32 (&wide)[kVectors], Widen widen) {
-  const T* first = static_cast<const T*>(values) + index;
-  JAXQ_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
-    if (vector * kLanes * sizeof(T) % kLineBytes == 0) prefetch(first + vector * kLanes, kPrefetchBytes / 4);
-    wide[vector] = widen(first + vector * kLanes);
-  }
-}
-
-template <int kVectors>
-JAXQ_INLINE void load_factors(const Factors& factors, int64_t index, F32 (&wide)[kVectors]) {
-  if (factors.type == FactorType::kFloat16) {
-    widen_all<uint16_t>(factors.values, index, wide, [](auto* values) { return load_float16(values); });
-  } else if (factors.type == FactorType::kFloat32) {
-    widen_all<float>(factors.values, index, wide, [](auto* values) { return load<F32>(values); });
-  } else if (factors.type == FactorType::kBfloat16) {
-    widen_all<uint16_t>(factors.values, index, wide, [](auto* values) { return F32(load_uint16(values) << 16); });
-  } else {
-    widen_all<int8_t>(factors.values, index, wide, [](auto* values) { return to_float(load_int8(values)); });
-  }
-}
-
-// One group of a tile's rows, each lane a row. A code `c` stands for `c * slope + intercept`.
-template <int kTileRows>
-struct Affine {
-  F32 slopes[kTileRows / kLanes], intercepts[kTileRows / kLanes];
-};
-
-// Walks along a tile's columns, keeping track of the group without dividing.
-template <int kTileRows>
-class Groups {
- public:
-  // Codes are counted from `origin`.
-  Groups(const Weight& weight, int64_t tile, float origin = 0)
-      : weight_(weight),
-        step_(weight.step),
-        level_at_origin_(origin * weight.step - weight.offset),
-        group_(tile * weight.groups - 1),
-        first_super_group_(tile * (weight.columns / kSuperGroupColumns)) {}
-
-  // Columns must come in order and skip no group. Padding belongs to the last group.
-  JAXQ_INLINE_ON_X86 Affine<kTileRows> at(int64_t column) {
-    if (column >= end_ && column < weight_.columns) {
-      end_ += weight_.group_size;
-      ++group_;
-    }
-    Affine<kTileRows> affine;
-    F32 values[kVectors];
-    load_both_levels(weight_.scales, weight_.super_scales, column, values);
-    JAXQ_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
-      affine.slopes[vector] = values[vector] * step_;
-      affine.intercepts[vector] = values[vector] * level_at_origin_;
-    }
-    if (weight_.biases.values) {
-      load_both_levels(weight_.biases, weight_.super_biases, column, values);
-      JAXQ_UNROLL for (int vector = 0; vector < kVectors; ++vector) affine.intercepts[vector] += values[vector];
-    }
-    return affine;
-  }
-
- private:
-  static constexpr int kVectors = kTileRows / kLanes;
-
-  JAXQ_INLINE void load_both_levels(const Factors& factors, const Factors& supers, uint64_t column,
-                                    F32 (&values)[kVectors]) const {
-    load_factors(factors, group_ * kTileRows, values);
-    if (factors.type == FactorType::kInt8) {
-      F32 multipliers[kVectors];
-      load_factors(supers, (first_super_group_ + column / kSuperGroupColumns) * kTileRows, multipliers);
-      JAXQ_UNROLL for (int vector = 0; vector < kVectors; ++vector) values[vector] *= multipliers[vector];
-    }
-  }
-
-  const Weight& weight_;
-  const float step_, level_at_origin_;
-  int64_t group_, first_super_group_, end_ = 0;
-};
 
 constexpr uint32_t kEachByte = 0x01010101;
 
@@ -123,16 +45,17 @@ struct Sums {
     }
   }
 
-  void write(const Weight& weight, int64_t tile, int tokens, float* y) const {
+  JAXQ_INLINE void write(int64_t tile, int tokens, const Products& y) const {
+    const int64_t row = tile * kTileRows - y.first_row;
+    const int64_t first = larger<int64_t>(0, -row), end = smaller<int64_t>(kTileRows, y.rows - row);
     for (int token = 0; token < tokens; ++token) {
-      for (int vector = 0; vector < kTileRows / kLanes; ++vector) {
-        const int64_t row = tile * kTileRows + vector * kLanes, rows_left = weight.rows - row;
-        const F32 sum = values[token][vector];
-        if (rows_left >= kLanes) {
-          std::memcpy(y + token * weight.rows + row, &sum, sizeof sum);
-        } else if (rows_left > 0) {
-          std::memcpy(y + token * weight.rows + row, &sum, rows_left * sizeof(float));
-        }
+      F32 sums[kTileRows / kLanes];
+      JAXQ_UNROLL for (int vector = 0; vector < kTileRows / kLanes; ++vector) sums[vector] = values[token][vector];
+      if (end - first == kTileRows) {
+        std::memcpy(y.tokens[token] + row, sums, sizeof sums);
+      } else {
+        std::memcpy(y.tokens[token] + (row + first), reinterpret_cast<float*>(sums) + first,
+                    (end - first) * sizeof(float));
       }
     }
   }
