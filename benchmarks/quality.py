@@ -1,38 +1,103 @@
-"""SmolLM2-135M-Instruct's GGUF files in jaxq: perplexity, the fast path's distance from float32, and memory.
+"""Perplexity and memory of GGUF files in jaxq.
 
 python -m benchmarks.quality TEXT
+    SmolLM2-135M-Instruct: the fast path against float32.
+python -m benchmarks.quality TEXT --llama-perplexity PROGRAM FILE...
+    Any files, against llama.cpp's own tool on the same chunks. docs/weights.md says how to make them.
 """
 
-import sys
+import argparse
+import math
+import os
+import re
+import subprocess
 from pathlib import Path
 
 import jax
 
 import jaxq
-from benchmarks import inputs
 from benchmarks.rows import markdown
+from jaxq.formats.gguf.tensors import packed_entries
+from jaxq.formats.summary import gguf_types
 from jaxq.text import evaluation
 
 CONTEXT, CHUNKS = 512, 12
 
 
-def measure(path: Path, text: str) -> list[str]:
+def against_float32(path: Path, text: str, count: int) -> list[str]:
     fast, exact = (jaxq.load(path, dtype=dtype, context=CONTEXT) for dtype in (None, "float32"))
-    quality = evaluation.evaluate(
-        fast, evaluation.split_into_chunks(fast.tokenizer, text, CONTEXT, CHUNKS), exact
-    )
-    memory = sum(leaf.nbytes for leaf in jax.tree.leaves(fast.module)) / path.stat().st_size
+    chunks = evaluation.split_into_chunks(fast.tokenizer, text, CONTEXT, count)
+    quality = evaluation.evaluate(fast, chunks, exact)
     return [
         f"{quality.perplexity:.2f}",
         f"{quality.reference_perplexity:.2f}",
         f"{quality.kl:.1e}",
-        f"{memory:.2f}",
+        f"{_bytes_in_memory(fast) / path.stat().st_size:.2f}",
     ]
 
 
-if __name__ == "__main__":
-    text = evaluation.read_text(Path(sys.argv[1]))
-    lines = [[kind, *measure(inputs.smollm2(kind), text)] for kind in ("Q8_0", "Q4_0", "Q4_K_M")]
-    print(
-        markdown(["file", "perplexity", "in float32", "KL from float32", "weights in memory / file"], lines)
+def against_llama_cpp(path: Path, text: Path, count: int, program: Path, threads: int) -> list[str]:
+    model = jaxq.load(path, context=CONTEXT)
+    chunks = evaluation.split_into_chunks(model.tokenizer, evaluation.read_text(text), CONTEXT, count)
+    ours = evaluation.evaluate(model, chunks).perplexity
+    theirs = _llama_cpp_perplexity(program, path, text, count, threads)
+    memory, size = _bytes_in_memory(model), path.stat().st_size
+    widened_memory, widened_size = _widened_bytes(path)
+    return [
+        ", ".join(f"{count} {name}" for name, count in gguf_types(path)["gguf_types"].items()),
+        f"{ours:.3f}",
+        f"{theirs:.3f}",
+        f"{ours / theirs - 1:+.2%}",
+        f"{memory / size:.2f}",
+        f"{(memory - widened_memory) / (size - widened_size):.2f}",
+    ]
+
+
+def _bytes_in_memory(model: jaxq.LanguageModel) -> int:
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(model.module))
+
+
+def _widened_bytes(path: Path) -> tuple[int, int]:
+    """What the tensors of widened types take in memory, and in the file."""
+    widened = [(entry.shape, kind) for entry, kind in packed_entries(path) if kind.is_widened]
+    return (
+        sum(kind.describe(math.prod(shape[:-1]), shape[-1]).nbytes for shape, kind in widened),
+        sum(kind.stored_bytes(math.prod(shape)) for shape, kind in widened),
     )
+
+
+def _llama_cpp_perplexity(program: Path, path: Path, text: Path, count: int, threads: int) -> float:
+    flags = {"-m": path, "-f": text, "-c": CONTEXT, "-b": CONTEXT, "--chunks": count, "-t": threads}
+    command = [program, "--no-warmup", "--no-escape", *(str(word) for pair in flags.items() for word in pair)]
+    output = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
+    if not (found := re.search(r"Final estimate: PPL = ([0-9.]+)", output)):
+        raise SystemExit(f"{program} gave no perplexity for {path}:\n{output[-2000:]}")
+    return float(found[1])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("files", type=Path, nargs="*")
+    parser.add_argument("--llama-perplexity", type=Path, help="llama.cpp's program of that name")
+    parser.add_argument("--chunks", type=int, default=CHUNKS)
+    parser.add_argument("--threads", type=int, default=os.cpu_count(), help="for llama.cpp")
+    args = parser.parse_intermixed_args()
+    files = args.files
+    if not files:
+        from benchmarks import inputs
+
+        files = [inputs.smollm2(kind) for kind in ("Q8_0", "Q4_0", "Q4_K_M")]
+    if args.llama_perplexity:
+        columns = ["tensors", "jaxq", "llama.cpp", "difference", "memory / file", "widened types aside"]
+        peer = args.llama_perplexity, args.threads
+        lines = [[path.stem, *against_llama_cpp(path, args.text, args.chunks, *peer)] for path in files]
+    else:
+        columns = ["perplexity", "in float32", "KL from float32", "weights in memory / file"]
+        text = evaluation.read_text(args.text)
+        lines = [[path.stem, *against_float32(path, text, args.chunks)] for path in files]
+    print(markdown(["file", *columns], lines))
+
+
+if __name__ == "__main__":
+    main()

@@ -15,6 +15,7 @@ from jaxq.kernels.packed import PackedWeight
 
 # A slab's temporaries stay in the processor's cache.
 _SLAB_WEIGHTS = 2**18
+_TRANSPOSED_ROWS = 16
 
 
 def pack_bytes(codes: np.ndarray, bits: int) -> np.ndarray:
@@ -78,6 +79,15 @@ def as_words(data: np.ndarray) -> np.ndarray:
     if missing := -data.shape[1] % 4:
         data = np.pad(data, [(0, 0), (0, missing)])
     return data.view(np.uint32)
+
+
+def transposed(matrix: np.ndarray) -> np.ndarray:
+    """A contiguous transpose. Going a few rows at a time stays in the cache, and is several times faster."""
+    result = np.empty(matrix.shape[::-1], matrix.dtype)
+    for start in range(0, len(matrix), _TRANSPOSED_ROWS):
+        rows = slice(start, start + _TRANSPOSED_ROWS)
+        result[:, rows] = matrix[rows].T
+    return result
 
 
 def recoded(

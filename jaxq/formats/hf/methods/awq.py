@@ -6,6 +6,7 @@ from jaxq.fields import Fields, brief
 from jaxq.formats.checkpoint import StoredTensor
 from jaxq.formats.hf.layers import FLOATS, Layer, dtype_of, layers_with, values
 from jaxq.formats.hf.methods.groups import Groups, put_groups, stated_group_size
+from jaxq.formats.host_bits import transposed
 from jaxq.kernels.bits import unpack_bits
 
 # The nibble of a word that holds each of its eight outputs.
@@ -40,14 +41,14 @@ def _pack(layer: Layer, settings: Fields) -> None:
         bits=4,
         group_size=stated_group_size(layer, settings, columns, count),
         scale_dtype=dtype_of(scales),
-        codes=lambda start, stop: _transposed(values(qweight).view(np.uint32))[start:stop],
+        codes=lambda start, stop: _streams(values(qweight).view(np.uint32))[start:stop],
         scales=lambda start, stop: values(scales).T[start:stop],
         zeros=None if (values(qzeros).view(np.uint32) == 0x88888888).all() else zeros,
     )
     put_groups(layer, groups, ".g_idx", is_act_order=False, whole=True)
 
 
-def _transposed(words: np.ndarray) -> np.ndarray:
+def _streams(words: np.ndarray) -> np.ndarray:
     """A bit stream for each output. `words` is overwritten.
 
     Eight inputs' words are a square of nibbles, which three rounds of swapping its corners transpose.
@@ -58,4 +59,4 @@ def _transposed(words: np.ndarray) -> np.ndarray:
         difference = (upper >> 4 * half ^ lower) & mask
         lower ^= difference
         upper ^= difference << 4 * half
-    return squares[:, _NIBBLES].transpose(2, 1, 0).reshape(-1, len(squares))
+    return transposed(squares[:, _NIBBLES].swapaxes(1, 2).reshape(len(squares), -1))

@@ -6,6 +6,7 @@ from jaxq.fields import Fields
 from jaxq.formats.checkpoint import StoredTensor
 from jaxq.formats.hf.layers import FLOATS, Layer, dtype_of, layers_with, values
 from jaxq.formats.hf.methods.groups import Groups, has_settings_by_layer, put_groups, stated_group_size
+from jaxq.formats.host_bits import transposed
 from jaxq.kernels.bits import WORD_BITS, pack_bits, unpack_bits
 
 
@@ -47,7 +48,7 @@ def _pack(layer: Layer, settings: Fields, is_v1: bool) -> None:
         bits=bits,
         group_size=stated_group_size(layer, settings, columns, count),
         scale_dtype=dtype_of(scales),
-        codes=lambda start, stop: np.ascontiguousarray(values(qweight).view(np.uint32).T[start:stop]),
+        codes=lambda start, stop: transposed(values(qweight).view(np.uint32)[:, start:stop]),
         scales=lambda start, stop: values(scales).reshape(count, rows).T[start:stop],
         zeros=None if is_symmetric else zeros,
     )
