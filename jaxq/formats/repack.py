@@ -179,8 +179,8 @@ def cannot_hold(
     elif spec.shape[1] % group_size:
         remedy = f"{group_size} does not divide its rows of {spec.shape[1]}, so use --format orbax"
     else:
-        keeping_codes = ", keep its codes with --round-scales" if only_scales else ""
-        remedy = f"round it with --quantize {recipe}{keeping_codes}, or use --format orbax"
+        keeping_codes = "keep its codes with --round-scales, " if only_scales else ""
+        remedy = f"{keeping_codes}round it with --quantize {recipe}, or use --format orbax"
     return JaxqError(f"{format} cannot hold the values of tensor {name!r} ({kind_of(spec)}): {remedy}")
 
 

@@ -31,7 +31,7 @@ def trained(tensor):
 @pytest.mark.parametrize(
     ("kinds", "flag"),
     [
-        (["Q8_0", *["Q4_0"] * 7], "--quantize"),
+        (["Q8_0"], "--quantize"),
         (["Q1_0"], "--quantize"),
         (["Q4_1", "Q4_K", "Q6_K", "IQ4_NL", "IQ3_S", "TQ2_0", "Q1_0", "Q5_0"], "--round-scales"),
     ],

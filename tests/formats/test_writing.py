@@ -91,6 +91,30 @@ def test_repacking_is_exact_or_declines(source):
             np.testing.assert_array_equal(dense(repacked), dense(weight))
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_tables_and_zero_points_are_repacked_exactly_or_not_at_all(seed):
+    rng = np.random.default_rng(seed)
+    bits = int(rng.integers(2, 5))
+    table = Code.of_levels(rng.integers(-12, 12, 2**bits) / 2.0 ** rng.integers(3))
+    weight = dataclasses.replace(random_weight(Code("unsigned", bits), 64, (3, 128)), biases=None)
+    weight.scales[0, 0] = 0
+    zeros = rng.integers(0, 2**bits, weight.scales.shape, np.uint8)
+    for source in (dataclasses.replace(weight, code=table), dataclasses.replace(weight, zeros=zeros)):
+        results = {target: repack(source, target, 32, [np.float32]) for target in CODES}
+        assert results[Code("centered", 8)] and results[Code("unsigned", 8)]
+        for repacked in filter(None, results.values()):
+            np.testing.assert_array_equal(dense(repacked), dense(source))
+
+
+def test_mlxs_ternary_weights_become_q2_0(signs, tmp_path):
+    weight = random_weight(Code("unsigned", 2), 128)
+    weight = dataclasses.replace(weight, biases=-weight.scales)
+    write_checkpoint(with_last(signs, lambda: weight, weight), tmp_path / "out", "gguf")
+    written = open_checkpoint(tmp_path / "out").tensors[LAST].read()
+    assert (written.code, written.group_size) == (Code("centered", 2), 64)
+    np.testing.assert_array_equal(dense(written), dense(weight))
+
+
 def test_a_wider_type_is_used_with_a_warning(signs, tmp_path):
     weight = random_weight(Code("unsigned", 3), 64)
     with pytest.warns(JaxqWarning, match="down_proj.*Q4_1"):

@@ -95,7 +95,7 @@ class _Parser:
         if self.items > MAX_ITEMS:
             raise self.corrupt(f"its arrays have {self.items} items, past the limit of {MAX_ITEMS}")
         if kind == _STRING:
-            return [self.string() for _ in range(count)]
+            return self.strings(count)
         layout = struct.Struct(f"<{count}{self.number_format(kind)}")
         return list(layout.unpack(self.take(layout.size)))
 
@@ -110,10 +110,22 @@ class _Parser:
         return struct.unpack(f"<{format}", self.take(struct.calcsize(f"<{format}")))[0]
 
     def string(self) -> str:
+        return self.strings(1)[0]
+
+    def strings(self, count: int) -> list[str]:
+        """A vocabulary has close to a million, so this loop does without `take`."""
+        texts, read, position = [], self.file.read, self.position
         try:
-            return self.take(int.from_bytes(self.take(8), "little")).decode()
+            for _ in range(count):
+                size = int.from_bytes(read(8), "little")
+                position += 8 + size
+                if position > self.length:
+                    raise truncated(self.path, "its GGUF header")
+                texts.append(read(size).decode())
         except UnicodeDecodeError:
-            raise self.corrupt(f"the text before byte {self.position} is not UTF-8") from None
+            raise self.corrupt(f"the text before byte {position} is not UTF-8") from None
+        self.position = position
+        return texts
 
     def take(self, count: int) -> bytes:
         self.position += count
