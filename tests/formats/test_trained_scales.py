@@ -1,4 +1,4 @@
-"""Training widens scales to float32, which GGUF does not hold. Each way out that the error names must work."""
+"""Training widens scales to float32, which GGUF does not hold. The error's remedies must work."""
 
 import dataclasses
 import re
