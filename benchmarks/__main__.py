@@ -1,34 +1,38 @@
-"""Runs the speed benchmarks that this machine allows, and writes their table and plot."""
+"""Runs the speed benchmarks that this machine allows, and writes their table and plot.
+
+With an accelerator, this is `benchmarks.accelerator`.
+"""
 
 import argparse
 import importlib.util
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
-import jax
-
-from benchmarks import h100, tpu_bundles
+from benchmarks import accelerator
 from benchmarks.rows import Row, plot, table
+from jaxq.runtime.checks import SECONDS
+from jaxq.runtime.isolation import isolated
+from jaxq.runtime.self_check import device_kind
 
 # Each gives rows, and text to go below the table.
 Group = Callable[[], tuple[list[Row], str]]
 
 
 def available_groups() -> dict[str, Group]:
-    groups: dict[str, Group] = {name: lambda run=run: (run(False), "") for name, run in h100.GROUPS.items()}
-    if jax.default_backend() != "cpu":
-        return groups
-    if importlib.util.find_spec("libtpu"):
-        groups["tpu"] = lambda: ([], tpu_bundles.report())
     if importlib.util.find_spec("llama_cpp") is None:
-        print("The CPU groups need their peer: uv pip install llama-cpp-python")
-        return groups
+        sys.exit(
+            "JAX finds no accelerator, and the CPU groups need their peer: uv pip install llama-cpp-python"
+        )
     from benchmarks import cpu
 
-    return {"bonsai": cpu.bonsai, "smollm2": cpu.smollm2, "growth": cpu.growth} | groups
+    return {"bonsai": cpu.bonsai, "smollm2": cpu.smollm2, "growth": cpu.growth}
 
 
 def main() -> None:
+    [probe] = isolated(device_kind, [None], SECONDS)
+    if probe.yielded != ["cpu"]:
+        sys.exit(accelerator.main())
     groups = available_groups()
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("groups", nargs="*", help=f"any of {', '.join(groups)}; by default all")

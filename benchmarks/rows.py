@@ -12,6 +12,7 @@ class Row:
     """`jaxq` and `peer` are rates in `unit`, so more is better. None is "not measured".
 
     `target` is the ratio to reach. `share` is jaxq's part of the measured `limit`, such as memory bandwidth.
+    A `note` says why a row was not measured.
     """
 
     name: str
@@ -22,6 +23,7 @@ class Row:
     target: float | None = None
     share: float | None = None
     limit: str = ""
+    note: str = ""
 
     @property
     def ratio(self) -> float | None:
@@ -43,10 +45,11 @@ def markdown(header: Sequence[str], lines: Sequence[Sequence[object]]) -> str:
 def table(rows: Sequence[Row]) -> str:
     def cells(row: Row) -> list[str]:
         target = f"{row.target:g}x" if row.target else ""
-        if row.jaxq is None or row.peer is None or row.ratio is None:
-            return [row.name, "not measured", row.peer_name, "", target, ""]
-        verdict = (" met" if row.ratio >= row.target else " **missed**") if row.target else ""
         share = f"{row.share:.0%} of {row.limit}" if row.share else ""
+        if row.jaxq is None or row.peer is None or row.ratio is None:
+            own = f"{row.jaxq:.4g} {row.unit}" if row.jaxq else row.note.replace("|", "/") or "not measured"
+            return [row.name, own, row.peer_name, "", target, share]
+        verdict = (" met" if row.ratio >= row.target else " **missed**") if row.target else ""
         rates = [f"{row.jaxq:.4g} {row.unit}", f"{row.peer:.4g} ({row.peer_name})"]
         return [row.name, *rates, f"{row.ratio:.2f}x", target + verdict, share]
 

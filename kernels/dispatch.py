@@ -201,23 +201,3 @@ def _is_off(backend: Backend, variant: str) -> bool:
 def _described(leaf: Any) -> Any:
     is_array = hasattr(leaf, "shape") and not isinstance(leaf, type)
     return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if is_array else leaf
-
-
-# The three functions below serve the operations that do not yet have an `Operation`.
-
-
-def target_implementation() -> Implementation:
-    chip = target_chip()
-    return "cpu" if chip.has("cpu") else "tpu" if chip.has("tpu") else "gpu" if chip.has("wgmma") else "xla"
-
-
-def choose(
-    operation: str, requested: Implementation | None, why_unsupported: Callable[[Implementation], str | None]
-) -> Implementation:
-    backends = [Backend("cpu", "cpu"), Backend("tpu", "tpu"), Backend("gpu", "wgmma")]
-    chosen = Operation(operation, "", backends).choose(requested, lambda b: why_unsupported(b.implementation))
-    return chosen.implementation
-
-
-def backend(package: str, implementation: Implementation) -> Any:
-    return importlib.import_module(f"{package}.{'reference' if implementation == 'xla' else implementation}")

@@ -18,8 +18,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-MULTIPROCESSORS = 132
-# 227 KiB a block, less barriers and the alignment of each buffer.
+# Every Hopper has 227 KiB a block. This is less barriers and the alignment of each buffer.
 SHARED_BYTES = 219 * 1024
 WGMMA_ROWS = 64
 SWIZZLE_BYTES = 128

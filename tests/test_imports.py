@@ -1,21 +1,31 @@
-"""The core needs neither the server's packages nor gguf."""
+"""What imports what, where import-linter cannot see it."""
 
+import re
 import subprocess
 import sys
+from pathlib import Path
+
+import pytest
+
+from tests import bare_machine
+
+ROOT = Path(__file__).parents[1]
 
 
-def test_the_core_imports_without_the_servers_packages_or_gguf():
-    absent = [
-        "fastapi",
-        "starlette",
-        "uvicorn",
-        "pydantic",
-        "prometheus_client",
-        "llguidance",
-        "gguf",
-        "torch",
-    ]
-    core = "jaxq.kernels, jaxq.models.language.decoder, jaxq.engine.engine, jaxq.cli.bench, jaxq.cli.doctor"
-    program = f"import sys; sys.modules.update(dict.fromkeys({absent})); import {core}"
-    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+@pytest.mark.heavy
+def test_the_core_imports_with_jax_and_flax_alone(tmp_path):
+    core = "jaxq.kernels, jaxq.models.language.decoder, jaxq.engine.engine, benchmarks.accelerator"
+    # The commands also need typer, and `bench` opens checkpoints.
+    commands = "del sys.modules['typer'], sys.modules['jinja2']; import jaxq.cli.doctor, jaxq.cli.bench"
+    program = f"import sys, {core}; {commands}"
+    environment = bare_machine.environment(tmp_path, also_absent=["typer", "jinja2"])
+    result = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize(("folder", "other"), [("tests", "benchmarks")])
+def test_tests_and_benchmarks_do_not_import_each_other(folder, other):
+    statement = re.compile(rf"^\s*(from|import) {other}\b", re.MULTILINE)
+    assert [
+        file.name for file in (ROOT / folder).rglob("*.py") if statement.search(file.read_text("utf-8"))
+    ] == []

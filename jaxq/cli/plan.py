@@ -31,8 +31,8 @@ def plan(
     if model.startswith(PREFIX):
         result = planner.plan(model, options, found)
     else:
-        with headers_of(model) as path:
-            result = planner.plan(path, options, found)
+        with headers_of(model, options.revision) as path:
+            result = planner.plan(path, dataclasses.replace(options, revision=None), found)
     if as_json:
         print(json.dumps(dataclasses.asdict(result)))
     else:

@@ -128,6 +128,7 @@ def _compile_steps(workload: Workload, target: Target) -> dict[str, StepCompiler
 def _summary(step: StepCompiler) -> dict[str, Any]:
     return {
         "pallas_calls": step.kernel_calls,
+        "temporary_bytes": step.temporary_bytes,
         "collectives": dict(step.collectives),
         "exchanged": step.exchanged,
     }

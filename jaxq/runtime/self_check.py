@@ -1,165 +1,163 @@
-"""Kernels against their references, on the device that is here.
+"""Loading on an accelerator first compares the kernels that the model will run with their references.
 
-Compilers and interpreters cannot show how a chip behaves, so `doctor` runs these checks, and loading on an
-accelerator runs those of the kernels that it chose.
+Compilers and interpreters cannot show how a chip behaves. A kernel that is wrong, aborts or hangs is turned
+off for that variant, such as one type of weight, on all hosts. The next back end in its list is then checked.
 """
 
+import dataclasses
+import json
+import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from jaxq import progress
-from jaxq.errors import JaxqWarning
+from jaxq.errors import JaxqError, JaxqWarning
 from jaxq.formats.checkpoint import StoredTensor
 from jaxq.kernels import dispatch
-from jaxq.kernels.attention import Precision, attention, attention_implementation
-from jaxq.kernels.attention.paged import (
-    PAGE_SIZE,
-    PagedCache,
-    Sequences,
-    paged_attention,
-    paged_implementation,
-)
-from jaxq.kernels.dispatch import Implementation
-from jaxq.kernels.int8_matmul import int8_matmul, int8_matmul_implementation
-from jaxq.kernels.matmul import Activations, matmul_implementation, quantized_matmuls
+from jaxq.kernels.dispatch import Kernel
 from jaxq.kernels.packed import PackedWeight
+from jaxq.runtime import check_cases, checks, hosts, verdicts
+from jaxq.runtime.checks import Check, Verdict
+from jaxq.runtime.isolation import Outcome, in_one_line, isolated
 from jaxq.runtime.options import LoadOptions
 
-# Relative L2 errors. A kernel and its reference round at different places; a wrong kernel is off by about 1.
-_TOLERANCE = 0.02
-_FP8_TOLERANCE = 0.08
-DECODE_AND_PREFILL = (1, 128)
-_SECOND_WEIGHT_ROWS = 4096
+_FEW_AND_MANY_TOKENS = (1, 512)
 
 
-@dataclass(frozen=True)
-class Check:
-    """`run` computes the case with the implementation that it is given."""
-
-    operation: str
-    case: str
-    implementation: Implementation
-    run: Callable[[Implementation], jax.Array]
-    tolerance: float = _TOLERANCE
-
-    def verdict(self) -> tuple[bool, str]:
-        """Whether the kernel agrees with the reference, and the error or the failure in words."""
-        try:
-            got, want = (np.asarray(self.run(name), np.float64) for name in (self.implementation, "xla"))
-        except Exception as error:  # A compiler or a driver may fail in any way.
-            return False, f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
-        distance = np.linalg.norm(got - want) / (np.linalg.norm(want) or 1)
-        return bool(distance <= self.tolerance), f"relative error {distance:.1e}"
+def vet_steps(trace: Callable[[], object]) -> None:
+    """Checks each distinct call of a kernel in what `trace` traces, at its very shapes."""
+    if _is_wanted():
+        vet(list(check_cases.of_calls(dispatch.calls_of(trace))))
 
 
-def matmul_check(
-    name: str,
-    weight: Callable[[], Any],
-    spec: PackedWeight,
-    tokens: int,
-    dtype: Any,
-    activations: Activations | None,
-) -> Check:
-    chosen = matmul_implementation(spec, activations)
-
-    def run(implementation: Implementation) -> jax.Array:
-        x, weights = _normal(0, (tokens, spec.shape[1]), dtype), [weight()]
-        if chosen == "gpu" and tokens == 1:  # There, decoding gives several weights to one launch.
-            last_rows = np.arange(spec.shape[0])[: -_SECOND_WEIGHT_ROWS - 1 : -1]
-            weights.append(weights[0].take(last_rows))
-        return jnp.concatenate(quantized_matmuls(x, weights, activations, implementation), axis=1)
-
-    case = f"{name}, {tokens} tokens, activations {activations or 'open'}"
-    return Check("matmul", case, chosen, run)
-
-
-def attention_check(precision: Precision, dtype: Any, head_dim: int = 128) -> Check:
-    q, k, v = (_normal(i, (1, 300, heads, head_dim), dtype) for i, heads in enumerate((4, 2, 2)))
-    chosen = attention_implementation(q, k, precision=precision)
-
-    def run(implementation: Implementation) -> jax.Array:
-        return attention(q, k, v, precision=precision, is_causal=True, implementation=implementation)
-
-    return Check("attention", precision, chosen, run, _FP8_TOLERANCE if precision == "fp8" else _TOLERANCE)
-
-
-def paged_check(
-    precision: Precision, dtype: Any, cache_dtype: Any, tokens: int, heads: tuple[int, int, int] = (8, 2, 128)
-) -> Check:
-    """`heads` is the number of query heads, of KV heads, and their size."""
-    query_heads, kv_heads, head_dim = heads
-    pages, lengths = 8, np.array([8 * PAGE_SIZE - 3, 5 * PAGE_SIZE + 1], np.int32)
-    table = np.random.default_rng(0).permutation(2 * pages).astype(np.int32).reshape(2, pages)
-    k, v = (_normal(i, (1, int(lengths.sum()), kv_heads, head_dim), dtype) for i in (1, 2))
-    q = _normal(0, (1, 2 * tokens, query_heads, head_dim), dtype)
-    empty = partial(PagedCache.empty, 2 * pages, PAGE_SIZE, kv_heads, head_dim, cache_dtype)
-
-    @partial(jax.jit, static_argnums=0)
-    def run(implementation: Implementation, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-        pages, ends = jnp.asarray(table), jnp.asarray(lengths)
-        cache = empty().write(k, v, Sequences(pages, 0 * ends, ends))
-        last = Sequences(pages, ends - tokens, 0 * ends + tokens, decoding=tokens == 1)
-        return paged_attention(q, cache, last, precision, implementation)
-
-    case = f"{precision}, {jnp.dtype(cache_dtype).name} cache, {tokens} tokens"
-    chosen = paged_implementation(q, jax.eval_shape(empty), precision)
-    return Check("paged_attention", case, chosen, partial(run, q=q, k=k, v=v))
-
-
-def int8_matmul_check() -> Check:
-    x, weight = (
-        (_normal(i, shape, jnp.float32) * 30).astype(np.int8)
-        for i, shape in enumerate([(70, 300), (300, 200)])
+def vet_kernels(tensors: Mapping[str, StoredTensor], options: LoadOptions) -> None:
+    """For a model whose shapes each request sets: checks each of its weights' shapes, and attention."""
+    if not _is_wanted():
+        return
+    dtype, packed = (
+        options.compute_dtype,
+        [t.spec for t in tensors.values() if isinstance(t.spec, PackedWeight)],
     )
-    run = partial(int8_matmul, jnp.asarray(x), jnp.int8(3), jnp.asarray(weight), jnp.int8(-2))
-    return Check("int8_matmul", "exact", int8_matmul_implementation(), run, tolerance=0)
+    matmuls = [
+        check_cases.of_weight(f"weight {list(weight.shape)}", [weight], tokens, dtype, options.activations)
+        for weight in {jax.tree.structure(spec): spec for spec in packed}.values()
+        for tokens in _FEW_AND_MANY_TOKENS
+    ]
+    precisions = ("float", options.attention)
+    attentions = check_cases.of_operation("attention", dtype)
+    vet([*matmuls, *(check for check in attentions if check.arguments["precision"] in precisions)])
 
 
-def vet_kernels(
-    tensors: Mapping[str, StoredTensor], options: LoadOptions, heads: tuple[int, int, int] | None = None
-) -> None:
-    """On an accelerator, turns off each operation whose kernel fails. `heads` are those of a KV cache."""
-    if dispatch.target_device_kind() != "cpu":
-        with progress.task("Checking the kernels"):
-            turn_off_failures(_checks_for(tensors, options, heads))
-
-
-def turn_off_failures(checks: Iterable[Check]) -> None:
-    for check in checks:
-        if check.implementation == "xla":
-            continue
-        passed, detail = check.verdict()
-        if not passed:
-            dispatch.without_kernels.set_global(dispatch.without_kernels.value | {check.operation})
-            warnings.warn(
-                f"THE {check.implementation.upper()} KERNEL FOR {check.operation} FAILED ITS CHECK "
-                f"({check.case}: {detail}). The slower XLA reference takes its place. "
-                "Please report what `jaxq doctor` prints.",
-                JaxqWarning,
-                stacklevel=2,
+def vet(pending: Sequence[Check]) -> None:
+    """Turns off each kernel that fails one of these checks on any host."""
+    while True:
+        pending = [dataclasses.replace(check, without=_off_for(check)) for check in pending]
+        found = _together(lambda: _verdicts(pending))  # noqa: B023 (called at once)
+        if unknown := [verdict for verdict in found if verdict.result == "unknown"]:
+            _warn(f"{len(unknown)} of the kernels' checks could not be run", unknown[0])
+        failed = {
+            kernel: verdict for verdict in found if verdict.result == "failed" for kernel in verdict.kernels
+        }
+        for (backend, variant), verdict in failed.items():
+            kept = f"The verdict is kept in {verdicts.folder()}. "
+            _warn(
+                f"THE KERNEL {backend} FAILED ITS CHECK for {variant}, and a slower one takes its place",
+                verdict,
+                kept,
             )
+        if not (turned_off := _on_any_host(failed) - dispatch.without_kernels.value):
+            return
+        dispatch.without_kernels.set_global(dispatch.without_kernels.value | turned_off)
+        pending = [verdict.check for verdict in found if turned_off.intersection(verdict.kernels)]
 
 
-def _checks_for(
-    tensors: Mapping[str, StoredTensor], options: LoadOptions, heads: tuple[int, int, int] | None
-) -> Iterator[Check]:
-    dtype = options.compute_dtype
-    for name, tensor in {jax.tree.structure(t.spec): (name, t) for name, t in tensors.items()}.values():
-        if isinstance(tensor.spec, PackedWeight):
-            for tokens in DECODE_AND_PREFILL:
-                yield matmul_check(name, tensor.read, tensor.spec, tokens, dtype, options.activations)
-    yield attention_check(options.attention, dtype, heads[2] if heads else 128)
-    if heads:
-        for tokens in DECODE_AND_PREFILL:
-            yield paged_check(options.attention, dtype, options.cache_dtype, tokens, heads)
+def _is_wanted() -> bool:
+    try:
+        are_on = dispatch.kernels_are_on()
+    except ValueError as error:
+        raise JaxqError(str(error)) from None
+    if jax.process_count() > 1:
+        hosts.require_agreement({"JAXQ_KERNELS": "on" if are_on else "off"})
+    return are_on and dispatch.target_device_kind() != "cpu"
 
 
-def _normal(seed: int, shape: tuple[int, ...], dtype: Any) -> Any:
-    return np.random.default_rng(seed).standard_normal(shape, np.float32).astype(dtype)
+def _off_for(check: Check) -> frozenset[str | Kernel]:
+    """Only what bears on its operation, so that other failures leave its cached verdict valid."""
+    names = (
+        (entry, entry if isinstance(entry, str) else entry[0]) for entry in dispatch.without_kernels.value
+    )
+    return frozenset(entry for entry, name in names if name.partition(".")[0] == check.operation)
+
+
+def _verdicts(pending: Sequence[Check]) -> list[Verdict]:
+    cached = [verdicts.read(check) for check in pending]
+    found = [verdict for verdict in cached if verdict]
+    if missing := [check for check, verdict in zip(pending, cached, strict=True) if verdict is None]:
+        with progress.task("Checking the kernels, once for this model and chip", len(missing)) as advance:
+            for verdict in _run(missing):
+                verdicts.write(verdict)
+                found.append(verdict)
+                advance(1)
+    return found
+
+
+def _run(missing: Sequence[Check]) -> Iterator[Verdict]:
+    device, environment = jax.local_devices()[0], checks.child_environment()
+    environment["JAX_CUDA_VISIBLE_DEVICES"] = str(device.local_hardware_id)
+    # No second process can open this one's TPU, nor a GPU in exclusive mode.
+    if device.platform != "tpu":
+        [probe] = isolated(device_kind, [None], checks.SECONDS, environment)
+        if probe.yielded == [device.device_kind]:
+            return checks.run_isolated(missing, device.platform, environment)
+    return map(_run_here, missing)
+
+
+def device_kind(_: None) -> Iterator[str]:
+    yield jax.local_devices()[0].device_kind
+
+
+def _run_here(check: Check) -> Verdict:
+    """An abort or a hang takes this process with it, so the next start finds a note of what was running."""
+    outcome = Outcome(check)
+
+    def work() -> None:
+        try:
+            for value in checks.run(check):
+                if not outcome.yielded:
+                    verdicts.note_start(check, value)
+                outcome.yielded.append(value)
+        except Exception as error:  # A compiler or a driver may fail in any way.
+            outcome.ending, outcome.detail = "raised", in_one_line(error)
+
+    thread = threading.Thread(target=work, daemon=True)
+    thread.start()
+    try:
+        thread.join(2 * checks.SECONDS)
+    finally:
+        verdicts.note_end(check)
+    if thread.is_alive():
+        outcome.ending, outcome.detail = "hung", f"no answer in {2 * checks.SECONDS:g} s"
+        verdicts.write(checks.judge(outcome))
+        raise JaxqError(
+            f"the check of {check.operation} ({check.case}) hangs, and holds the device: start again, which "
+            "turns that kernel off, or set JAXQ_KERNELS=off"
+        )
+    return checks.judge(outcome)
+
+
+def _together(work: Callable[[], list[Verdict]]) -> list[Verdict]:
+    return hosts.on_all_hosts(work) if jax.process_count() > 1 else work()
+
+
+def _on_any_host(kernels: Iterable[Kernel]) -> frozenset[Kernel]:
+    if jax.process_count() == 1:
+        return frozenset(kernels)
+    messages = hosts.from_each_host(json.dumps(list(kernels)).encode())
+    return frozenset((backend, variant) for message in messages for backend, variant in json.loads(message))
+
+
+def _warn(headline: str, verdict: Verdict, more: str = "") -> None:
+    message = f"{headline} ({verdict.check.case}: {verdict.detail}). {more}"
+    warnings.warn(f"{message}Please report what `jaxq doctor` prints.", JaxqWarning, stacklevel=4)

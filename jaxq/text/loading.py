@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from flax import nnx
 
 from jaxq.engine.cache_plan import CachePlan, plan_cache
-from jaxq.engine.dry_run import temporary_bytes
+from jaxq.engine.dry_run import temporary_bytes, trace_every_step
 from jaxq.errors import JaxqError
 from jaxq.fields import Fields
 from jaxq.formats import Checkpoint
@@ -21,7 +21,7 @@ from jaxq.runtime import memory, weights
 from jaxq.runtime.options import LoadOptions
 from jaxq.runtime.placement import device_bytes, splits
 from jaxq.runtime.random_weights import random_tensors
-from jaxq.runtime.self_check import vet_kernels
+from jaxq.runtime.self_check import vet_steps
 from jaxq.text.model import LanguageModel
 
 # A step's temporaries may lie beside the logits of the step before it, and the allocator needs slack.
@@ -71,7 +71,7 @@ def plan_alone(module: Decoder, options: LoadOptions, spare: int, source: str) -
 
 
 def _place(checkpoint: Checkpoint, options: LoadOptions) -> _Placed:
-    config, options = checkpoint.config, options.on_devices(default_mesh)
+    options = options.on_devices(default_mesh)
     module, tensors = prepare(checkpoint, options)
     divided = splits(module, options)
     weight_bytes = sum(device_bytes(t.spec, options, divided.get(name)) for name, t in tensors.items())
@@ -83,7 +83,15 @@ def _place(checkpoint: Checkpoint, options: LoadOptions) -> _Placed:
         f"choose fewer bits with --quantize, {smaller_cache}, or a smaller model",
         options.mesh,
     )
-    vet_kernels(tensors, options, (config.num_attention_heads, config.num_key_value_heads, config.head_dim))
+
+    def trace() -> None:
+        described = Decoder(checkpoint.config, options.compute_dtype)
+        described.model.context = plan.context
+        weights.describe(described, tensors, options)
+        trace_every_step(described, plan)
+
+    # Before the weights are placed, since their layout is that of the kernel that passes.
+    vet_steps(trace)
     weights.fill(module, tensors, options, checkpoint.path)
     return _Placed(module, checkpoint, plan, options)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxq.kernels import dispatch
+from jaxq.kernels import dispatch, hopper
 from jaxq.kernels.matmul import Activations, gpu_inputs
 from jaxq.kernels.matmul.gpu_inputs import ACCEPTS, Tokens, first_tiles, layout, why_unsupported
 from jaxq.kernels.matmul.gpu_kernel import Tiles, copied_entries, multiply
@@ -30,8 +30,6 @@ _FORMS = (_Form(16, 256, 1, 4), _Form(64, 128, 1, 3), _Form(256, 128, 2, 1))
 # An unrounded weight takes three times the registers, which leaves no room for the widest accumulator.
 _EXACT_FORMS = (_Form(64, 128, 1, 2),)
 _MOST_SLOTS = 6
-# Of shared memory, for barriers and the alignment of each buffer.
-_RESERVED_BYTES = 8 * 1024
 
 
 def matmul(x: jax.Array, weight: PackedWeight, activations: Activations | None) -> jax.Array:
@@ -63,7 +61,7 @@ def choose_tiles(x: jax.Array, weights: Sequence[PackedWeight], exact: bool) -> 
     for name, entries in copied_entries(weights[0], columns).items():
         leaf = getattr(weights[0], name)
         slot_bytes += form.consumers * entries * leaf.shape[-1] * leaf.dtype.itemsize
-    fitting = (chip.shared_bytes - _RESERVED_BYTES) // form.blocks_per_multiprocessor // slot_bytes
+    fitting = hopper.SHARED_BYTES // form.blocks_per_multiprocessor // slot_bytes
     slots = min(max(fitting, 2), _MOST_SLOTS, steps)
     return Tiles(block_tokens, columns, form.consumers, slots, steps, splits=cdiv(width, columns * steps))
 

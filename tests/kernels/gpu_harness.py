@@ -46,8 +46,10 @@ def interpreted(chip="h100"):
     Under `on_gpu.py` there is a card, and they run on that.
     """
     if jax.default_backend() == "gpu":
-        # Hopper also runs the other cards' matmul, if its own is passed over.
-        with dispatch.without_kernels(frozenset() if chip == "h100" else frozenset({"matmul.gpu"})):
+        # Hopper also runs the other cards' kernels, if its own are passed over.
+        with dispatch.without_kernels(
+            frozenset(() if chip == "h100" else ("matmul.gpu", "paged_attention.gpu"))
+        ):
             yield
         return
     # jax 0.11 takes one block's buffers for the next block's, and reports races between them.

@@ -10,8 +10,11 @@ import pytest
 
 from jaxq.kernels import dispatch
 
-SUITES = ("matmul", "matmul_gpu", "attention", "attention_gpu", "paged_attention", "qattention")
-SELECTION = "gpu and not compiles and not the_interpreter"
+SUITES = (
+    *("matmul", "matmul_gpu", "matmul_types", "grouped_accelerators", "qattention"),
+    *("attention", "attention_gpu", "paged_attention", "paged_accelerators", "delta_rule"),
+)
+SELECTION = "(gpu or mma or h100 or rtx4090) and not (compiles or lowers or the_interpreter)"
 
 if __name__ == "__main__":
     # This starts JAX on the card, before conftest.py can keep it to the CPU.
@@ -21,4 +24,4 @@ if __name__ == "__main__":
         )
     files = [str(Path(__file__).with_name(f"test_{suite}.py")) for suite in SUITES]
     # Workers would start on the CPU, and pass in the interpreter.
-    sys.exit(pytest.main([*files, "-k", SELECTION, *sys.argv[1:], "-n", "0"]))
+    sys.exit(pytest.main([*files, "-m", "not tpu_compile", "-k", SELECTION, *sys.argv[1:], "-n", "0"]))

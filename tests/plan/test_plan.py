@@ -2,13 +2,14 @@
 
 import dataclasses
 import json
+import math
 import subprocess
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import huggingface_hub.constants
 import pytest
+from safetensors.numpy import load_file
 
 import jaxq
 from jaxq import sources
@@ -17,19 +18,18 @@ from jaxq.plan import planner, targets
 from jaxq.runtime.options import LoadOptions
 from jaxq.runtime.random_weights import named_config
 
-needs_libtpu = pytest.mark.skipif(find_spec("libtpu") is None, reason="the TPU compiler is not installed")
-
 DATA = Path(__file__).parents[1] / "data"
 TINY = DATA / "decoders" / "llama"
 
 
-@needs_libtpu
+@pytest.mark.tpu_compile
 def test_bonsais_layers_divide_over_sixteen_chips_and_no_weight_is_gathered(monkeypatch):
+    pytest.importorskip("libtpu")
     table = named_config("bonsai-8b")
     table["config"]["num_hidden_layers"] = 1
     monkeypatch.setattr(sources, "named_config", lambda name: table)
     whole = sum(t.nbytes for t in sources.open_source("random:bonsai-8b", LoadOptions()).tensors.values())
-    plan = planner.plan("random:bonsai-8b", LoadOptions(), targets.find_target("v5e-16"))
+    plan = planner.plan("random:bonsai-8b", LoadOptions(max_batch=16), targets.find_target("v5e-16"))
     assert plan.fits and plan.mesh == "tensor=16"
     assert plan.kernels == {"matmul": "tpu", "paged_attention": "tpu"}
     assert whole / 16 <= plan.weight_bytes < 1.3 * whole / 16
@@ -40,14 +40,16 @@ def test_bonsais_layers_divide_over_sixteen_chips_and_no_weight_is_gathered(monk
     assert max(states) <= 16 * 4096 * 4 < 1024 * 4096 // 8 and logits < 16 * 152_000 * 4
 
 
+@pytest.mark.heavy
 def test_what_does_not_fit_gets_a_suggestion_that_does():
-    options, target = LoadOptions(context=64), targets.find_target("h100")
+    options, target = LoadOptions(context=64, max_batch=8), targets.find_target("h100")
     roomy = planner.plan(TINY, options, target)
     cramped = planner.plan(TINY, options, dataclasses.replace(target, memory=roomy.weight_bytes))
     assert roomy.fits and roomy.suggestion is None and roomy.kernels["matmul"] == "xla"
     assert (cramped.fits, cramped.temporary_bytes, cramped.suggestion) == (False, None, "--target h100-2")
 
 
+@pytest.mark.heavy
 def test_a_pictures_step_is_planned_with_its_tokens_divided():
     options = LoadOptions.parse("int8", attention="int8")
     plan = planner.plan(DATA / "flux-tiny", options, targets.find_target("h100-2"))
@@ -56,13 +58,29 @@ def test_a_pictures_step_is_planned_with_its_tokens_divided():
     assert plan.steps["step"]["pallas_calls"] and plan.steps["step"]["collectives"]
 
 
-def test_the_command_prints_json_for_an_h100():
-    command = [sys.executable, "-m", "jaxq", "plan", TINY, "--target", " H100", "--context", "64", "--json"]
+@pytest.mark.heavy
+def test_the_command_gives_an_rtx_4090_the_kernels_and_counts_its_bytes():
+    flags = ["--quantize", "int8", "--context", "64", "--max-batch", "8", "--cache-memory", "1MB", "--json"]
+    command = [sys.executable, "-m", "jaxq", "plan", TINY, "--target", " RTX4090", *flags]
     plan = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    assert plan["fits"] and plan["kernels"]["paged_attention"] == "gpu"
-    assert plan["bytes_per_device"] == sum(plan[f"{part}_bytes"] for part in ("weight", "cache", "temporary"))
+    assert plan["fits"] and plan["kernels"]["matmul"] == "gpu" and plan["memory_per_device"] == 18.9e9
+    # A byte a weight, with rows padded to tiles of 64, and then the scales and the norms.
+    shapes = [tensor.shape for file in TINY.glob("*.safetensors") for tensor in load_file(file).values()]
+    codes = sum(math.ceil(shape[0] / 64) * 64 * shape[1] for shape in shapes if len(shape) == 2)
+    assert codes < plan["weight_bytes"] < 1.2 * codes
+    assert 0.9e6 < plan["cache_bytes"] <= 1e6
+    # A step of 8 sequences holds at least their logits.
+    vocabulary = json.loads((TINY / "config.json").read_text())["vocab_size"]
+    assert plan["bytes_per_device"] > codes + 0.9e6 + 8 * vocabulary * 2
 
 
+def test_a_process_plans_for_one_kind_of_card():
+    targets.find_target("h100-8").claim_assembler()
+    with pytest.raises(jaxq.JaxqError, match="compiled for h100: plan for a100 in another"):
+        planner.plan(TINY, LoadOptions(), targets.find_target("a100"))
+
+
+@pytest.mark.heavy
 def test_a_hub_model_is_planned_from_its_headers(smollm2, monkeypatch, tmp_path):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     with headers_of("HuggingFaceTB/SmolLM2-135M-Instruct") as folder:

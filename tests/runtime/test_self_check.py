@@ -1,6 +1,13 @@
-"""A kernel that is wrong on the device is found, and replaced loudly."""
+"""A kernel that is wrong, aborts or hangs on the device is found, and replaced loudly."""
 
+import functools
 import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -8,69 +15,219 @@ import pytest
 from safetensors.numpy import load_file
 
 import jaxq
-from jaxq.cli import doctor, main
-from jaxq.formats import open_checkpoint
-from jaxq.kernels import dispatch, pack
+from jaxq.cli import main
+from jaxq.kernels import dispatch
 from jaxq.kernels.matmul import cpu, gpu
-from jaxq.runtime import self_check
-from jaxq.runtime.options import LoadOptions
+from jaxq.kernels.weight_types import WEIGHT_TYPES
+from jaxq.runtime import check_cases, checks, self_check, verdicts
+from jaxq.runtime.isolation import isolated
 from tests.kernels import gpu_harness
+from tests.kernels.quick import compiled_quickly
+from tests.runtime import faulty_kernels
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(autouse=True)
+def fresh(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    yield
+    dispatch.without_kernels.set_global(frozenset())
 
 
 @pytest.fixture
-def wrong_kernel(monkeypatch):
-    right = cpu.matmul
-    monkeypatch.setattr(cpu, "matmul", lambda *arguments: right(*arguments)[:, ::-1])
-    jax.clear_caches()
-    yield
-    dispatch.without_kernels.set_global(frozenset())
-    jax.clear_caches()
+def in_this_process(monkeypatch):
+    """As on a TPU, which no second process can open."""
+    monkeypatch.setattr(self_check, "_run", lambda missing: map(self_check._run_here, missing))
 
 
-def run_doctor(capsys):
+def turned_off():
+    return {variant for backend, variant in dispatch.without_kernels.value if backend == "copy.fast"}
+
+
+@pytest.mark.heavy
+def test_an_abort_costs_one_variant_of_one_kernel_and_the_verdicts_are_kept(tmp_path):
+    log = tmp_path / "log"
+    pending = [faulty_kernels.check(fault, log) for fault in ("aborts", "sound")]
+    for _ in range(2):
+        dispatch.without_kernels.set_global(frozenset())
+        with pytest.warns(jaxq.JaxqWarning, match=r"copy.fast FAILED ITS CHECK for aborts.*Aborted"):
+            self_check.vet(pending)
+        assert dispatch.without_kernels.value == {("copy.fast", "aborts")}
+        assert log.read_text().splitlines() == ["aborts fast", "sound fast", "aborts slow"]
+
+
+@pytest.mark.heavy
+def test_a_hang_costs_one_item():
+    hung, sound = isolated(functools.partial(map, time.sleep), [[0, 600], [0, 0]], seconds=4)
+    assert [(each.ending, len(each.yielded)) for each in (hung, sound)] == [("hung", 1), ("finished", 2)]
+
+
+@pytest.mark.parametrize("fault", ["one wrong tile", "nan"])
+def test_a_few_wrong_outputs_among_millions_fail(fault, in_this_process, tmp_path):
+    with pytest.warns(jaxq.JaxqWarning, match="FAILED.*relative error"):
+        self_check.vet([faulty_kernels.check(each, tmp_path / "log") for each in (fault, "sound")])
+    assert turned_off() == {fault}
+
+
+def test_a_failure_of_the_reference_blames_no_kernel(in_this_process, tmp_path):
+    check = faulty_kernels.check("no reference", tmp_path / "log")
+    with pytest.warns(jaxq.JaxqWarning, match="1 of the kernels' checks could not be run"):
+        self_check.vet([check])
+    assert not turned_off() and verdicts.read(check) is None
+
+
+def test_a_damaged_or_unwritable_cache_only_costs_time(in_this_process, tmp_path, monkeypatch):
+    log = tmp_path / "log"
+    self_check.vet([faulty_kernels.check("sound", log)])
+    [kept] = verdicts.folder().iterdir()
+    kept.write_bytes(kept.read_bytes()[:9])
+    self_check.vet([faulty_kernels.check("sound", log)])
+    monkeypatch.setenv("XDG_CACHE_HOME", str(log))
+    self_check.vet([faulty_kernels.check("sound", log)])
+    assert log.read_text().splitlines() == ["sound fast"] * 3
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(("fault", "last_words"), [("aborts", ""), ("hangs", "start again")])
+def test_where_a_kernel_ends_the_process_the_next_start_does_without_it(
+    fault, last_words, in_this_process, tmp_path
+):
+    program = f"""
+import os, sys
+from jaxq.runtime import checks, self_check
+from tests.runtime.faulty_kernels import check
+sys.excepthook = lambda kind, error, _: (print(error, flush=True), os._exit(2))
+self_check._run_here(check("sound", os.devnull))
+checks.SECONDS = 1.5
+self_check._run_here(check({fault!r}, {str(tmp_path / "log")!r}))
+"""
+    first = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
+    assert first.returncode and last_words in first.stdout
+    with pytest.warns(jaxq.JaxqWarning, match="FAILED"):
+        self_check.vet([faulty_kernels.check(fault, tmp_path / "log")])
+    assert turned_off() == {fault}
+
+
+@pytest.mark.heavy
+def test_a_kernel_that_fails_on_one_host_is_turned_off_on_all(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    program = f"""
+import sys, jax
+rank, address = int(sys.argv[1]), "127.0.0.1:{port}"
+jax.config.update("jax_cpu_collectives_implementation", "gloo")
+jax.distributed.initialize(
+    address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
+)
+from jaxq.kernels import dispatch
+from jaxq.runtime import self_check
+from tests.runtime import faulty_kernels
+self_check._run = lambda missing: map(self_check._run_here, missing)
+if rank == 0:
+    faulty_kernels._misbehave = lambda fault, x: x
+self_check.vet([faulty_kernels.check("nan", "{tmp_path}/log")])
+print(sorted(dispatch.without_kernels.value))
+"""
+    hosts = [
+        subprocess.Popen(
+            [sys.executable, "-c", program, str(rank)],
+            cwd=ROOT,
+            env=os.environ | {"JAX_NUM_CPU_DEVICES": "1", "XDG_CACHE_HOME": str(tmp_path / str(rank))},
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for rank in (0, 1)
+    ]
+    try:
+        lines = [host.communicate(timeout=180)[0].splitlines()[-1] for host in hosts]
+    finally:
+        for host in hosts:
+            host.kill()
+    assert lines == ["[('copy.fast', 'nan')]"] * 2
+
+
+@pytest.mark.heavy
+def test_loading_checks_the_engines_own_shapes_and_replaces_a_kernel_that_is_wrong_at_one(
+    in_this_process, monkeypatch, one_bit_tiny
+):
+    """The kernel is right for all but one bucket of tokens, which the engine then runs."""
+    seen, right = [], cpu.matmul
+    monkeypatch.setattr(self_check, "_is_wanted", lambda: True)
+    with monkeypatch.context() as patch:
+        patch.setattr(self_check, "vet", seen.extend)
+        jax.clear_caches()
+        jaxq.load(one_bit_tiny / "mlx", context=64, max_batch=2)
+    assert {check.operation for check in seen} == {"matmul", "paged_attention"}
+    matmuls = [check for check in seen if check.operation == "matmul"]
+    most = min(tokens for check in matmuls if (tokens := check.arguments["x"].shape[0]) >= 60)
+
+    def wrong(x, *arguments):
+        return right(x, *arguments)[:, ::-1] if len(x) == most else right(x, *arguments)
+
+    monkeypatch.setattr(cpu, "matmul", wrong)
+    jax.clear_caches()
+    with compiled_quickly(), pytest.warns(jaxq.JaxqWarning, match="matmul.cpu FAILED"):
+        self_check.vet([check for check in matmuls if check.arguments["x"].shape[0] == most][:2])
+    monkeypatch.setattr(self_check, "_is_wanted", lambda: False)
+    expected = load_file(one_bit_tiny / "expected.safetensors")
+    with compiled_quickly():
+        logits = jaxq.load(one_bit_tiny / "mlx", context=64, max_batch=2).logits(expected["ids"][:60])
+    jax.clear_caches()
+    assert np.linalg.norm(logits - expected["logits"][: len(logits)]) < 3e-2 * np.linalg.norm(logits)
+
+
+@pytest.mark.heavy
+def test_the_check_sees_a_launch_that_reads_the_wrong_one_of_its_weights(monkeypatch):
+    weights, right = [WEIGHT_TYPES["q1_0"].describe((9, 128))] * 2, gpu.multiply
+    monkeypatch.setattr(gpu, "multiply", lambda x, s, ws, *more: right(x, s, [ws[0]] * len(ws), *more))
+    with gpu_harness.interpreted():
+        kernels, error = checks.run(check_cases.of_weight("q1_0", weights, 1, "bfloat16", None))
+    assert dict(kernels).keys() == {"matmul.gpu"} and error > 0.5
+
+
+def test_a_wrong_setting_is_named(monkeypatch):
+    monkeypatch.setenv("JAXQ_KERNELS", "sometimes")
+    with pytest.raises(jaxq.JaxqError, match="JAXQ_KERNELS is 'sometimes'"):
+        self_check.vet_steps(lambda: None)
+
+
+def run_doctor(capsys, *flags):
     with pytest.raises(SystemExit) as status:
-        main(["doctor", "--json"])
+        main(["doctor", "--json", *flags])
     return status.value.code, json.loads(capsys.readouterr().out)
 
 
-def test_doctor_finds_the_kernels_here_sound(capsys):
-    status, report = run_doctor(capsys)
+@pytest.mark.parametrize(
+    "flags",
+    [
+        pytest.param(
+            ["--only", " Q4_K, 1 tokens", "--only", "paged_attention decoding"], marks=pytest.mark.heavy
+        ),
+        pytest.param([], marks=pytest.mark.slow),
+    ],
+)
+def test_doctor_finds_the_kernels_here_sound(flags, capsys):
+    status, report = run_doctor(capsys, *flags)
     assert (status, report["ok"]) == (0, True)
-    assert {check["operation"] for check in report["checks"] if check["implementation"] == "cpu"} == {
-        "matmul",
-        "paged_attention",
-    }
+    on_cpu = {check["operation"] for check in report["checks"] if check["implementation"] == "cpu"}
+    assert on_cpu >= {"matmul", "paged_attention"}
 
 
-def test_doctor_finds_a_wrong_kernel(wrong_kernel, monkeypatch, capsys):
-    monkeypatch.setattr(doctor, "_WEIGHTS", doctor._WEIGHTS[-1:])
-    status, report = run_doctor(capsys)
-    assert (status, {check["operation"] for check in report["checks"] if not check["ok"]}) == (1, {"matmul"})
+@pytest.mark.heavy
+def test_doctor_finds_a_wrong_kernel(monkeypatch, capsys, tmp_path):
+    fault = "from jaxq.kernels.matmul import cpu\nright = cpu.matmul\ncpu.matmul = lambda *a: -right(*a)"
+    (tmp_path / "sitecustomize.py").write_text(fault)
+    monkeypatch.syspath_prepend(tmp_path)
+    status, report = run_doctor(capsys, "--only", "q4_k, 1 tokens")
+    assert (status, [check["kernels"] for check in report["checks"] if not check["ok"]]) == (
+        1,
+        [["matmul.cpu"]],
+    )
 
 
-def test_the_check_sees_a_launch_that_reads_the_wrong_one_of_its_weights(monkeypatch):
-    weight, right = pack(np.random.default_rng(0).normal(size=(70, 128)), 4, 64), gpu.multiply
-    with gpu_harness.interpreted():
-        check = self_check.matmul_check("int4", lambda: weight, weight, 1, "bfloat16", None)
-        assert check.verdict()[0]
-        monkeypatch.setattr(gpu, "multiply", lambda x, s, ws, *more: right(x, s, [ws[0]] * len(ws), *more))
-        jax.clear_caches()
-        passed, detail = check.verdict()
-    jax.clear_caches()
-    assert not passed and detail.startswith("relative error")
-
-
-def test_loading_on_an_accelerator_replaces_a_wrong_kernel(wrong_kernel, monkeypatch, one_bit_tiny):
-    with (
-        monkeypatch.context() as patch,
-        dispatch.assume_device("cpu"),
-        pytest.warns(jaxq.JaxqWarning, match="matmul FAILED"),
-    ):
-        patch.setattr(dispatch, "target_device_kind", lambda: "an accelerator")
-        self_check.vet_kernels(
-            open_checkpoint(one_bit_tiny / "mlx").tensors, LoadOptions(), heads=(4, 2, 128)
-        )
-    assert dispatch.without_kernels.value == {"matmul"}
-    expected = load_file(one_bit_tiny / "expected.safetensors")
-    logits = jaxq.load(one_bit_tiny / "mlx", context=64).logits(expected["ids"][:20])
-    assert np.linalg.norm(logits - expected["logits"][:20]) < 3e-2 * np.linalg.norm(logits)
+def test_doctor_has_every_registered_type_for_each_of_hoppers_back_ends():
+    with dispatch.assume_device("h100"):
+        _, *listed = check_cases.survey(["matmul"])
+    cases = {(check.case.partition(",")[0], check.without) for check in listed if check.operation == "matmul"}
+    assert cases == {(name, frozenset(off)) for name in WEIGHT_TYPES for off in ([], ["matmul.gpu"])}

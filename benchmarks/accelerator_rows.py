@@ -1,23 +1,25 @@
-"""The H100's rows: the kernels against XLA, cuDNN and PyTorch, and whole models against published figures.
+"""An accelerator's rows: kernels against XLA, cuDNN and PyTorch, and models against published figures.
 
-Nothing is timed before its result has been checked on the card. `tiny` runs the same code on a CPU, at small
-sizes and through the interpreter, where the rates mean nothing.
+Nothing is timed before its result is checked on the device. `interpreted` runs the same code on a CPU,
+at small sizes, where the rates mean nothing. The targets are Hopper's, and other chips have none.
 """
 
 import dataclasses
 import functools
+import importlib.util
 import math
-import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.experimental.pallas import tpu as pltpu
 
 from benchmarks.rows import Row, alternate
 from jaxq.engine.speed import measure_speed
@@ -27,9 +29,10 @@ from jaxq.kernels.matmul import Activations, arrange
 from jaxq.models.parameters import named_parameters
 from jaxq.quantize.recipes import KEEP, Recipe
 from jaxq.quantize.schemes import SCHEMES
+from jaxq.runtime import memory
+from jaxq.runtime.isolation import Work
 from jaxq.runtime.options import LoadOptions
 from jaxq.runtime.random_weights import random_packed
-from jaxq.sources import load_model
 
 Shapes = Sequence[tuple[int, int]]
 
@@ -61,6 +64,14 @@ _TINY = Effort(tiny=True, repeats=1, calls=1, rounds=1, cold_bytes=1, matrix_sid
 Measure = Callable[[Effort], dict[str, Any]]
 
 
+class Case(NamedTuple):
+    """On a device with less than `memory` bytes, the row is left out."""
+
+    row: Row
+    measure: Measure
+    memory: float = 0
+
+
 def _matmul(
     scheme: str, shapes: Shapes, tokens: int, activations: Activations | None, effort: Effort
 ) -> dict[str, Any]:
@@ -74,14 +85,15 @@ def _matmul(
     xs = {columns: _normal(columns, (tokens, columns)) for _, columns in shapes}
     expected = [_exact_product(xs[weight.shape[1]], weight) for weight in weights]
 
-    product = partial(quantized_matmul, activations=activations, implementation="gpu")
-    sides = [partial(passes(product, rounds), xs, [arrange(w, activations, "gpu") for w in weights])]
+    kernel = dispatch.target_chip().platform
+    product = partial(quantized_matmul, activations=activations, implementation=kernel)
+    sides = [partial(passes(product, rounds), xs, [arrange(w, activations, kernel) for w in weights])]
     if scheme != "int4":
         dense = [_unpack(weight, jnp.bfloat16) for weight in weights]
         sides.append(partial(passes(partial(jnp.einsum, "ti,oi->to"), rounds), xs, dense))
     for name, side in zip(("jaxq", "XLA"), sides, strict=False):
         _check(name, side(), expected, _BOUNDS[activations])
-    if scheme == "int4" and not effort.tiny:
+    if scheme == "int4" and jax.default_backend() == "gpu" and importlib.util.find_spec("torch"):
         from benchmarks.torch_int4_peer import Peer
 
         peer = Peer(xs, weights, rounds)
@@ -119,18 +131,22 @@ def passes(product: Callable[[jax.Array, Any], jax.Array], rounds: int) -> Calla
 def _attention(tokens: int, precision: Precision, effort: Effort) -> dict[str, Any]:
     shape = (1, 64, 1, 64) if effort.tiny else (1, tokens, 24, 128)
     operands = [_normal(seed, shape) for seed in range(3)]
-    ours = jax.jit(partial(attention, precision=precision, implementation="gpu"))
-    theirs = jax.jit(partial(jax.nn.dot_product_attention, implementation="xla" if effort.tiny else "cudnn"))
+    ours = jax.jit(partial(attention, precision=precision, implementation=dispatch.target_chip().platform))
+    if jax.default_backend() == "gpu":
+        theirs = jax.jit(partial(jax.nn.dot_product_attention, implementation="cudnn"))
+    else:
+        theirs = jax.jit(partial(attention, precision="float", implementation="xla" if effort.tiny else None))
     sides = [partial(function, *operands) for function in (ours, theirs)]
     expected = attention(*(x.astype(jnp.float32) for x in operands), precision="float", implementation="xla")
     _check("jaxq", [sides[0]()], [expected], _BOUNDS[precision])
-    _check("cuDNN", [sides[1]()], [expected], _BOUNDS[None])
+    _check("the peer", [sides[1]()], [expected], _BOUNDS[None])
     own, peer = (4 * shape[1] * math.prod(shape) / seconds for seconds in _seconds(sides, effort))
     return {"jaxq": own / 1e12, "peer": peer / 1e12} | _of_matrix_rate(own, effort)
 
 
-def _decode(effort: Effort) -> dict[str, Any]:
+def _decode(streams: int, effort: Effort) -> dict[str, Any]:
     """From an empty context, through the engine and with sampling."""
+    streams = min(streams, 2) if effort.tiny else streams
     source = _TEST_DATA / "one-bit-tiny" / "mlx" if effort.tiny else "random:bonsai-8b"
     model = _load(source, LoadOptions(dtype="bfloat16", context=64 if effort.tiny else 1024))
     # A chunk of a prompt, and then one token, which takes the decoding step's program.
@@ -141,13 +157,13 @@ def _decode(effort: Effort) -> dict[str, Any]:
     _check("jaxq", [logits, logits[-1]], [expected, expected[-1]], _BOUNDS["decoder"])
 
     def rate() -> list[float]:
-        return [measure_speed(model.engine, 1, 2 if effort.tiny else 129).decode_tokens_per_s]
+        return [measure_speed(model.engine, 1, 3 if effort.tiny else 129, streams).decode_tokens_per_s]
 
     # The first turn compiles the sampler. The median leaves it out.
     [[own]] = alternate([rate], effort.repeats)
     weights = named_parameters(model.module)
     read = sum(weight.nbytes for name, weight in weights.items() if "embed_tokens" not in name)
-    return {"jaxq": own} | _of_bandwidth(own * read, effort)
+    return {"jaxq": own} | _of_bandwidth(own / streams * read, effort)
 
 
 def _flux_step(precision: Precision, effort: Effort) -> dict[str, Any]:
@@ -172,9 +188,12 @@ def _flux_step(precision: Precision, effort: Effort) -> dict[str, Any]:
 
 
 def _load(source: Path | str, options: LoadOptions) -> Any:
+    # Imported here, so that the kernels' rows need none of the formats' packages.
+    from jaxq.sources import load_model
+
     model = load_model(source, options)
     if failed := dispatch.without_kernels.value:
-        raise RuntimeError(f"{', '.join(failed)} failed the check at load: see what `jaxq doctor` prints")
+        raise RuntimeError(f"{sorted(failed)} failed the check at load: see what `jaxq doctor` prints")
     return model
 
 
@@ -184,7 +203,6 @@ def _on_the_reference() -> Any:
 
 def _check(name: str, results: Sequence[Any], expected: Sequence[Any], bound: float) -> None:
     error = np.max([_error(got, want) for got, want in zip(results, expected, strict=True)])
-    print(f"  {name}: relative error {error:.1e}", file=sys.stderr)
     if not error <= bound:
         raise RuntimeError(f"{name} is wrong, with a relative error of {error:.1e} where {bound} is allowed")
 
@@ -240,74 +258,79 @@ def _of_matrix_rate(rate: float, effort: Effort) -> dict[str, Any]:
     return {"share": rate / limit, "limit": f"{limit / 1e12:.0f} TFLOP/s (bfloat16)"}
 
 
-def _run(cases: Sequence[tuple[Row, Measure]], tiny: bool) -> list[Row]:
-    def measured(effort: Effort) -> list[Row]:
-        rows = []
-        for row, measure in cases:
-            print(row.name, file=sys.stderr)
-            rows.append(dataclasses.replace(row, **measure(effort)))
-            print(f"  {rows[-1].jaxq:.4g} {row.unit}", file=sys.stderr)
-        return rows
+def measure(case: Case) -> Iterator[Row]:
+    """The measured row. A wrong result raises."""
+    effort, chip = _TINY if dispatch.assume_device.value else _FULL, dispatch.target_chip()
+    row = case.row if chip.has("wgmma") else dataclasses.replace(case.row, target=None)
+    if not effort.tiny and memory.free_bytes(None) < case.memory:
+        yield dataclasses.replace(row, note=f"needs {case.memory / 1e9:.0f} GB")
+        return
+    try:
+        yield dataclasses.replace(row, **case.measure(effort))
+    except NotImplementedError as error:
+        if "no such kernel" not in str(error):
+            raise
+        yield dataclasses.replace(row, note="no kernel for this chip")
 
-    if tiny:
-        from tests.kernels.gpu_harness import interpreted
 
-        with interpreted():
-            return measured(_TINY)
-    return measured(_FULL) if "H100" in dispatch.target_device_kind() else [row for row, _ in cases]
+def interpreted(chip: str, work: Work, item: Any) -> Iterator[Any]:
+    """`work(item)` with `chip`'s kernels, in Pallas's interpreter."""
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_disable_most_optimizations", True)
+    with dispatch.assume_device(chip):
+        on_tpu = dispatch.target_chip().has("tpu")
+        with pltpu.force_tpu_interpret_mode() if on_tpu else plgpu.force_gpu_interpret_mode():
+            yield from work(item)
 
 
 def _kernel_row(name: str, peer_name: str, target: float) -> Row:
-    return Row(name=f"H100 {name}", unit="TFLOP/s", peer_name=peer_name, target=target)
+    return Row(name=name, unit="TFLOP/s", peer_name=peer_name, target=target)
 
 
 def _matmul_case(
     name: str, target: float, scheme: str, shapes: Shapes, tokens: int, activations: Activations | None = None
-) -> tuple[Row, Measure]:
+) -> Case:
     row = _kernel_row(f"{scheme} matmul, {name}", "PyTorch int4" if scheme == "int4" else "XLA bf16", target)
-    return row, partial(_matmul, scheme, shapes, tokens, activations)
+    return Case(row, partial(_matmul, scheme, shapes, tokens, activations))
 
 
-def _attention_case(tokens: int, precision: Precision, target: float) -> tuple[Row, Measure]:
-    row = _kernel_row(f"{precision} attention, {tokens:,} tokens", "cuDNN bf16", target)
-    return row, partial(_attention, tokens, precision)
+def _attention_case(tokens: int, precision: Precision, target: float) -> Case:
+    row = _kernel_row(f"{precision} attention, {tokens:,} tokens", "cuDNN or splash, bf16", target)
+    return Case(row, partial(_attention, tokens, precision))
 
 
 def _published_row(name: str, unit: str, peer_name: str, peer: float, goal: float) -> Row:
-    return Row(name=f"H100 {name}", unit=unit, peer_name=peer_name, peer=peer, target=round(goal / peer, 3))
+    return Row(name=name, unit=unit, peer_name=peer_name, peer=peer, target=round(goal / peer, 3))
 
 
-def _flux_case(precision: Precision) -> tuple[Row, Measure]:
+def _flux_case(precision: Precision) -> Case:
     row = _published_row(
         f"FLUX.1-dev at 1024², {precision}", "steps/s", "SGLang, published", 1 / 0.13, 1 / 0.11
     )
-    return row, partial(_flux_step, precision)
+    return Case(row, partial(_flux_step, precision), memory=26e9)
 
 
-_CASES = {
-    "h100-matmul": [
+GROUPS = {
+    "matmul": [
         _matmul_case("one token, a block", 5, "1bit", _JOINED_BLOCK, 1),
         _matmul_case("one token, output layer", 5, "1bit", _OUTPUT, 1),
         _matmul_case("4,096 tokens", 1, "1bit", _BLOCK, 4096),
         _matmul_case("4,096 tokens", 1, "int8", _BLOCK, 4096),
         _matmul_case("4,096 int8 tokens", 1, "int8", _BLOCK, 4096, "int8"),
     ],
-    "h100-int4": [_matmul_case("one token, a block", 1, "int4", _JOINED_BLOCK, 1)],
-    "h100-attention": [
+    "int4": [_matmul_case("one token, a block", 1, "int4", _JOINED_BLOCK, 1)],
+    "attention": [
         _attention_case(tokens, precision, target)
         for precision, target in (("int8", 1), ("fp8", 1.2))
         for tokens in (4608, 16384)
     ],
-    "h100-decode": [
-        (
+    "decode": [
+        Case(
             _published_row("Bonsai-8B decode", "tokens/s", "llama.cpp on an RTX 5090, published", 373, 600),
-            _decode,
-        )
+            partial(_decode, 1),
+        ),
+        Case(Row(name="Bonsai-8B decode, 256 streams", unit="tokens/s", peer_name=""), partial(_decode, 256)),
     ],
-    "h100-flux-int8": [_flux_case("int8")],
-    "h100-flux-fp8": [_flux_case("fp8")],
-}
-
-GROUPS: dict[str, Callable[[bool], list[Row]]] = {
-    name: partial(_run, cases) for name, cases in _CASES.items()
+    "flux-int8": [_flux_case("int8")],
+    "flux-fp8": [_flux_case("fp8")],
 }

@@ -1,4 +1,7 @@
-"""Prints the tables of `tpu_bundles`. Each kernel but the dense one is reached by its public function."""
+"""Prints the TPU compiler's bundle counts for v5e and v6e: estimates, never timings. It needs only libtpu.
+
+python -m tests.kernels.tpu_tables
+"""
 
 import functools
 from collections.abc import Iterator
