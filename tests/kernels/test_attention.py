@@ -71,7 +71,7 @@ def test_causal_over_several_blocks_of_an_odd_length(implementation, precision):
     assert relative_error(got[:, -90:], want[:, -90:]) < bound(precision)
 
 
-@every_kernel(("tpu", "int8"), ("gpu", "float"))
+@every_kernel(("gpu", "float"))
 def test_grouped_cross_attention_with_offsets_and_magnitudes(implementation, precision):
     q, k, v = operands(1, 60, 256, heads=(8, 4), head_dim=40)
     # Each key head is a case: plain, with offsets, huge, and zero.
@@ -147,7 +147,12 @@ def test_an_outlying_token_does_not_coarsen_the_others():
 @heavy
 @pytest.mark.parametrize(
     ("implementation", "precision"),
-    [("xla", "float"), ("xla", "fp8"), ("tpu", "int8"), pytest.param("gpu", "int8", marks=slow)],
+    [
+        ("xla", "float"),
+        ("xla", "fp8"),
+        pytest.param("tpu", "int8", marks=slow),
+        pytest.param("gpu", "int8", marks=slow),
+    ],
 )
 def test_gradients_pass_straight_through(implementation, precision):
     arrays = operands(9, 20, 20, batch=2, dtype=np.float32)

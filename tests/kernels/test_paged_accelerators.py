@@ -11,7 +11,7 @@ from jax import ShapeDtypeStruct
 
 from jaxq.kernels import dispatch
 from jaxq.kernels.attention.paged import PAGE_SIZE, PagedCache, Sequences, example, write_and_attend
-from tests.kernels.attention_cases import BFLOAT16_BOUND, relative_error, running
+from tests.kernels.attention_cases import BFLOAT16_BOUND, BOUNDS, relative_error, running
 from tests.kernels.gpu_harness import compile_for
 from tests.kernels.paged_cases import Step
 from tests.kernels.tpu_harness import lower_for
@@ -51,10 +51,14 @@ def test_a_tpu_takes_several_blocks_of_tokens_and_of_keys():
 
 @pytest.mark.parametrize("implementation", ["cpu", slow("gpu"), slow("tpu"), slow("mma")])
 def test_the_self_checks_example_agrees_with_the_reference(implementation):
+    # In bfloat16 the CPU's kernel would round to the reference's very bits.
+    dtype, bound = (
+        (jnp.float32, BOUNDS["float"]) if implementation == "cpu" else (jnp.bfloat16, BFLOAT16_BOUND)
+    )
     with running(implementation):
-        _, arguments = next(example.cases(jnp.bfloat16))
+        _, arguments = next(example.cases(dtype))
         run = example.example(np.random.default_rng(0), **arguments)
-        assert 0 < relative_error(run(None), run("xla")) < BFLOAT16_BOUND
+        assert 0 < relative_error(run(None), run("xla")) < bound
 
 
 @pytest.mark.parametrize(

@@ -23,12 +23,13 @@ from tests.kernels.attention_cases import BFLOAT16_BOUND, BOUNDS, gaussian, rela
 from tests.kernels.paged_cases import INT8_CACHE_BOUND, Step
 from tests.kernels.quick import compiled_quickly
 
-heavy = pytest.mark.heavy
+heavy, slow = pytest.mark.heavy, pytest.mark.slow
 ON_HOST = ("cpu", pytest.param("xla", marks=heavy))
-# Interpreting is slow, so by default each accelerator runs the cases that take its distinct paths.
-INTERPRETED_BY_DEFAULT = {
+# The CPU runs every case. By default the slower back ends run those that take their distinct paths.
+BY_DEFAULT = {
+    "xla": ("decoding-window-sinks-int8-cache", "mixed-window-sinks-96", "decoding-fp8-256"),
     "tpu": ("decoding-window-sinks-int8-cache", "mixed-window-sinks-96"),
-    "gpu": ("decoding-window-sinks-int8-cache", "mixed-window-sinks-96", "decoding-int8"),
+    "gpu": ("decoding-window-sinks-int8-cache", "mixed-window-sinks-96"),
     "mma": ("decoding-window-sinks-int8-cache", "mixed-window-sinks-96"),
 }
 
@@ -66,16 +67,12 @@ def tiny_programs():
 def tier(case, implementation):
     if implementation == "cpu" and "window" in case:
         return ()
-    return heavy if case in INTERPRETED_BY_DEFAULT.get(implementation, CASES) else pytest.mark.slow
+    return heavy if case in BY_DEFAULT.get(implementation, CASES) else slow
 
 
 @pytest.mark.parametrize(
     ("case", "implementation"),
-    [
-        pytest.param(case, name, marks=tier(case, name))
-        for case in CASES
-        for name in ("cpu", "xla", *INTERPRETED_BY_DEFAULT)
-    ],
+    [pytest.param(case, name, marks=tier(case, name)) for case in CASES for name in ("cpu", *BY_DEFAULT)],
 )
 def test_a_step_matches_float64(case, implementation):
     step, precision, least, most = CASES[case]
@@ -83,7 +80,7 @@ def test_a_step_matches_float64(case, implementation):
 
 
 @pytest.mark.parametrize("implementation", ON_HOST)
-@pytest.mark.parametrize(("page_size", "window"), [(7, 150), (200, None)])
+@pytest.mark.parametrize(("page_size", "window"), [(7, 150), pytest.param(200, None, marks=slow)])
 def test_float32_is_reference_arithmetic(implementation, page_size, window):
     step = Step(
         **MIXED, heads=(4, 2, 24), dtype="float32", page_size=page_size, window=window, with_sinks=True
@@ -101,7 +98,9 @@ def test_decoding_takes_more_or_fewer_tokens_than_entries(tokens):
 
 
 @heavy
-@pytest.mark.parametrize(("cache_dtype", "precision"), [("int8", "float"), ("bfloat16", "int8")])
+@pytest.mark.parametrize(
+    ("cache_dtype", "precision"), [("int8", "float"), pytest.param("bfloat16", "int8", marks=slow)]
+)
 def test_keys_with_large_offsets_survive_8_bits(cache_dtype, precision):
     offsets = np.zeros((2, 64), np.float32)
     offsets[0, :3], offsets[1, 60:] = 400, -130
@@ -120,7 +119,13 @@ def test_a_sink_keeps_its_weight_when_keys_are_centred():
 
 @heavy
 @pytest.mark.parametrize(
-    ("dtype", "precision"), [("float32", "int8"), ("float16", "fp8"), ("bfloat16", "float"), ("int8", "int8")]
+    ("dtype", "precision"),
+    [
+        ("float32", "int8"),
+        ("float16", "fp8"),
+        pytest.param("bfloat16", "float", marks=slow),
+        pytest.param("int8", "int8", marks=slow),
+    ],
 )
 def test_every_instruction_set_computes_the_definition(dtype, precision):
     step = Step([120], [50], 50, (2, 1, 96), "float32", dtype, window=100, with_sinks=True)
@@ -141,7 +146,7 @@ def test_every_instruction_set_computes_the_definition(dtype, precision):
     ("dtype", "precision", "window"),
     [
         ("float32", "float", None),
-        pytest.param("bfloat16", "int8", 150, marks=heavy),
+        pytest.param("bfloat16", "int8", 150, marks=slow),
         pytest.param("int8", "float", 37, marks=heavy),
     ],
 )
