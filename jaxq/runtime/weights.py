@@ -12,15 +12,18 @@ import numpy as np
 from flax import nnx
 
 from jaxq import progress
+from jaxq.errors import JaxqError
 from jaxq.formats.checkpoint import Spec, StoredTensor
 from jaxq.kernels.packed import PackedWeight
 from jaxq.kernels.split import Split
 from jaxq.models.layers import Attention, Embedding, Linear, packable_layers
-from jaxq.models.parameters import assign, named_parameters
+from jaxq.models.parameters import assign, named_parameters, parameter_slots
 from jaxq.models.stacking import block_lists, stack_blocks, stacked_names
 from jaxq.runtime.memory import require_memory
 from jaxq.runtime.options import LoadOptions
 from jaxq.runtime.placement import description, device_bytes, neutral, place, splits, with_sharding
+
+_WITH_ORBAX = "save nnx.state(model.module) yourself with Orbax"
 
 
 def quantized(
@@ -100,11 +103,18 @@ def configure(module: nnx.Module, options: LoadOptions) -> None:
 def stored_tensors(module: nnx.Module, like: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
     """The module's present weights, unstacked, as a checkpoint holds them."""
     tensors, stacks = {}, stacked_names(module)
+    _require_own_parameters(module, stacks, like)
     for name, value in named_parameters(module).items():
         if name not in stacks:
             tensors[name] = stored_tensor(value, like[name].spec)
         for index, member in enumerate(stacks.get(name, ())):
             tensors[member] = _stored_member(value, index, like[member].spec)
+    for name, tensor in tensors.items():
+        if (shape := tensor.spec.shape) != (loaded := like[name].spec.shape):
+            raise JaxqError(
+                f"the model cannot be saved: {name} has shape {list(shape)}, but its config calls for "
+                f"{list(loaded)}; give it that shape again, or {_WITH_ORBAX}"
+            )
     return tensors
 
 
@@ -115,8 +125,33 @@ def stored_tensor(value: Any, original: Spec) -> StoredTensor:
         [array] = jax.tree.leaves(value)
         # Not under one jit, where XLA may drop a cast to a narrower type and back.
         if array.dtype == original.dtype or (array.astype(original.dtype) == array).all():
-            spec = original
+            spec = jax.ShapeDtypeStruct(spec.shape, original.dtype)
     return StoredTensor(spec, partial(_to_host, value, spec), "the model")
+
+
+def _require_own_parameters(
+    module: nnx.Module, stacks: Mapping[str, list[str]], like: Mapping[str, StoredTensor]
+) -> None:
+    """A checkpoint holds the tensors that its config names. Others would be lost, or keep it from opening."""
+    names = [member for name in named_parameters(module) for member in stacks.get(name, [name])]
+    slots = (getattr(owner, field) for _, owner, field in parameter_slots(module))
+    in_slots = {id(leaf) for leaf in jax.tree.leaves(list(slots), lambda x: isinstance(x, nnx.Variable))}
+    elsewhere = [
+        ".".join(map(str, path))
+        for path, node in nnx.iter_graph(module)
+        if isinstance(node, nnx.Param) and id(node) not in in_slots
+    ]
+    if foreign := [name for name in names if name not in like] + elsewhere:
+        # A wrapper also renames the weights of the layer inside it, which are not what was added.
+        added = min(foreign, key=lambda name: name.count("."))
+        raise JaxqError(
+            f"the model cannot be saved: {added} is not one of its own parameters; merge what you added into "
+            f"the layer's weight and put the original layer back, or {_WITH_ORBAX}"
+        )
+    if missing := sorted(like.keys() - set(names)):
+        raise JaxqError(
+            f"the model cannot be saved: its parameter {missing[0]} is gone; put it back, or {_WITH_ORBAX}"
+        )
 
 
 def _to_host(value: Any, spec: Spec) -> Any:

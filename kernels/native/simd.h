@@ -172,6 +172,13 @@ JAXQ_INLINE I32 dot_shorts(I16 a, I16 b) {
 JAXQ_INLINE U8 look_up(const uint8_t* table, U32 indices) {
   return U8(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(indices)));
 }
+#elif defined(__x86_64__)
+// The shuffle is SSSE3's, which any CPU that runs jaxlib has.
+JAXQ_INLINE U8 look_up(const uint8_t* table, U32 indices) {
+  U8 entries = load<U8>(table);
+  asm("pshufb %1, %0" : "+x"(entries) : "x"(indices));
+  return entries;
+}
 #else
 JAXQ_INLINE_ON_X86 U8 look_up(const uint8_t* table, U32 indices) {
   U8 entries = U8(indices);
@@ -202,21 +209,24 @@ JAXQ_INLINE U32 load_uint16(const uint16_t* values) {
 JAXQ_INLINE I32 load_int8(const int8_t* values) { return I32{values[0], values[1], values[2], values[3]}; }
 
 // XLA's threads flush subnormal floats to zero, so none may arise on the way.
-JAXQ_INLINE F32 from_float16(U32 halves) {
-  const U32 magnitude = halves & 0x7FFF;
+JAXQ_INLINE F32 load_float16(const uint16_t* values) {
+  const U32 halves = load_uint16(values), magnitude = halves & 0x7FFF;
   const U32 is_subnormal = U32(magnitude < 0x0400), is_special = U32(magnitude >= 0x7C00);
   const U32 subnormal = U32(to_float(I32(magnitude)) * 0x1p-24f);
   const U32 normal = ((magnitude << 13) + ((127 - 15) << 23)) | (is_special & 0x7F800000);
   return F32((halves & 0x8000) << 16 | (subnormal & is_subnormal) | (normal & ~is_subnormal));
 }
 
-JAXQ_INLINE F32 load_float16(const uint16_t* values) { return from_float16(load_uint16(values)); }
-
 JAXQ_INLINE U16 separate_shorts(U32 values) { return U16(values); }
 
+// Infinities and NaNs are read as numbers.
 template <int kHalf>
 JAXQ_INLINE F32 widen_float16(U16 separated) {
-  return from_float16(U32(separated) >> 16 * kHalf);
+  const U32 top = U32(separated) << (kHalf ? 0 : 16);
+  const F32 if_normal = F32((top >> 3 & 0x0FFFE000) + ((127 - 15) << 23));
+  // With an exponent of zero the implied one is absent, and the rest counts double. Only then is this less.
+  const F32 if_subnormal = if_normal + (if_normal - 0x1p-14f);
+  return F32(U32(minimum(if_normal, if_subnormal)) | (top & 0x80000000));
 }
 
 #endif

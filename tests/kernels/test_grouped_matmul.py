@@ -94,6 +94,7 @@ def test_the_cpu_gives_each_token_what_its_expert_alone_would(name, rows, inputs
     np.testing.assert_array_equal(alone, expected[9:10])
 
 
+@pytest.mark.heavy
 def test_gradients_reach_the_input_and_the_scales():
     weight, _ = transformed(*random_weight("gptq4", (EXPERTS * OUT, IN), scale_dtype="float32"))
     x, chosen, cotangent = normal(6, 1, IN), choices(6, 2), normal(6, 2, OUT)
@@ -110,6 +111,7 @@ def test_gradients_reach_the_input_and_the_scales():
         assert_close(ours, np.asarray(theirs))
 
 
+@pytest.mark.heavy
 def test_neither_pass_unpacks_all_experts():
     spec = jax.eval_shape(lambda: random_weight("w4a16", (64 * 32, 512))[0])
 
@@ -120,6 +122,7 @@ def test_neither_pass_unpacks_all_experts():
     assert compiled.memory_analysis().temp_size_in_bytes < 64 * 32 * 512 * 4 / 4
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("mesh", "axes", "is_packed"),
     [

@@ -119,12 +119,17 @@ def test_a_weight_split_over_two_devices(implementation):
 def test_fp8_weights_round_their_activations_only_when_asked(rule):
     dense, x = normal((9, 100)), normal((3, 100))
     weight = pack(dense, 8, rule=rule)
-    exact = x @ np.asarray(weight.unpack(), float).T
-    assert error(quantized_matmul(x, weight), exact) < 1e-6
-    for activations, most in [("fp8", 0.06), ("int8", 0.02)]:
-        y = quantized_matmul(x, weight, activations)
-        assert 1e-3 < error(y, exact) < most
-        assert error(y, np.asarray(quantized_matmul(x, weight, activations, "xla"))) < 1e-6
+
+    @jax.jit
+    def products(x, weight):
+        kinds = (None, "fp8", "int8")
+        return [[quantized_matmul(x, weight, kind, name) for kind in kinds] for name in ("cpu", "xla")]
+
+    with compiled_quickly():
+        on_cpu, (exact, in_fp8, in_int8) = jax.device_get(products(x, weight))
+    assert max(map(error, on_cpu, (exact, in_fp8, in_int8))) < 1e-6
+    assert 1e-3 < error(in_int8, exact) < 0.02 < error(in_fp8, exact)
+    assert error(in_fp8, x @ dense.T) < 0.06
 
 
 def test_the_reference_for_one_token_on_an_accelerator():

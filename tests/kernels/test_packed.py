@@ -70,6 +70,7 @@ def test_scales_on_the_host_are_those_on_the_device(name):
     assert_same(jax.jit(lambda weight: (weight.group_scales(), weight.group_biases()))(weight), on_host)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", ["nvfp4", "mxfp8", "gptq4", "iq2_xs"])
 def test_random_weights_keep_activations_near_one(name):
     spec = permute_columns(WEIGHT_TYPES[name].describe((32, 256)), np.arange(256)[::-1])
@@ -202,6 +203,7 @@ def holding(layer, weight):
     return layer
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("name", "dimension", "devices", "sections"),
     [

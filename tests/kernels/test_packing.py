@@ -31,6 +31,7 @@ def test_rows_are_little_endian_bit_streams(bits):
         np.testing.assert_array_equal(unpack_bits(words, bits, count), codes)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("bits", "group_size"), [(2, 64), (3, 32), (4, 64), (5, 128), (6, 32), (8, 32)])
 def test_affine_rounding_is_mlxs(bits, group_size):
     dense = awkward_matrix()

@@ -1,21 +1,28 @@
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
 import jaxq
-from jaxq.formats import open_checkpoint
+from jaxq.formats import StoredTensor, open_checkpoint
 from jaxq.kernels import PackedWeight, pack
+from jaxq.kernels.weight_types import WEIGHT_TYPES
 from jaxq.quantize import schemes
 from jaxq.quantize.recipes import read_recipe
 from jaxq.runtime.options import LoadOptions
 from jaxq.text.loading import quantized_checkpoint
+from tests.kernels.weight_cases import random_weight, transformed
 
 LLAMA = Path(__file__).parents[1] / "data" / "decoders" / "llama"
 EMBEDDING, UP, DOWN = (
     f"model.{name}.weight" for name in ("embed_tokens", "layers.0.mlp.up_proj", "layers.0.mlp.down_proj")
 )
 RECIPE = 'default = "int4"\nactivations = "float"\n\n[layers]\n"*.down_proj" = "int8"\n"lm_head" = "keep"\n'
+
+
+def in_memory(weight):
+    return StoredTensor(jax.eval_shape(lambda: weight), lambda: weight, "memory")
 
 
 def tensors_under(recipe, source=LLAMA):
@@ -44,9 +51,14 @@ def test_each_recipe_has_its_bits_groups_and_error(recipe, bits, groups, error):
         bits,
         8 if recipe == "Q4_0" else bits,
     )
-    assert error / 2 < np.linalg.norm(tensors[UP].read().unpack() - dense) / np.linalg.norm(dense) < error
+    assert (
+        error / 2
+        < np.linalg.norm(jax.jit(PackedWeight.unpack)(tensors[UP].read()) - dense) / np.linalg.norm(dense)
+        < error
+    )
 
 
+@pytest.mark.heavy
 def test_a_large_matrix_is_rounded_in_blocks_to_the_same_values(monkeypatch, one_bit_tiny):
     monkeypatch.setattr(schemes, "_BLOCK_WEIGHTS", 100 * 256)
     stored = open_checkpoint(one_bit_tiny / "mlx").tensors[EMBEDDING].read().unpack()
@@ -55,6 +67,27 @@ def test_a_large_matrix_is_rounded_in_blocks_to_the_same_values(monkeypatch, one
     )
 
 
+def test_a_weight_of_the_schemes_kind_keeps_its_codes():
+    """Trained scales are float32, which GGUF cannot hold: the scheme rounds them, and nothing else."""
+    trained, _ = random_weight("q4_0", scale_dtype="float32")
+    rounded = schemes.SCHEMES["q4_0"].apply("w", in_memory(trained))
+    assert rounded.spec == WEIGHT_TYPES["q4_0"].describe(trained.shape)
+    np.testing.assert_array_equal(rounded.read().codes, trained.codes)
+    np.testing.assert_array_equal(rounded.read().scales, trained.scales.astype(np.float16), strict=True)
+    assert schemes.SCHEMES["q4_0"].apply("w", rounded) is rounded
+    trained.scales[0, 0] = 1e6
+    with pytest.raises(jaxq.JaxqError, match="too large"):
+        rounded.read()
+
+
+def test_a_transformed_weight_is_rounded_to_a_plain_one():
+    weight, dense = transformed(*random_weight("q8_0"))
+    rounded = schemes.SCHEMES["q8_0"].apply("w", in_memory(weight)).read()
+    assert not rounded.is_transformed
+    assert np.linalg.norm(jax.jit(PackedWeight.unpack)(rounded) - dense) < 0.007 * np.linalg.norm(dense)
+
+
+@pytest.mark.heavy
 def test_a_recipe_file_as_windows_saves_it(tmp_path):
     path = tmp_path / "My Recipe.TOML"
     path.write_text(
