@@ -75,6 +75,8 @@ def test_the_self_checks_example_agrees_with_the_reference(implementation):
         slow("h100", (8, 8, (16, 2, 512)), {BFLOAT16}),
         slow("a100", (256, 2048, BONSAI, "bfloat16", "fp8"), {BFLOAT16}),
         slow("rtx4090", (8, 8, (16, 2, 512), "int8"), {BFLOAT16}),
+        slow("rtx4090", (8, 8, (16, 2, 512)), {BFLOAT16}),
+        slow("rtx4090", (8, 8, (16, 4, 256)), {BFLOAT16}),
         slow("rtx5090", (256, 256, (16, 4, 256), "bfloat16", "float", 1024), {BFLOAT16}),
     ],
 )

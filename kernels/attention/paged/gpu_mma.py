@@ -38,6 +38,8 @@ _COPYING = plgpu.Layout.TILED(
 )
 # Queries are loaded again for each page, so many columns at a time: registers are scarcer than cache hits.
 _QUERY_COLUMNS = 64
+# A page of wider heads does not fit in the registers beside the products, and is loaded after them.
+_WIDEST_PREFETCH = 256
 
 
 def attend(
@@ -105,14 +107,15 @@ def _block(
         in_use = slots < work.tile.end - work.first_key(step)
         keys[...] = page["keys"].astype(keys.dtype)
         values[...] = jnp.where(in_use, page["values"].astype(values.dtype), 0)  # Zero times NaN is NaN.
-        following = fetch(step + 1)
+        following = fetch(step + 1) if keys.shape[1] <= _WIDEST_PREFETCH else None
 
         logits = _zeros(PAGE_SIZE)
         for first in range(0, keys.shape[1], _QUERY_COLUMNS):
             columns = pl.ds(first, _QUERY_COLUMNS)
             right = _right_operand(keys.at[:, columns].transpose((1, 0)))
             logits = mma.accumulate(logits, _load(q.at[:, columns], hopper.MATRIX), right)
-        return softmax.add(jnp.where(work.visible(step), logits, -jnp.inf), rates, mix), following
+        softmax = softmax.add(jnp.where(work.visible(step), logits, -jnp.inf), rates, mix)
+        return softmax, following or fetch(step + 1)
 
     def mix(weights: jax.Array) -> jax.Array:
         return mma.accumulate(
