@@ -61,30 +61,43 @@ def test_what_mlx_lm_converted_gives_its_logits(name):
     assert error(whole_pass(model, tiny.expected(name)["ids"]), expected) < 1e-4
 
 
-@each_family()
-def test_the_engine_gives_those_logits_and_decodes_as_whole_passes_do(name):
-    model, expected = tiny.model(name), tiny.expected(name)
+def replies_and_hits(model, prompts):
+    replies, hits = [[] for _ in prompts], 0
+    for index, delta in model.engine.run([Request(ids, Sampling(max_tokens=40)) for ids in prompts]):
+        replies[index].append(delta.token)
+        hits = max(hits, delta.cached_tokens)
+    return replies, hits
+
+
+@each_family(in_ci=["gemma3", "gemma4-e", "gpt-oss", "qwen3.5-moe"])
+def test_the_engine_decodes_as_whole_passes_do_through_preemptions_and_prefix_hits(name):
+    model, expected = tiny.cramped(name), tiny.expected(name)
     ids = expected["ids"].tolist()
     assert error(model.logits(ids), expected["logits"]) < 1e-4
-    # Each crosses a page and the window. The second round finds the first one's prefixes.
-    prompts = [ids[:3], ids[10:45], ids[:70], ids[:105]]
-    for _ in range(2):
-        replies, cached = [[] for _ in prompts], 0
-        for index, delta in model.engine.run([Request(ids, Sampling(max_tokens=40)) for ids in prompts]):
-            replies[index].append(delta.token)
-            cached = max(cached, delta.cached_tokens)
-        for prompt, reply in zip(prompts, replies, strict=True):
-            padded = np.resize(prompt + reply, len(ids))
-            assert whole_pass(model, padded).argmax(-1)[len(prompt) - 1 :][:40].tolist() == reply
-    assert cached >= 64
+    # Each crosses a page and the window, and together they outgrow the cache.
+    crowd = [ids[10:45], ids[50:110], ids[:3], ids[5:105]]
+    replies, _ = replies_and_hits(model, crowd)
+    assert model.engine.schedulers[0].preemptions
+    [again], hits = replies_and_hits(model, crowd[-1:])
+    assert hits >= 64 and again == replies[-1]
+    for prompt, reply in zip(crowd, replies, strict=True):
+        padded = np.resize(prompt + reply, len(ids))
+        assert whole_pass(model, padded).argmax(-1)[len(prompt) - 1 :][:40].tolist() == reply
 
 
-@each_family()
+@each_family(in_ci=["phi3", "gemma4-moe", "qwen3.5-moe"])
 @pytest.mark.parametrize("devices", [pytest.param(2, marks=pytest.mark.slow), 4])
 def test_a_mesh_gives_one_devices_logits(name, devices):
-    ids = tiny.expected(name)["ids"][:60]
+    ids = tiny.expected(name)["ids"]
     sharded = jaxq.load(DECODERS / name, dtype="float32", mesh=f"tensor={devices}")
-    assert error(sharded.logits(ids), tiny.model(name).logits(ids)) < 1e-5
+    assert error(sharded.logits(ids[:100]), whole_pass(tiny.model(name), ids)[:100]) < 1e-5
+
+
+@pytest.mark.heavy
+def test_experts_divide_among_devices_and_within_them():
+    ids = tiny.expected("gpt-oss-mxfp4")["ids"]
+    sharded = jaxq.load(DECODERS / "gpt-oss-mxfp4", dtype="float32", mesh="expert=2,tensor=2")
+    assert error(sharded.logits(ids[:30]), whole_pass(tiny.model("gpt-oss-mxfp4"), ids)[:30]) < 1e-5
 
 
 @each_family()

@@ -27,6 +27,14 @@ def model(name):
     return jaxq.load(DECODERS / name, dtype="float32")
 
 
+def cramped(name):
+    """A model whose cache holds one whole context, and no more."""
+    options = {"dtype": "float32", "context": 160, "max_batch": 2}
+    plan = jaxq.load(DECODERS / name, **options).engine.runner.plan
+    least = sum(group.least(plan.context, plan.buckets) * group.page_bytes for group in plan.groups)
+    return jaxq.load(DECODERS / name, cache_memory=least, **options)
+
+
 @jax.jit
 def _call(module, ids):
     return module(ids[None])[0]
