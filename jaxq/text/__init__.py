@@ -1,1 +1,1 @@
-"""Text in and out of a language model: tokens, scheduling, the KV cache and sampling."""
+"""Text in and out of a language model: tokens, templates, dialects, grammars and conversations."""
