@@ -23,6 +23,15 @@ JAXQ_INLINE void copy_padded(const float* x, int64_t available, float* copy) {
   }
 }
 
+// `x` itself if it has `kCount` values, and otherwise a padded copy in `spare`. Loads that are wider than a
+// copy's stores would have to wait for them.
+template <int kCount>
+JAXQ_INLINE const float* padded(const float* x, int64_t available, float (&spare)[kCount]) {
+  if (available >= kCount) return x;
+  copy_padded<kCount>(x, available, spare);
+  return spare;
+}
+
 // Magnitudes are compared as integers, among which NaN is the largest and so reaches the scale.
 JAXQ_INLINE int32_t magnitude(float value) { return load<int32_t>(&value) & 0x7FFFFFFF; }
 

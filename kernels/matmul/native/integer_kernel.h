@@ -65,9 +65,8 @@ void round_tokens(const Weight& weight, const float* const* x, int tokens, void*
   for (int token = 0; token < tokens; ++token) {
     for (int64_t column = 0; column < weight.columns; column += kBlockColumns) {
       auto& block = static_cast<RoundedBlock<kSpans>*>(prepared)[column / kBlockColumns * tokens + token];
-      float values[kBlockColumns];
-      copy_padded<kBlockColumns>(x[token] + column, weight.columns - column, values);
-      round_block<kSpans, kBoundPairs>(values, block);
+      float spare[kBlockColumns];
+      round_block<kSpans, kBoundPairs>(padded(x[token] + column, weight.columns - column, spare), block);
       if (kSeparateHalves) separate_halves(block.levels);
     }
   }
@@ -189,8 +188,9 @@ class IntegerKernel {
   }
 
   static void multiply(const Weight& weight, int64_t tile, const void* prepared, int tokens, const Products& y) {
-    // The form for one token gains too little on the wider and rarer types to be worth its time to compile.
-    constexpr int kFewest = (kBits >= 2 && kBits <= 4) || (kBits == 8 && !kHalves) ? 1 : kMostTokens;
+    // The form for one token gains too little on the rarer types to be worth its time to compile.
+    constexpr bool kIsRare = kBits == 1 || kBits == 7 || (kHalves && (kBits == 5 || kBits == 8));
+    constexpr int kFewest = kIsRare ? kMostTokens : 1;
     const auto form = tokens <= kFewest ? multiply_up_to<kFewest> : multiply_up_to<kMostTokens>;
     form(weight, tile, static_cast<const Block*>(prepared), tokens, y);
   }

@@ -75,8 +75,8 @@ class TableKernel {
   static void prepare(const Weight& weight, const float* const* x, int tokens, void* prepared) {
     for (int token = 0; token < tokens; ++token) {
       for (int64_t column = 0; column < weight.columns; column += kSpanColumns) {
-        float values[kSpanColumns];
-        copy_padded<kSpanColumns>(x[token] + column, weight.columns - column, values);
+        float spare[kSpanColumns];
+        const float* values = padded(x[token] + column, weight.columns - column, spare);
         make_span(values, static_cast<Span*>(prepared)[column / kSpanColumns * tokens + token]);
       }
     }
