@@ -110,10 +110,16 @@ def open_source(source: Source, options: LoadOptions) -> "formats.Checkpoint | P
         return image.random_pipeline(name, options)
     path = formats.locate(source, options.revision, without=[name for name, _ in options.parts])
     if not formats.holds_pipeline(path):
-        return formats.open_checkpoint(path)
+        try:
+            return formats.open_checkpoint(path)
+        except JaxqError:
+            from jaxq.image.single_files import refuse_alone
+
+            refuse_alone(path, source)
+            raise
     from jaxq.image import loading as image
 
-    return image.open_pipeline(path)
+    return image.open_pipeline(path, options.parts)
 
 
 def convert(source: Source, out: Source, format: str, options: LoadOptions, overwrite: bool) -> None:

@@ -40,7 +40,7 @@ class Blocks(nnx.List):
             start += length
         return carry, jax.tree.map(lambda *parts: jnp.concatenate(parts), *outputs)
 
-    def chain(self, x: jax.Array, *shared: Any) -> jax.Array:
+    def chain[State](self, x: State, *shared: Any) -> State:
         """`x = block(x, *shared)` for each block."""
         return self.scan(lambda block, x, _: (block(x, *shared), None), x)[0]
 

@@ -23,7 +23,7 @@ def test_the_core_imports_with_jax_and_flax_alone(tmp_path):
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.parametrize(("folder", "other"), [("tests", "benchmarks")])
+@pytest.mark.parametrize(("folder", "other"), [("tests", "benchmarks"), ("benchmarks", "tests")])
 def test_tests_and_benchmarks_do_not_import_each_other(folder, other):
     statement = re.compile(rf"^\s*(from|import) {other}\b", re.MULTILINE)
     assert [

@@ -31,7 +31,7 @@ class Parts:
 
     def __init__(self, checkpoint: PipelineCheckpoint, options: LoadOptions, devices: Devices) -> None:
         options = replace(options, attention="float", attention_scales=None, mesh=None)
-        pipeline, _ = loading.prepare(checkpoint, replace(options, recipe=None))
+        pipeline, _ = loading.prepare(checkpoint, replace(options, recipe=None, adapters=()))
         weights.configure(pipeline.module, options)
         self.devices, self._module, self._tensors = devices, pipeline.module, checkpoint.tensors
         denoiser, self._options = part_of(pipeline.module, pipeline.denoiser), options
@@ -108,6 +108,11 @@ class _StandIns(list[Callable[..., Any]]):
         for index, block in enumerate(self):
             carry, _ = step(block, carry, jax.tree.map(itemgetter(index), inputs))
         return carry, None
+
+    def chain(self, state: Any, *shared: Any) -> Any:
+        for block in self:
+            state = block(state, *shared)
+        return state
 
 
 def run_block(block: Any, state: Any, side: Any) -> Any:

@@ -40,13 +40,14 @@ def image(
     ] = None,
     preview: Annotated[bool, typer.Option("--preview", help="Write NAME.preview.png at each step.")] = False,
     offload: Annotated[bool, typer.Option("--offload", help="Free the text encoders after use.")] = False,
-    tile: Annotated[
-        int | None, typer.Option(help="FLUX.1, Qwen-Image: decode in tiles of this side.")
-    ] = None,
+    tile: Annotated[int | None, typer.Option(help="FLUX, Qwen-Image: decode in tiles of this side.")] = None,
     solver: Annotated[str | None, typer.Option(help="Canter: the solver.")] = None,
     schedule: Annotated[str | None, typer.Option(help="Canter: beta or linear.")] = None,
     settings: Annotated[
         list[str] | None, typer.Option("--set", help="KEY=VALUE: a model's own option.")
+    ] = None,
+    adapter_scale: Annotated[
+        list[float] | None, typer.Option(help="The strength of every --adapter or, repeated, of each.")
     ] = None,
 ) -> None:
     """Make a picture."""
@@ -60,6 +61,10 @@ def image(
         "guidance": guidance,
         "negative_prompt": negative_prompt,
         "seed": seed,
+        "adapter": [name for name, _ in options.adapters if name] or None,
+        "adapter_scale": adapter_scale[0]
+        if adapter_scale and len(adapter_scale) == 1
+        else adapter_scale or None,
         "images": list(map(pictures.read_picture, inputs)),
         **{key: value for key, value in named.items() if value is not None},
         **own_options(dict(_assignments(settings or ()))),

@@ -27,7 +27,8 @@ _CHECKED = "names and shapes against the model; every tensor read, with its hash
 
 def inspect(path: Source, as_json: Json = False, revision: Revision = None) -> None:
     """Describe and check a checkpoint, or a manifest on its own."""
-    summary = _summary(formats.locate(path, revision))
+    located = formats.locate(path, revision)
+    summary = _image_file(located, path) or _summary(located)
     print_figures(
         summary if as_json else {name: _readable(name, value) for name, value in summary.items()}, as_json
     )
@@ -70,6 +71,16 @@ def _language_model(checkpoint: formats.Checkpoint) -> Summary:
         "sampling": dict(vocabulary.sampling) if vocabulary and vocabulary.sampling else None,
         "checked": _CHECKED,
     }
+
+
+def _image_file(path: Any, source: str) -> Summary | None:
+    from jaxq.image.single_files import recognise
+
+    if not (file := recognise(path, source)):
+        return None
+    checked = "every tensor read; its names and shapes are checked when a pipeline loads it"
+    described = {"holds": file.holds, "command": file.command, "checked": checked}
+    return _read_all(file.format, file.tensors) | described
 
 
 def _pipeline(path: Any) -> Summary:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxq.fields import Fields
@@ -23,6 +23,17 @@ class PipelineCheckpoint:
     settings: Mapping[str, Any]
     tokenizers: Mapping[str, str]
     tensors: Mapping[str, StoredTensor]
+
+    def with_settings(self, name: str, settings: Any) -> "PipelineCheckpoint":
+        return replace(self, settings={**self.settings, name: settings})
+
+    def with_tokenizer(self, name: str, tokenizer_json: str) -> "PipelineCheckpoint":
+        return replace(self, tokenizers={**self.tokenizers, name: tokenizer_json})
+
+    def with_tensors(self, network: str, tensors: Mapping[str, StoredTensor]) -> "PipelineCheckpoint":
+        """The checkpoint, in which these are all of that network's tensors."""
+        others = {name: tensor for name, tensor in self.tensors.items() if not name.startswith(f"{network}.")}
+        return replace(self, tensors=others | {f"{network}.{name}": t for name, t in tensors.items()})
 
 
 def write_pipeline(

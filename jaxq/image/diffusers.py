@@ -2,17 +2,17 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, get_args
 
 import jax
-import numpy as np
 
+from jaxq.errors import JaxqError
 from jaxq.fields import Fields, brief
 from jaxq.formats.checkpoint import StoredTensor
-from jaxq.formats.files import read_fields, read_json
-from jaxq.formats.hf import mlx
+from jaxq.formats.files import read_fields
+from jaxq.formats.hf import mlx, safetensors
 
 # Far past any real model. It keeps a corrupt config from taking minutes to refuse.
 _MAX_DEPTH = 256
@@ -23,33 +23,45 @@ def pipeline_class(folder: Path) -> str | None:
     return read_fields(folder / "model_index.json", optional=True).text("_class_name", None)
 
 
-def read_configs(folder: Path, *networks: str) -> dict[str, Any]:
-    configs = {network: read_json(folder / network / "config.json") for network in networks}
-    return configs | {"scheduler": read_json(folder / "scheduler" / "scheduler_config.json")}
+def component_folder(pipeline: Path, name: str) -> Path:
+    """Bonsai Image adds a network's format to its folder's name, as in `text_encoder-mlx-4bit`."""
+    candidates = [
+        folder for folder in (pipeline / name, *sorted(pipeline.glob(f"{name}-*"))) if folder.is_dir()
+    ]
+    with_weights = [folder for folder in candidates if any(folder.glob("*.safetensors"))]
+    return (with_weights or candidates or [pipeline / name])[0]
 
 
-def read_network(
-    folder: Path, network: str, rename: Callable[[str], str | None] = str
-) -> dict[str, StoredTensor]:
-    """A network's tensors under its name, packed if MLX quantized them. `rename` gives None to drop one."""
-    if (manifest := folder / "quantization.json").exists():
-        quantization: Fields | None = mlx.snapshot_quantization(read_fields(manifest), network)
-    else:
-        quantization = mlx.config_quantization(read_fields(folder / network / "config.json"))
-    tensors = mlx.open_tensors(folder / network, quantization)
-    return {f"{network}.{new}": tensor for name, tensor in tensors.items() if (new := rename(name))}
+def read_network(folder: Path, name: str) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
+    """A network's config, and its tensors: packed, if MLX quantized them."""
+    refuse_mflux(folder)
+    config = read_fields(folder / "config.json")
+    return dict(config.values), mlx.open_tensors(folder, _quantization(folder, name, config))
+
+
+def refuse_mflux(folder: Path) -> None:
+    """mflux keeps the folders of diffusers, but not their configs or the names of their tensors."""
+    files = [] if (folder / "config.json").exists() else sorted(folder.glob("[!.]*.safetensors"))
+    if files and safetensors.read_metadata(files[0]).values.keys() & {"mflux_version", "quantization_level"}:
+        raise JaxqError(
+            f"{folder} was saved by mflux, which renames the tensors and keeps no configs: "
+            "give the model that it was made from, with --quantize int4 or int8"
+        )
+
+
+def _quantization(folder: Path, name: str, config: Fields) -> Fields | None:
+    if (manifest := folder.parent / "quantization.json").exists():
+        return mlx.snapshot_quantization(read_fields(manifest), name)
+    if (bonsai := folder / "quantization_config.json").exists():
+        quantization = read_fields(bonsai)
+        quantization.require("format", "mlx-packed-affine")
+        return quantization
+    return mlx.config_quantization(config)
 
 
 def format_of(tensors: Mapping[str, StoredTensor]) -> str:
     is_dense = all(isinstance(tensor.spec, jax.ShapeDtypeStruct) for tensor in tensors.values())
     return "safetensors" if is_dense else "mlx"
-
-
-def rearranged(tensor: StoredTensor, rearrange: Callable[[np.ndarray], np.ndarray]) -> StoredTensor:
-    """A dense tensor that is sliced or reshaped as it is read."""
-    shape = rearrange(np.broadcast_to(False, tensor.spec.shape)).shape
-    spec = jax.ShapeDtypeStruct(shape, tensor.spec.dtype)  # type: ignore[union-attr]
-    return StoredTensor(spec, lambda: np.ascontiguousarray(rearrange(np.asarray(tensor.read()))), tensor.file)
 
 
 def parse_config[Config](kind: type[Config], fields: Fields, **only: Any) -> Config:

@@ -1,10 +1,11 @@
-"""What the FLUX.1 and Qwen-Image pipelines share: the schedule, the step and the decoding."""
+"""What the FLUX and Qwen-Image pipelines share: the options, the step and the decoding."""
 
 import dataclasses
 import functools
+import itertools
 import math
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -12,70 +13,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq.fields import Fields
+from jaxq.errors import JaxqError
+from jaxq.fields import brief
 from jaxq.image import notices
-from jaxq.image.diffusers import parse_config
 from jaxq.image.pipeline import Pipeline
-from jaxq.image.request import MAX_SIDE, Request, checked_integer, checked_side
+from jaxq.image.request import MAX_SIDE, Request, checked_integer, checked_number, checked_side
+from jaxq.image.schedule import Schedule
 from jaxq.image.solvers import State, euler
 from jaxq.image.tiles import decode_in_tiles
 from jaxq.models.image.joint_attention import Context, Modulations
 from jaxq.models.image.token_shares import gathered
 
-PIXELS_PER_LATENT = 8
 PIXELS_PER_TOKEN = 16
 
 # A third of the weights only make modulations. They are read once for this many steps, in one shape.
 _TIMES_AT_ONCE = 16
 _MIN_TILE = 64
 _AUTOMATIC_TILES = (1024, 512, 256)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Schedule:
-    """diffusers' `FlowMatchEulerDiscreteScheduler`: even times, shifted towards noise for larger pictures."""
-
-    shift: float = 1.0
-    use_dynamic_shifting: bool = False
-    base_shift: float = 0.5
-    max_shift: float = 1.15
-    base_image_seq_len: int = 256
-    max_image_seq_len: int = 4096
-    shift_terminal: float = 0.0
-
-    def __post_init__(self) -> None:
-        if self.use_dynamic_shifting and self.max_image_seq_len == self.base_image_seq_len:
-            raise ValueError("max_image_seq_len should differ from base_image_seq_len")
-
-    @classmethod
-    def parse(cls, fields: Fields) -> "Schedule":
-        off = (
-            "invert_sigmas",
-            "stochastic_sampling",
-            "use_beta_sigmas",
-            "use_exponential_sigmas",
-            "use_karras_sigmas",
-        )
-        return parse_config(
-            cls,
-            fields,
-            _class_name="FlowMatchEulerDiscreteScheduler",
-            time_shift_type="exponential",
-            num_train_timesteps=1000,
-            **dict.fromkeys(off, False),
-        )
-
-    def times(self, steps: int, tokens: int) -> np.ndarray:
-        """`steps + 1` times from 1 to 0."""
-        shift = self.shift
-        if self.use_dynamic_shifting:
-            growth = (tokens - self.base_image_seq_len) / (self.max_image_seq_len - self.base_image_seq_len)
-            shift = math.exp(self.base_shift + (self.max_shift - self.base_shift) * growth)
-        even = 1 - np.arange(steps) / steps
-        times = shift * even / (1 + (shift - 1) * even)
-        if self.shift_terminal and steps > 1:
-            times = 1 - (1 - times) * (1 - self.shift_terminal) / (1 - times[-1])
-        return np.append(times, 0).astype(np.float32)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,11 +40,41 @@ class FlowOptions:
     tile: int | None = None
     """The side, in pixels, of the tiles in which the picture is decoded."""
 
+    shift: float | None = None
+    """A fixed shift of the times towards noise, in place of all that the scheduler does. 1 is none."""
+
+    sigmas: Sequence[float] | None = None
+    """A time for each step, in place of the even ones. As in diffusers, they are then shifted."""
+
     def __post_init__(self) -> None:
         if self.max_sequence_length is not None:
             checked_integer("max_sequence_length", self.max_sequence_length, 2, 1024)
         if self.tile is not None:
             checked_side("tile", checked_integer("tile", self.tile, _MIN_TILE, MAX_SIDE), PIXELS_PER_TOKEN)
+        if self.shift is not None and not 0.01 <= checked_number("shift", self.shift) <= 100:
+            raise JaxqError(f"shift is {self.shift}: give a number from 0.01 to 100, such as 3")
+        if self.sigmas is not None:
+            object.__setattr__(self, "sigmas", _checked_sigmas(self.sigmas))
+
+
+@dataclass(frozen=True, kw_only=True)
+class EditOptions(FlowOptions):
+    reference_area: int = 1024**2
+    """The pixels to which each input picture is resized for the transformer. Fewer are faster."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checked_integer("reference_area", self.reference_area, 64**2, 2048**2)
+
+
+def _checked_sigmas(sigmas: Any) -> tuple[float, ...]:
+    listed = sigmas.tolist() if isinstance(sigmas, np.ndarray | jax.Array) else sigmas
+    times = (
+        tuple(checked_number("a sigma", one) for one in listed) if isinstance(listed, list | tuple) else ()
+    )
+    if not times or times[0] > 1 or any(a <= b for a, b in itertools.pairwise((*times, 0))):
+        raise JaxqError(f"sigmas is {brief(sigmas)}: give a falling list from at most 1, without the last 0")
+    return times
 
 
 class FlowPipeline(Pipeline):
@@ -112,34 +96,45 @@ class FlowPipeline(Pipeline):
     def cfg_scale(self, request: Request) -> float: ...
 
     def latent_shape(self, height: int, width: int) -> tuple[int, int, int]:
-        return self.module.vae.latent_channels, height // PIXELS_PER_LATENT, width // PIXELS_PER_LATENT
+        return self.module.vae.latent_channels, height // self.latent_scale, width // self.latent_scale
+
+    @property
+    def latent_scale(self) -> int:
+        """The pixels along one side of a position in the latent."""
+        return PIXELS_PER_TOKEN // self.module.transformer.patch_size
+
+    def steps_implied_by(self, options: FlowOptions) -> int | None:
+        return None if options.sigmas is None else len(options.sigmas)
+
+    def check(self, request: Request) -> None:
+        super().check(request)
+        if (count := self.steps_implied_by(request.options)) not in (None, request.steps):
+            raise JaxqError(f"there are {count} sigmas for {request.steps} steps: leave steps out")
 
     def texts(self, request: Request) -> tuple[str, ...]:
         negatives = request.negative_prompts if self.cfg_scale(request) > 1 else None
         return request.prompts + (negatives or ())
 
     def times(self, request: Request) -> np.ndarray:
-        return self.schedule.times(request.steps, math.prod(token_grid(request)))
+        options = request.options
+        schedule = self.schedule if options.shift is None else Schedule(shift=options.shift)
+        return schedule.times(request.steps, math.prod(token_grid(request)), options.sigmas)
 
     def denoiser_arguments(
         self, request: Request, encoded: Any, latent: jax.Array, step: int
     ) -> tuple[Any, ...]:
         context = self.context(request, encoded)
         modulations = self.modulations(request, encoded, self.times(request)[step : step + 1])
-        return (
-            jnp.tile(to_tokens(latent), (len(context.text) // len(latent), 1, 1)),
-            context,
-            modulations.at(0),
-        )
+        tokens = to_tokens(latent, self.module.transformer.patch_size)
+        return jnp.tile(tokens, (len(context.text) // len(latent), 1, 1)), context, modulations.at(0)
 
     def denoise(self, request: Request, encoded: Any, noise: jax.Array) -> Iterator[State]:
         times, context, scale = self.times(request), self.context(request, encoded), self.cfg_scale(request)
 
         @functools.lru_cache(maxsize=1)
         def modulations(group: int) -> Modulations:
-            return self.modulations(
-                request, encoded, np.resize(times[group * _TIMES_AT_ONCE :], _TIMES_AT_ONCE)
-            )
+            group_times = np.resize(times[group * _TIMES_AT_ONCE :], _TIMES_AT_ONCE)
+            return self.modulations(request, encoded, group_times)
 
         def velocity(latent: jax.Array, step: int) -> jax.Array:
             group, index = divmod(step, _TIMES_AT_ONCE)
@@ -171,8 +166,15 @@ class FlowPipeline(Pipeline):
     def decode(self, request: Request, latent: jax.Array) -> Any:
         if request.options.tile is None:
             return self.module.vae.decode(latent)
-        tile = request.options.tile // PIXELS_PER_LATENT
-        return decode_in_tiles(self.module.vae.decode, np.asarray(latent), tile, PIXELS_PER_LATENT)
+        tile = request.options.tile // self.latent_scale
+        return decode_in_tiles(self.module.vae.decode, np.asarray(latent), tile, self.latent_scale)
+
+
+def require_width(part: str, width: int, expected: int) -> None:
+    if width != expected:
+        raise JaxqError(
+            f"{part} gives {width} features, and the transformer reads {expected}: use parts of one model"
+        )
 
 
 def token_grid(request: Request) -> tuple[int, int]:
@@ -191,8 +193,8 @@ def guided_velocity(
 ) -> jax.Array:
     """The one compiled step. `keeps_norm` gives each token's velocity the length of its unguided one."""
     batch, channels, height, width = latent.shape
-    branches = len(context.text) // batch
-    tokens = jnp.tile(to_tokens(latent), (branches, 1, 1))
+    branches, patch = len(context.text) // batch, transformer.patch_size
+    tokens = jnp.tile(to_tokens(latent, patch), (branches, 1, 1))
     velocity = transformer(tokens, context, modulations.at(index)).astype(jnp.float32)
     if branches == 2:
         positive, negative = jnp.split(velocity, 2)
@@ -200,13 +202,13 @@ def guided_velocity(
         if keeps_norm:
             wanted, length = (jnp.linalg.norm(v, axis=-1, keepdims=True) for v in (positive, velocity))
             velocity *= wanted / length
-    cells = velocity.reshape(batch, height // 2, width // 2, channels, 2, 2)
+    cells = velocity.reshape(batch, height // patch, width // patch, channels, patch, patch)
     return gathered(cells.transpose(0, 3, 1, 4, 2, 5).reshape(latent.shape))
 
 
-@jax.jit
-def to_tokens(latent: jax.Array) -> jax.Array:
-    """A token for each 2 x 2 cell, row by row, ordered (channel, y, x)."""
+@jax.jit(static_argnames="patch")
+def to_tokens(latent: jax.Array, patch: int) -> jax.Array:
+    """A token for each cell of `patch` x `patch`, row by row, ordered (channel, y, x)."""
     batch, channels, height, width = latent.shape
-    cells = latent.reshape(batch, channels, height // 2, 2, width // 2, 2)
-    return cells.transpose(0, 2, 4, 1, 3, 5).reshape(batch, -1, 4 * channels)
+    cells = latent.reshape(batch, channels, height // patch, patch, width // patch, patch)
+    return cells.transpose(0, 2, 4, 1, 3, 5).reshape(batch, -1, patch**2 * channels)

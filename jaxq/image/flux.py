@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,20 +15,23 @@ from PIL import Image
 
 from jaxq.errors import JaxqError
 from jaxq.fields import Fields, brief
-from jaxq.formats.files import read_text
 from jaxq.formats.hf.brevitas import read_quant_params
-from jaxq.image import bpe, diffusers, prompts
+from jaxq.image import clip_tokenizer, diffusers, notices, prompts
 from jaxq.image.checkpoint import PipelineCheckpoint
+from jaxq.image.components import SCHEDULER, Component, Network, Tensors, TokenizerFiles, renamed
 from jaxq.image.diffusers import parse_config
-from jaxq.image.flow import FlowOptions, FlowPipeline, Schedule, token_grid
+from jaxq.image.flow import FlowOptions, FlowPipeline, require_width, token_grid
 from jaxq.image.pipeline import Components
 from jaxq.image.request import Defaults, Request, checked_number
+from jaxq.image.schedule import Schedule
 from jaxq.models.image.clip import ClipConfig, ClipTextEncoder
 from jaxq.models.image.flux import FluxConfig, FluxTransformer, StaticScales
 from jaxq.models.image.flux_autoencoder import FluxAutoencoder, FluxAutoencoderConfig
 from jaxq.models.image.joint_attention import Context, Modulations
 from jaxq.models.image.t5 import T5Config, T5Encoder
 from jaxq.models.layers import packable_layers
+
+_PUBLISHED = "flux1-dev"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,27 +60,31 @@ class FluxPipeline(FlowPipeline):
     def recognises(folder: Path) -> bool:
         return diffusers.pipeline_class(folder) == "FluxPipeline"
 
-    @staticmethod
-    def read(folder: Path) -> PipelineCheckpoint:
-        tensors = {
-            **diffusers.read_network(folder, "text_encoder", _clip_name),
-            **diffusers.read_network(folder, "text_encoder_2", t5_name),
-            **diffusers.read_network(folder, "transformer"),
-            **diffusers.read_network(
-                folder, "vae", lambda name: None if name.startswith("encoder.") else name
-            ),
+    @classmethod
+    def components(cls, settings: Mapping[str, Any]) -> dict[str, Component]:
+        return {
+            "text_encoder": Network("clip", _PUBLISHED, partial(renamed, rename=_clip_name)),
+            "text_encoder_2": Network("t5", _PUBLISHED, t5_tensors),
+            "transformer": Network("flux", _PUBLISHED),
+            "vae": Network("flux-vae", _PUBLISHED, _decoder_tensors),
+            "tokenizer": TokenizerFiles(clip_tokenizer.from_vocab_and_merges),
+            "tokenizer_2": TokenizerFiles(),
+            "scheduler": SCHEDULER,
         }
-        return PipelineCheckpoint(
-            family=FluxPipeline.family,
-            format=diffusers.format_of(tensors),
-            path=str(folder),
-            settings=diffusers.read_configs(folder, "text_encoder", "text_encoder_2", "transformer", "vae"),
-            tokenizers={
-                "tokenizer": bpe.read_tokenizer(folder / "tokenizer", bpe.clip_tokenizer),
-                "tokenizer_2": read_text(folder / "tokenizer_2" / "tokenizer.json"),
-            },
-            tensors=tensors,
+
+    @classmethod
+    def with_parts(cls, checkpoint: PipelineCheckpoint, parts: Mapping[str, str]) -> PipelineCheckpoint:
+        result = super().with_parts(checkpoint, parts)
+        old, new = (
+            one.settings.get("transformer", {}).get("guidance_embeds") for one in (checkpoint, result)
         )
+        if old is not None and old != new and "scheduler" not in parts:
+            kind = "dev" if new else "schnell"
+            notices.warn(
+                f"{parts['transformer']} is a FLUX.1-{kind}, but the schedule is still that of "
+                f"{checkpoint.path}: give FLUX.1-{kind} as the pipeline, or its scheduler as a part"
+            )
+        return result
 
     def __init__(self, settings: Mapping[str, Any], tokenizers: Mapping[str, str], dtype: DTypeLike) -> None:
         fields = Fields(settings, "config")
@@ -84,6 +92,9 @@ class FluxPipeline(FlowPipeline):
         t5 = parse_config(T5Config, fields.child("text_encoder_2"), feed_forward_proj="gated-gelu")
         transformer = parse_config(FluxConfig, fields.child("transformer"), patch_size=1)
         vae = parse_config(FluxAutoencoderConfig, fields.child("vae"), act_fn="silu")
+        require_width("text_encoder", clip.hidden_size, transformer.pooled_projection_dim)
+        require_width("text_encoder_2", t5.d_model, transformer.joint_attention_dim)
+        require_width("vae", 4 * vae.latent_channels, transformer.in_channels)
         self.schedule = Schedule.parse(fields.child("scheduler"))
         self.module = Components(
             text_encoder=ClipTextEncoder(clip, dtype),
@@ -93,7 +104,7 @@ class FluxPipeline(FlowPipeline):
         )
         self._is_guided = transformer.guidance_embeds
         self._clip, (self._clip_start, self._clip_end) = prompts.tokenizer_with_controls(
-            tokenizers.get("tokenizer"), [bpe.CLIP_START, bpe.CLIP_END], clip.vocab_size
+            tokenizers.get("tokenizer"), [clip_tokenizer.START, clip_tokenizer.END], clip.vocab_size
         )
         self._t5, (self._t5_pad, self._t5_end) = prompts.tokenizer_with_controls(
             tokenizers.get("tokenizer_2"), ["<pad>", "</s>"], t5.vocab_size
@@ -101,9 +112,8 @@ class FluxPipeline(FlowPipeline):
 
     def use_attention_scales(self, file: Path) -> None:
         """`file` is a Brevitas file, or the name of one in `configs/attention-scales/`."""
-        shipped = (
-            Path(str(resources.files("jaxq"))) / "configs" / "attention-scales" / f"{file.name.lower()}.json"
-        )
+        configs = Path(str(resources.files("jaxq"))) / "configs"
+        shipped = configs / "attention-scales" / f"{file.name.lower()}.json"
         if not file.exists() and (len(file.parts) > 1 or not shipped.exists()):
             raise JaxqError(f"attention scales {file}: no such file; give a quant_params.json, or flux1-dev")
         params, transformer = read_quant_params(file if file.exists() else shipped), self.module.transformer
@@ -154,21 +164,31 @@ class FluxPipeline(FlowPipeline):
 
     def context(self, request: Request, encoded: Encoded) -> Context:
         transformer = self.module.transformer
-        return transformer.context(
-            encoded.text, transformer.rotation(*token_grid(request), encoded.text.shape[1])
-        )
+        rotation = transformer.rotation(*token_grid(request), encoded.text.shape[1])
+        return transformer.context(encoded.text, rotation)
 
     def modulations(self, request: Request, encoded: Encoded, times: np.ndarray) -> Modulations:
         return self.module.transformer.modulations(times, encoded.pooled, request.guidance)
 
 
 def _clip_name(name: str) -> str | None:
-    return None if name.endswith("position_ids") else name.removeprefix("text_model.")
+    """FLUX.1 reads the pooled state before its projection."""
+    is_unread = name.endswith("position_ids") or name.startswith("text_projection")
+    return None if is_unread else name.removeprefix("text_model.")
 
 
-def t5_name(name: str) -> str | None:
-    """The name in `T5Encoder`. Checkpoints may hold the decoder, and the embedding a second time."""
-    if name.startswith(("decoder.", "lm_head.", "encoder.embed_tokens.")):
-        return None
-    is_bias = name == "encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
-    return "relative_attention_bias" if is_bias else name
+def t5_tensors(tensors: Tensors) -> Tensors:
+    """Under the names in `T5Encoder`. Checkpoints may hold the decoder, and the embedding under two names."""
+    new_names = {
+        "encoder.embed_tokens.weight": "shared.weight",
+        "encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight": "relative_attention_bias",
+    }
+    return {
+        new_names.get(name, name): tensor
+        for name, tensor in tensors.items()
+        if not name.startswith(("decoder.", "lm_head."))
+    }
+
+
+def _decoder_tensors(tensors: Tensors) -> Tensors:
+    return {name: tensor for name, tensor in tensors.items() if not name.startswith("encoder.")}

@@ -1,5 +1,6 @@
 """The image model that `jaxq.load` gives."""
 
+import copy
 import inspect
 import os
 from collections.abc import Callable, Generator, Sequence
@@ -84,14 +85,17 @@ class ImageModel:
         output: Literal["image", "latent"] = "image",
         offload: bool = False,
         on_step: Callable[[Progress], object] | None = None,
+        adapter: str | Sequence[str] | None = None,
+        adapter_scale: float | Sequence[float] | None = None,
         **options: Any,
     ) -> Any:
         """A list with a PIL image for each prompt, or with `output="latent"` an array shaped like `noise`.
 
         Picture `i` has the seed `seed + i`. `noise` `[batch, channels, h, w]` replaces the starting noise,
         and gives the size. `images` are the pictures that an Edit model changes. `offload` moves the text
-        encoders to host memory once they have been used. `on_step` may raise to stop the work. `options` are
-        the model's own.
+        encoders to host memory once they have been used. `on_step` may raise to stop the work. `adapter`
+        names one or several of the LoRAs that were loaded, and `adapter_scale` is the strength of each.
+        `options` are the model's own.
         """
 
         def report(done: Progress | None) -> None:
@@ -111,6 +115,8 @@ class ImageModel:
             images=images,
             output=output,
             offload=offload,
+            adapter=adapter,
+            adapter_scale=adapter_scale,
             **options,
         )
         return drain(work, report)
@@ -125,6 +131,11 @@ class ImageModel:
 
     def to_checkpoint(self) -> PipelineCheckpoint:
         """The pipeline's checkpoint, with the module's present weights."""
+        if source := dict(self.options.adapters).get(None):
+            raise JaxqError(
+                f"a checkpoint cannot hold the adapter {source}: load the model without it to save or "
+                "calibrate it, and give the adapter again when the result is loaded"
+            )
         self.offloading.before_saving()
         return replace(self._checkpoint, tensors=stored_tensors(self.module, self._checkpoint.tensors))
 
@@ -184,11 +195,13 @@ def own_options(options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _loaded_with(model: ImageModel) -> dict[str, str]:
+def _loaded_with(model: ImageModel) -> dict[str, Any]:
     """Pictures get passed around, so they carry names and no paths."""
     options = model.options
     settings = {
         "model": _name(model._checkpoint.path),
+        "parts": {part: _name(source) for part, source in options.parts},
+        "adapters": {name or "": _name(source) for name, source in options.adapters},
         "quantize": _name(options.recipe.name) if options.recipe else None,
         "dtype": options.compute_dtype.name,
         "attention": options.attention,
@@ -224,10 +237,11 @@ def _sample(model: ImageModel, request: Request, noise: np.ndarray | None, offlo
     encoded, latents = [], []
     for part in parts:
         model.offloading.before_encoding()
-        encoded.append(jax.block_until_ready(pipeline.encode(request[part])))
+        encoded.append(jax.block_until_ready(_adapted(model, request).encode(request[part])))
         yield None
     model.offloading.after_encoding(offload)
     model.offloading.before_denoising()
+    pipeline = _adapted(model, request)
     for number, part in enumerate(parts):
         start = requests.normal(request[part].keys(0), shape) if noise is None else noise[part]
         start = to_device(start, replace(options, dtype="float32"))
@@ -237,6 +251,13 @@ def _sample(model: ImageModel, request: Request, noise: np.ndarray | None, offlo
             yield Progress(done, total, partial(_previews, pipeline, state.estimate))
         latents.append(state.latent)
     return jnp.concatenate(latents)
+
+
+def _adapted(model: ImageModel, request: Request) -> Pipeline:
+    """The pipeline with the request's adapters, over the weights wherever they are now."""
+    pipeline = copy.copy(model.pipeline)
+    pipeline.module = pipeline.adapters.applied(pipeline.module, request.adapters, model.options)
+    return pipeline
 
 
 def _previews(pipeline: Pipeline, estimate: jax.Array) -> list[Image.Image]:

@@ -56,6 +56,11 @@ def to_picture(pixels: ArrayLike) -> Image.Image:
     return Image.fromarray(levels.round().astype(np.uint8))
 
 
+def to_pixels(picture: Image.Image) -> np.ndarray:
+    """An RGB picture as `[1, height, width, 3]`, from -1 to 1."""
+    return np.asarray(picture, np.float32)[None] / 127.5 - 1
+
+
 def write_picture(picture: Image.Image, target: Path | IO[bytes], format: str = "PNG") -> None:
     """A PNG keeps the picture's settings, as JSON in a text chunk."""
     chunks = PngImagePlugin.PngInfo()

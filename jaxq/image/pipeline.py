@@ -1,5 +1,6 @@
 """What a family of image models provides: how it is read, and how it turns noise into a picture."""
 
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -11,8 +12,11 @@ from jax.typing import DTypeLike
 from PIL import Image
 
 from jaxq.errors import JaxqError
+from jaxq.image import diffusers
 from jaxq.image import request as requests
+from jaxq.image.adapters import Adapters
 from jaxq.image.checkpoint import PipelineCheckpoint
+from jaxq.image.components import Component, locate_parts, require_known
 from jaxq.image.pictures import read_picture
 from jaxq.image.request import Defaults, Request
 from jaxq.image.solvers import State
@@ -48,14 +52,48 @@ class Pipeline(ABC):
 
     module: Any
 
+    adapters = Adapters({})
+
     @staticmethod
     @abstractmethod
     def recognises(folder: Path) -> bool: ...
 
     @staticmethod
-    @abstractmethod
-    def read(folder: Path) -> PipelineCheckpoint:
-        """The folder as published, with the tensors that the module uses under the module's names."""
+    def read_index(folder: Path) -> dict[str, Any]:
+        """The settings that are the whole pipeline's, and no component's."""
+        return {}
+
+    @classmethod
+    def components(cls, settings: Mapping[str, Any]) -> dict[str, Component]:
+        """How each subfolder is read, by its name. A family with another layout overrides `read`."""
+        return {}
+
+    @classmethod
+    def read(cls, folder: Path, parts: Mapping[str, str]) -> PipelineCheckpoint:
+        """The folder as published, with the tensors that the module uses under the module's names.
+
+        `parts` has the sources that replace some components, whose own weights are not opened.
+        """
+        settings = cls.read_index(folder)
+        components = cls.components(settings)
+        require_known(parts, components)
+        checkpoint = PipelineCheckpoint(
+            family=cls.family, format="", path=str(folder), settings=settings, tokenizers={}, tensors={}
+        )
+        for name, component in components.items():
+            read = component.left_out if name in parts else component.from_folder
+            checkpoint = read(checkpoint, name, diffusers.component_folder(folder, name))
+        checkpoint = dataclasses.replace(checkpoint, format=diffusers.format_of(checkpoint.tensors))
+        return cls.with_parts(checkpoint, parts)
+
+    @classmethod
+    def with_parts(cls, checkpoint: PipelineCheckpoint, parts: Mapping[str, str]) -> PipelineCheckpoint:
+        components = cls.components(checkpoint.settings)
+        if parts and not components:
+            raise JaxqError(f"{checkpoint.path}: {cls.family} takes parts only with its published folder")
+        for name, source in locate_parts(parts, components).items():
+            checkpoint = components[name].from_part(checkpoint, name, source)
+        return checkpoint
 
     @abstractmethod
     def __init__(self, settings: Mapping[str, Any], tokenizers: Mapping[str, str], dtype: DTypeLike) -> None:
@@ -78,6 +116,8 @@ class Pipeline(ABC):
         negative_prompt: str | Sequence[str] | None = None,
         seed: int | None = None,
         images: Any = None,
+        adapter: str | Sequence[str] | None = None,
+        adapter_scale: float | Sequence[float] | None = None,
         **options: Any,
     ) -> Request:
         """The arguments of `generate`, checked and with this model's defaults. It needs no weights."""
@@ -87,7 +127,9 @@ class Pipeline(ABC):
         defaults, multiple = self.defaults(references), self.size_multiple
         if guidance is None and negative_prompt is not None:
             guidance = defaults.guidance_with_negative_prompt
-        steps = defaults.steps if steps is None else steps
+        own_options = requests.checked_options(self.Options, options)
+        if steps is None:
+            steps = self.steps_implied_by(own_options) or defaults.steps
         request = Request(
             prompts=texts,
             negative_prompts=requests.checked_negatives(negative_prompt, len(texts)),
@@ -97,15 +139,19 @@ class Pipeline(ABC):
             steps=requests.checked_integer("steps", steps, 1, requests.MAX_STEPS),
             guidance=requests.checked_number("guidance", defaults.guidance if guidance is None else guidance),
             images=references,
-            options=requests.checked_options(self.Options, options),
+            options=own_options,
+            adapters=self.adapters.choose(adapter, adapter_scale),
         )
         self.check(request)
         return request
 
+    def steps_implied_by(self, options: Any) -> int | None:
+        return None
+
     def check(self, request: Request) -> None:
         """Raises JaxqError for whatever in the request this model would have to ignore."""
         if request.images and not self.max_pictures:
-            raise JaxqError(f"{self.family} takes no input pictures: use a Qwen-Image-Edit model")
+            raise JaxqError(f"{self.family} takes no input pictures: use Qwen-Image-Edit or FLUX.2 Klein")
         if (count := len(request.images)) > self.max_pictures:
             raise JaxqError(f"there are {count} input pictures: give this model at most {self.max_pictures}")
 

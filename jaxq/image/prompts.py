@@ -37,9 +37,13 @@ def tokenizer_with_controls(
     known = tokenizer.get_vocab()
     if missing := [token for token in controls if token not in known]:
         raise JaxqError(f"a tokenizer lacks {missing[0]}: use the one that was published with the model")
-    if (size := tokenizer.get_vocab_size()) > vocabulary:
-        raise JaxqError(f"a tokenizer has {size} tokens and its encoder {vocabulary}: use the model's own")
+    require_rows(tokenizer.get_vocab_size(), vocabulary)
     return tokenizer, [known[token] for token in controls]
+
+
+def require_rows(tokens: int, rows: int) -> None:
+    if tokens > rows:
+        raise JaxqError(f"a tokenizer has {tokens} tokens and its encoder {rows}: use the model's own")
 
 
 def ids(tokenizer: Tokenizer, text: str) -> list[int]:

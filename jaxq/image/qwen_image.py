@@ -1,7 +1,6 @@
 """Qwen-Image, Qwen-Image-Edit, and the later Edit models that take several pictures."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,34 +11,50 @@ import numpy as np
 from jax.typing import DTypeLike
 from PIL import Image
 
+from jaxq.errors import JaxqError
 from jaxq.fields import Fields, brief
 from jaxq.formats.checkpoint import StoredTensor
-from jaxq.formats.files import read_json
 from jaxq.formats.hf.config import decoder_config
-from jaxq.image import bpe, diffusers, notices
+from jaxq.formats.hf.tokenizer_files import from_vocab_and_merges
+from jaxq.formats.views import rearranged
+from jaxq.image import diffusers, notices
 from jaxq.image.checkpoint import PipelineCheckpoint
+from jaxq.image.components import (
+    SCHEDULER,
+    Component,
+    JsonFile,
+    Network,
+    Tensors,
+    TokenizerFiles,
+    network_in,
+    renamed,
+)
 from jaxq.image.diffusers import parse_config
-from jaxq.image.flow import FlowOptions, FlowPipeline, Schedule, to_tokens, token_grid
+from jaxq.image.flow import EditOptions, FlowOptions, FlowPipeline, require_width, to_tokens, token_grid
+from jaxq.image.pictures import to_pixels
 from jaxq.image.pipeline import Components
-from jaxq.image.qwen_prompt import VARIANTS, Chat, Processor, resized, size_for_area
-from jaxq.image.request import Defaults, Request, checked_integer
+from jaxq.image.qwen_prompt import VARIANTS, Chat, Processor, Variant, resized, size_for_area
+from jaxq.image.request import Defaults, Request
+from jaxq.image.schedule import Schedule
 from jaxq.models.image.joint_attention import Context, Modulations
 from jaxq.models.image.qwen_autoencoder import QwenAutoencoder, QwenAutoencoderConfig
 from jaxq.models.image.qwen_image import QwenImageConfig, QwenImageTransformer
 from jaxq.models.image.qwen_vl import QwenVL, VisionConfig
 
 _AREA = 1024**2
-_PATCH_EMBEDDING = "text_encoder.visual.patch_embed.proj.weight"
+_PATCH_EMBEDDING = "visual.patch_embed.proj.weight"
 
 
-@dataclass(frozen=True, kw_only=True)
-class EditOptions(FlowOptions):
-    reference_area: int = _AREA
-    """The pixels to which each input picture is resized for the transformer. Fewer are faster."""
+class _VisionTower(Component):
+    """It is in the text encoder's files, but for GGUF, where it is a file of its own: the `mmproj`."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        checked_integer("reference_area", self.reference_area, 64**2, 4 * _AREA)
+    def from_folder(self, checkpoint: PipelineCheckpoint, name: str, folder: Path) -> PipelineCheckpoint:
+        return checkpoint
+
+    def from_part(self, checkpoint: PipelineCheckpoint, name: str, source: Path) -> PipelineCheckpoint:
+        tensors = _text_encoder_tensors(True, network_in(source, "qwen2-vl-vision", name))
+        own = renamed(tensors, lambda name: name.removeprefix("visual."))
+        return checkpoint.with_tensors("text_encoder.visual", own)
 
 
 class Encoded(NamedTuple):
@@ -60,37 +75,36 @@ class QwenImagePipeline(FlowPipeline):
         return diffusers.pipeline_class(folder) in VARIANTS
 
     @staticmethod
-    def read(folder: Path) -> PipelineCheckpoint:
-        name = str(diffusers.pipeline_class(folder))
-        edits = VARIANTS[name].max_pictures > 0
-        settings = {"pipeline": name, **diffusers.read_configs(folder, "text_encoder", "transformer", "vae")}
-        vae = diffusers.read_network(folder, "vae", partial(_vae_name, edits))
-        tensors = {
-            **diffusers.read_network(folder, "text_encoder", partial(_text_encoder_name, edits)),
-            **diffusers.read_network(folder, "transformer"),
-            **{name: _for_one_frame(name, tensor) for name, tensor in vae.items()},
+    def read_index(folder: Path) -> dict[str, Any]:
+        return {"pipeline": diffusers.pipeline_class(folder)}
+
+    @classmethod
+    def components(cls, settings: Mapping[str, Any]) -> dict[str, Component]:
+        edits = _variant(settings).max_pictures > 0
+        for_editing = {"vision": _VisionTower(), "processor": JsonFile("preprocessor_config.json")}
+        return {
+            "text_encoder": Network("qwen2-vl", cls.family, partial(_text_encoder_tensors, edits)),
+            "transformer": Network("qwen-image", cls.family),
+            "vae": Network("qwen-vae", cls.family, partial(_vae_tensors, edits)),
+            "tokenizer": TokenizerFiles(partial(from_vocab_and_merges, pre_tokenizer="qwen2")),
+            "scheduler": SCHEDULER,
+            **(for_editing if edits else {}),
         }
-        if _PATCH_EMBEDDING in tensors:
-            flat = diffusers.rearranged(
-                tensors[_PATCH_EMBEDDING], lambda kernel: kernel.reshape(len(kernel), -1)
+
+    @classmethod
+    def with_parts(cls, checkpoint: PipelineCheckpoint, parts: Mapping[str, str]) -> PipelineCheckpoint:
+        result = super().with_parts(checkpoint, parts)
+        is_blind = f"text_encoder.{_PATCH_EMBEDDING}" not in result.tensors
+        if is_blind and "text_encoder" in parts and _variant(result.settings).max_pictures:
+            raise JaxqError(
+                f"{parts['text_encoder']} has no vision tower, which editing needs: "
+                "add its mmproj file with --part vision=FILE"
             )
-            tensors[_PATCH_EMBEDDING] = flat
-        if edits:
-            settings["processor"] = read_json(folder / "processor" / "preprocessor_config.json")
-        return PipelineCheckpoint(
-            family=QwenImagePipeline.family,
-            format=diffusers.format_of(tensors),
-            path=str(folder),
-            settings=settings,
-            tokenizers={"tokenizer": bpe.read_tokenizer(folder / "tokenizer", bpe.qwen_tokenizer)},
-            tensors=tensors,
-        )
+        return result
 
     def __init__(self, settings: Mapping[str, Any], tokenizers: Mapping[str, str], dtype: DTypeLike) -> None:
         fields = Fields(settings, "config")
-        if (name := fields.text("pipeline")) not in VARIANTS:
-            raise fields.error(f"unknown pipeline {brief(name)}: upgrade jaxq")
-        self._variant = VARIANTS[name]
+        self._variant = _variant(settings)
         self.max_pictures = self._variant.max_pictures
         edits = self.max_pictures > 0
         off = dict.fromkeys(["guidance_embeds", "use_additional_t_cond", "use_layer3d_rope"], False)
@@ -103,8 +117,10 @@ class QwenImagePipeline(FlowPipeline):
             transformer=QwenImageTransformer(transformer, dtype),
             vae=QwenAutoencoder(vae, dtype, encodes=edits),
         )
-        vocabulary = self.module.text_encoder.model.config.vocab_size
-        self.chat = Chat(self._variant, tokenizers.get("tokenizer"), vocabulary)
+        text = self.module.text_encoder.model.config
+        require_width("text_encoder", text.hidden_size, transformer.joint_attention_dim)
+        require_width("vae", 4 * vae.z_dim, transformer.in_channels)
+        self.chat = Chat(self._variant, tokenizers.get("tokenizer"), text.vocab_size)
         if edits:
             self._processor = parse_config(
                 Processor, fields.child("processor"), resample=3, do_normalize=True
@@ -137,15 +153,13 @@ class QwenImagePipeline(FlowPipeline):
         tokens = self.chat.tokens(self.texts(request), grids, request.options.max_sequence_length)
         states = encoder(tokens.ids, tokens.positions, tokens.slots, seen)
         references = [resized(picture, request.options.reference_area) for picture in request.images]
-        latents = [
-            self.module.vae.encode(np.asarray(one, np.float32)[None] / 127.5 - 1) for one in references
-        ]
+        latents = [self.module.vae.encode(to_pixels(picture)) for picture in references]
         return Encoded(states[:, self._variant.hidden_tokens :], tokens.lengths, latents)
 
     def context(self, request: Request, encoded: Encoded) -> Context:
         transformer, latents = self.module.transformer, encoded.references
         grids = [token_grid(request), *((latent.shape[2] // 2, latent.shape[3] // 2) for latent in latents)]
-        references = jnp.concatenate(list(map(to_tokens, latents)), axis=1) if latents else None
+        references = jnp.concatenate([to_tokens(one, 2) for one in latents], axis=1) if latents else None
         rotation = transformer.rotation(grids, encoded.text.shape[1])
         return transformer.context(encoded.text, encoded.lengths, references, rotation)
 
@@ -161,18 +175,8 @@ def _text_encoder(fields: Fields, edits: bool, dtype: DTypeLike) -> QwenVL:
     )
     sections = tuple(rope.items("mrope_section", int))
     plain = {key: value for key, value in rope.values.items() if value != "mrope"}
-    config = decoder_config(
-        Fields(
-            {
-                **text.values,
-                "model_type": "qwen2",
-                "text_config": None,
-                "rope_scaling": None,
-                "rope_parameters": plain,
-            },
-            text.where,
-        )
-    )
+    as_qwen2 = {"model_type": "qwen2", "text_config": None, "rope_scaling": None, "rope_parameters": plain}
+    config = decoder_config(Fields({**text.values, **as_qwen2}, text.where))
     if len(sections) != 3 or 2 * sum(sections) != config.head_dim or config.rope_scaling:
         raise text.error(f"RoPE should be unscaled, with {config.head_dim // 2} pairs in three sections")
     if config.sliding_window:
@@ -181,25 +185,38 @@ def _text_encoder(fields: Fields, edits: bool, dtype: DTypeLike) -> QwenVL:
     return QwenVL(config, sections, vision, dtype)
 
 
-def _text_encoder_name(edits: bool, name: str) -> str | None:
+def _variant(settings: Mapping[str, Any]) -> Variant:
+    fields = Fields(settings, "config")
+    if (name := fields.text("pipeline")) not in VARIANTS:
+        raise fields.error(f"unknown pipeline {brief(name)}: upgrade jaxq")
+    return VARIANTS[name]
+
+
+def _text_encoder_tensors(edits: bool, tensors: Tensors) -> Tensors:
     """transformers has moved both towers under `model`. The older names are the module's."""
-    name = name.replace("model.language_model.", "model.").replace("model.visual.", "visual.")
-    return None if name.startswith("lm_head.") or (name.startswith("visual.") and not edits) else name
+
+    def rename(name: str) -> str | None:
+        name = name.replace("model.language_model.", "model.").replace("model.visual.", "visual.")
+        return None if name.startswith("lm_head.") or (name.startswith("visual.") and not edits) else name
+
+    own = renamed(tensors, rename)
+    if _PATCH_EMBEDDING in own:
+        own[_PATCH_EMBEDDING] = rearranged(own[_PATCH_EMBEDDING], lambda k: k.reshape(len(k), -1))
+    return own
 
 
-def _vae_name(edits: bool, name: str) -> str | None:
-    return (
-        None
-        if ".time_conv." in name or (name.startswith(("encoder.", "quant_conv.")) and not edits)
-        else name
-    )
+def _vae_tensors(edits: bool, tensors: Tensors) -> Tensors:
+    unread = () if edits else ("encoder.", "quant_conv.")
+    return {
+        name: _for_one_frame(name, tensor)
+        for name, tensor in tensors.items()
+        if ".time_conv." not in name and not name.startswith(unread)
+    }
 
 
 def _for_one_frame(name: str, tensor: StoredTensor) -> StoredTensor:
     if name.endswith(".gamma"):
-        return diffusers.rearranged(tensor, np.ravel)
-    return (
-        diffusers.rearranged(tensor, lambda kernel: kernel[:, :, -1])
-        if len(tensor.spec.shape) == 5
-        else tensor
-    )
+        return rearranged(tensor, np.ravel)
+    if len(tensor.spec.shape) == 5:
+        return rearranged(tensor, lambda kernel: kernel[:, :, -1])
+    return tensor

@@ -21,6 +21,9 @@ MAX_STEPS = 1000
 MAX_PROMPT_CHARACTERS = 32_000
 SEEDS = 2**32
 
+Choice = tuple[tuple[str | None, float], ...]
+"""The adapters that apply, each with its scale."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Defaults:
@@ -44,6 +47,7 @@ class Request:
     guidance: float
     images: tuple[Image.Image, ...]
     options: Any
+    adapters: Choice = ()
 
     def __getitem__(self, part: slice) -> "Request":
         negatives = self.negative_prompts and self.negative_prompts[part]
@@ -60,7 +64,15 @@ class Request:
         negative = {"negative_prompt": self.negative_prompts[index]} if self.negative_prompts else {}
         shared = {name: getattr(self, name) for name in ("width", "height", "steps", "guidance")}
         own = {"prompt": self.prompts[index], **negative, "seed": self.seeds[index]}
-        return own | shared | dataclasses.asdict(self.options)
+        return own | shared | dataclasses.asdict(self.options) | self._adapter_settings()
+
+    def _adapter_settings(self) -> dict[str, Any]:
+        if not self.adapters:
+            return {}
+        names, scales = zip(*self.adapters, strict=True)
+        if len(names) == 1:
+            return {"adapter": names[0], "adapter_scale": scales[0]}
+        return {"adapter": names, "adapter_scale": scales}
 
 
 @jax.jit

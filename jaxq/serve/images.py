@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from fastapi import APIRouter, Request
 from PIL import Image
@@ -33,12 +33,26 @@ MAX_INPUTS = 4
 MAX_INPUT_PIXELS = 5000**2
 
 _INPUT_FIELDS = ("image", "image[]")
-_TEXT_FIELDS = ("prompt", "negative_prompt", "model", "user")
+_TEXT_FIELDS = ("prompt", "negative_prompt", "model", "user", "adapter")
+_ARGUMENT_FIELDS = {"seed", "steps", "guidance", "negative_prompt", "adapter", "adapter_scale"}
 _OPTION_FIELD = re.compile(r"options\[(\w+)\]")
 _CLIENT_LEFT = 499
 
 
 class ImageBody(Body):
+    harmless = ("moderation",)
+    refused: ClassVar = {
+        **dict.fromkeys(("mask", "style", "input_fidelity", "strength", "lora"), ()),
+        "output_compression": (100,),
+        "partial_images": (0,),
+    }
+    instead: ClassVar = {
+        "num_inference_steps": "steps",
+        **dict.fromkeys(("guidance_scale", "cfg_scale"), "guidance"),
+        **dict.fromkeys(("width", "height"), "size"),
+        **dict.fromkeys(("shift", "sigmas", "tile", "max_sequence_length", "true_cfg_scale"), "options"),
+    }
+
     prompt: str
     model: str | None = None
     n: Annotated[int, Field(ge=1, le=MAX_PICTURES)] = 1
@@ -55,11 +69,13 @@ class ImageBody(Body):
     steps: Annotated[int, Field(ge=1, le=MAX_STEPS)] | None = None
     guidance: float | None = None
     negative_prompt: str | None = None
+    adapter: str | list[str] | None = None
+    adapter_scale: float | list[float] | None = None
     options: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
 
     def arguments(self) -> dict[str, Any]:
         """Those of `generate`."""
-        arguments = self.model_dump(include={"seed", "steps", "guidance", "negative_prompt"})
+        arguments = self.model_dump(include=_ARGUMENT_FIELDS)
         if self.size != "auto":
             width, height = map(int, self.size.split("x"))
             if width * height > MAX_PIXELS:
@@ -141,7 +157,8 @@ def image_router(find_model: Callable[[str | None], ImageModel], run: Run = run_
 
     @router.post("/v1/images/generations")
     async def generations(request: Request) -> Response:
-        return await respond(request, ImageBody.parse(await request.body()), ())
+        body = ImageBody.parse(await request.body(), request.app.state.strict_fields)
+        return await respond(request, body, ())
 
     @router.post("/v1/images/edits")
     async def edits(request: Request) -> Response:
@@ -151,24 +168,29 @@ def image_router(find_model: Callable[[str | None], ImageModel], run: Run = run_
                 raise ApiError(
                     400, "image: upload a picture as multipart/form-data; no URL is fetched", param="image"
                 )
-            return await respond(request, _form_body(form), uploads)
+            return await respond(request, _form_body(form, request.app.state.strict_fields), uploads)
 
     return router
 
 
-def _form_body(form: FormData) -> ImageBody:
-    """The `openai` client writes `options={"a": 1}` as the field `options[a]`."""
+def _form_body(form: FormData, strict: bool) -> ImageBody:
+    """The `openai` client writes `options={"a": 1}` as the field `options[a]`, and a list as `name[]`."""
     fields: dict[str, Any] = {}
     options: dict[str, Any] = {}
     for name, value in form.multi_items():
         if isinstance(value, UploadFile):
             if name not in _INPUT_FIELDS:
                 raise ApiError(400, f"{name}: this file is not supported, only image", param=name)
-        elif option := _OPTION_FIELD.fullmatch(name):
-            options[option[1]] = typed_value(value)
-        else:
-            fields[name] = value if name in _TEXT_FIELDS else typed_value(value)
-    return ImageBody.parse(json.dumps(fields | ({"options": options} if options else {})).encode())
+            continue
+        key = name.removesuffix("[]")
+        typed = value if key in _TEXT_FIELDS else typed_value(value)
+        option = _OPTION_FIELD.fullmatch(key)
+        target, key = (options, option[1]) if option else (fields, key)
+        if name.endswith("[]"):
+            earlier = target.get(key)
+            typed = [*earlier, typed] if isinstance(earlier, list) else [typed]
+        target[key] = typed
+    return ImageBody.parse(json.dumps(fields | ({"options": options} if options else {})).encode(), strict)
 
 
 def _checked_job(model: ImageModel, body: ImageBody, uploads: Sequence[UploadFile]) -> ImageJob:
@@ -178,6 +200,8 @@ def _checked_job(model: ImageModel, body: ImageBody, uploads: Sequence[UploadFil
         for number, upload in enumerate(uploads, 1)
     ]
     request = model.pipeline.request(body.prompt, images=images, **arguments)
+    if request.steps > MAX_STEPS:
+        raise ApiError(400, f"these options make {request.steps} steps: ask for {MAX_STEPS} at most")
     return ImageJob([body.prompt] * body.n, arguments | {"seed": request.seeds[0]}, images)
 
 

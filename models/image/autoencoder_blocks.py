@@ -1,4 +1,4 @@
-"""The blocks that the FLUX.1 and Qwen-Image autoencoders share. They differ in their norm."""
+"""The blocks that the FLUX and Qwen-Image autoencoders share. They differ in their norm."""
 
 from collections.abc import Callable, Iterable
 

@@ -82,6 +82,8 @@ class SingleBlock(nnx.Module):
 
 
 class FluxTransformer(nnx.Module):
+    patch_size = 2
+
     def __init__(self, config: FluxConfig, dtype: DTypeLike = jnp.float32) -> None:
         self.config, self.dtype, width = config, jnp.dtype(dtype), config.width
         self.x_embedder = Linear(config.in_channels, width, bias=True)
@@ -125,9 +127,8 @@ class FluxTransformer(nnx.Module):
     def modulations(self, times: jax.Array, pooled: jax.Array, guidance: jax.Array) -> Modulations:
         """At each of `times`, for each row of CLIP's `pooled` `[batch, features]`."""
         embed = self.time_text_embed
-        x = embed.timestep_embedder(joint.time_features(times[:, None], self.dtype)) + embed.text_embedder(
-            pooled
-        )
+        x = embed.timestep_embedder(joint.time_features(times[:, None], self.dtype))
+        x += embed.text_embedder(pooled)
         if embed.guidance_embedder is not None:
             x += embed.guidance_embedder(joint.time_features(guidance, self.dtype))
         x = jax.nn.silu(x)

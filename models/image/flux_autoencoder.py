@@ -1,5 +1,6 @@
 """The decoder of FLUX.1's autoencoder, named as diffusers' `AutoencoderKL`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -32,9 +33,12 @@ class FluxAutoencoderConfig:
     norm_num_groups: int = 32
 
     def __post_init__(self) -> None:
-        widths, groups = self.block_out_channels, self.norm_num_groups
-        if len(widths) != 4 or any(width % groups for width in widths):
-            raise ValueError(f"block_out_channels {list(widths)} should be four multiples of {groups}")
+        check_widths(self.block_out_channels, self.norm_num_groups)
+
+
+def check_widths(widths: Sequence[int], groups: int) -> None:
+    if len(widths) != 4 or any(width % groups for width in widths):
+        raise ValueError(f"block_out_channels {list(widths)} should be four multiples of {groups}")
 
 
 class GroupNorm(nnx.Module):
@@ -73,10 +77,10 @@ class Upsampler(nnx.Module):
 
 
 class Decoder(nnx.Module):
-    def __init__(self, config: FluxAutoencoderConfig) -> None:
-        widths, groups = config.block_out_channels[::-1], config.norm_num_groups
-        norm, depth = partial(GroupNorm, groups=groups), config.layers_per_block + 1
-        self.conv_in = Conv(config.latent_channels, widths[0], 3)
+    def __init__(self, channels: int, encoder_widths: Sequence[int], encoder_depth: int, groups: int) -> None:
+        widths, depth = encoder_widths[::-1], encoder_depth + 1
+        norm = partial(GroupNorm, groups=groups)
+        self.conv_in = Conv(channels, widths[0], 3)
         self.mid_block = MidBlock(widths[0], norm, SelfAttention(widths[0], groups))
         self.up_blocks = nnx.List(
             UpBlock(
@@ -102,7 +106,9 @@ class Decoder(nnx.Module):
 class FluxAutoencoder(nnx.Module):
     def __init__(self, config: FluxAutoencoderConfig, dtype: DTypeLike = jnp.float32) -> None:
         self.config, self.dtype, self.latent_channels = config, jnp.dtype(dtype), config.latent_channels
-        self.decoder = Decoder(config)
+        self.decoder = Decoder(
+            config.latent_channels, config.block_out_channels, config.layers_per_block, config.norm_num_groups
+        )
         self.decoding_bytes_per_pixel = peak_bytes_per_pixel(config.block_out_channels[1])
 
     @jax.jit

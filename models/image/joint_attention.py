@@ -1,9 +1,10 @@
-"""What the FLUX.1 and Qwen-Image transformers share: blocks in which an image and a text attend jointly.
+"""What the FLUX and Qwen-Image transformers share: blocks in which an image and a text attend jointly.
 
 Attention does not mind the order of tokens, so the joint sequence has the one that suits a mesh.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +16,7 @@ from jaxq.kernels.fp8 import AttentionScales, calibrated_attention, round_to_fnu
 from jaxq.kernels.mesh import constrain
 from jaxq.models import rope
 from jaxq.models.image import token_shares
-from jaxq.models.image.layers import Rotation, rotate_neighbours, standardize, time_angles
+from jaxq.models.image.layers import Rotation, rotate_neighbours, standardize
 from jaxq.models.layers import Attention, Linear, RMSNorm
 
 EPSILON = 1e-6
@@ -83,16 +84,16 @@ def image_stream(embed: Linear, tokens: jax.Array, context: Context) -> jax.Arra
     return constrain(embed(token_shares.evened(tokens, token_shares.count_for(context))), "batch", "tokens")
 
 
-def check_axes(axes_dims: Sequence[int], head_dim: int) -> None:
-    if len(axes_dims) != 3 or sum(axes_dims) != head_dim or any(size % 2 for size in axes_dims):
+def check_axes(axes_dims: Sequence[int], head_dim: int, count: int = 3) -> None:
+    if len(axes_dims) != count or sum(axes_dims) != head_dim or any(size % 2 for size in axes_dims):
         raise ValueError(
-            f"axes_dims_rope {list(axes_dims)} should be three even sizes that sum to {head_dim}"
+            f"axes_dims_rope {list(axes_dims)} should be {count} even sizes that sum to {head_dim}"
         )
 
 
-def axial_rotation(positions: np.ndarray, axes_dims: Sequence[int]) -> Rotation:
+def axial_rotation(positions: np.ndarray, axes_dims: Sequence[int], base: float = 10_000.0) -> Rotation:
     """From positions `[tokens, axes]`. Each axis turns its own share of the head."""
-    angles = [positions[:, [axis]] * rope.frequencies(size, 10_000.0) for axis, size in enumerate(axes_dims)]
+    angles = [positions[:, [axis]] * rope.frequencies(size, base) for axis, size in enumerate(axes_dims)]
     joined = np.concatenate(angles, axis=-1)
     return jnp.asarray(np.cos(joined), jnp.float32), jnp.asarray(np.sin(joined), jnp.float32)
 
@@ -102,8 +103,11 @@ def grid_positions(index: int, rows: np.ndarray, columns: np.ndarray) -> np.ndar
     return np.stack(np.meshgrid([index], rows, columns, indexing="ij"), axis=-1).reshape(-1, 3)
 
 
-def time_features(times: jax.Array, dtype: jnp.dtype) -> jax.Array:
-    angles = time_angles(times)
+def time_features(times: jax.Array, dtype: jnp.dtype, count: int = TIME_FEATURES) -> jax.Array:
+    # Angles reach thousands, so the frequencies are rounded as they were in training: exponents first.
+    exponents = np.float32(-math.log(10_000)) * np.arange(count // 2, dtype=np.float32) / (count // 2)
+    frequencies = np.exp(exponents, dtype=np.float64).astype(np.float32)
+    angles = jax.lax.optimization_barrier(1000 * times.astype(jnp.float32))[..., None] * frequencies
     return jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=-1).astype(dtype)
 
 
@@ -117,9 +121,9 @@ def parts(modulation: jax.Array, count: int) -> list[jax.Array]:
 
 
 class Embedder(nnx.Module):
-    def __init__(self, features: int, width: int) -> None:
-        self.linear_1 = Linear(features, width, bias=True)
-        self.linear_2 = Linear(width, width, bias=True)
+    def __init__(self, features: int, width: int, bias: bool = True) -> None:
+        self.linear_1 = Linear(features, width, bias=bias)
+        self.linear_2 = Linear(width, width, bias=bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.linear_2(jax.nn.silu(self.linear_1(x)))
@@ -135,31 +139,19 @@ class FeedForward(nnx.Module):
         return contract(jax.nn.gelu(expand.proj(x)))
 
 
-class SelfAttention(nnx.Module):
-    """Attention within one stream, with no output layer. `scales` are those of static FP8."""
+class RotaryAttention(nnx.Module):
+    """Attention with RoPE and the norms of its queries and keys, but no projections."""
 
     def __init__(self, heads: int, head_dim: int) -> None:
-        width, self.heads = heads * head_dim, heads
-        self.to_q, self.to_k, self.to_v = (
-            Linear(width, width, bias=True, out_axis="heads") for _ in range(3)
-        )
+        self.heads = heads
         self.norm_q, self.norm_k = (RMSNorm(head_dim, EPSILON) for _ in range(2))
         self.attention = Attention()
-
-    def __call__(self, x: jax.Array, context: Context, scales: Scales | None = None) -> jax.Array:
-        return self.attend(*self.project(x, scales), context, scales)
-
-    def project(self, x: jax.Array, scales: Scales | None) -> tuple[jax.Array, jax.Array, jax.Array]:
-        q, k, v = (self.by_head(linear(x)) for linear in (self.to_q, self.to_k, self.to_v))
-        if scales is not None:
-            q, k, v = round_to_fnuz(q, scales.q), round_to_fnuz(k, scales.k), round_to_fnuz(v, scales.v)
-        return self.norm_q(q), self.norm_k(k), v
 
     def by_head(self, x: jax.Array) -> jax.Array:
         return constrain(x.reshape(*x.shape[:-1], self.heads, -1), "batch", "tokens", "heads")
 
     def attend(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, context: Context, scales: Scales | None
+        self, q: jax.Array, k: jax.Array, v: jax.Array, context: Context, scales: Scales | None = None
     ) -> jax.Array:
         q, k = (
             constrain(rotate_neighbours(x, *context.rotation), "batch", "tokens", "heads") for x in (q, k)
@@ -172,18 +164,38 @@ class SelfAttention(nnx.Module):
         return constrain(mixed, "batch", "tokens", "heads").reshape(*mixed.shape[:2], -1)
 
 
+class SelfAttention(RotaryAttention):
+    """Attention within one stream, with no output layer. `scales` are those of static FP8."""
+
+    def __init__(self, heads: int, head_dim: int, bias: bool = True) -> None:
+        super().__init__(heads, head_dim)
+        width = heads * head_dim
+        self.to_q, self.to_k, self.to_v = (
+            Linear(width, width, bias=bias, out_axis="heads") for _ in range(3)
+        )
+
+    def __call__(self, x: jax.Array, context: Context, scales: Scales | None = None) -> jax.Array:
+        return self.attend(*self.project(x, scales), context, scales)
+
+    def project(self, x: jax.Array, scales: Scales | None) -> tuple[jax.Array, jax.Array, jax.Array]:
+        q, k, v = (self.by_head(linear(x)) for linear in (self.to_q, self.to_k, self.to_v))
+        if scales is not None:
+            q, k, v = round_to_fnuz(q, scales.q), round_to_fnuz(k, scales.k), round_to_fnuz(v, scales.v)
+        return self.norm_q(q), self.norm_k(k), v
+
+
 class JointAttention(SelfAttention):
     """The text stream has projections of its own, which static FP8 does not round."""
 
-    def __init__(self, heads: int, head_dim: int) -> None:
-        super().__init__(heads, head_dim)
+    def __init__(self, heads: int, head_dim: int, bias: bool = True) -> None:
+        super().__init__(heads, head_dim, bias)
         width = heads * head_dim
         self.add_q_proj, self.add_k_proj, self.add_v_proj = (
-            Linear(width, width, bias=True, out_axis="heads") for _ in range(3)
+            Linear(width, width, bias=bias, out_axis="heads") for _ in range(3)
         )
         self.norm_added_q, self.norm_added_k = (RMSNorm(head_dim, EPSILON) for _ in range(2))
-        self.to_out = nnx.List([Linear(width, width, bias=True, in_axis="heads")])
-        self.to_add_out = Linear(width, width, bias=True, in_axis="heads")
+        self.to_out = nnx.List([Linear(width, width, bias=bias, in_axis="heads")])
+        self.to_add_out = Linear(width, width, bias=bias, in_axis="heads")
 
     def joint(
         self, image: jax.Array, text: jax.Array, context: Context, scales: Scales | None
@@ -203,7 +215,7 @@ class Stream(NamedTuple):
 
     x: jax.Array
     modulation: Sequence[jax.Array]
-    mlp: FeedForward
+    mlp: Callable[[jax.Array], jax.Array]
 
     def before_attention(self) -> jax.Array:
         return modulate(self.x, *self.modulation[:2])
@@ -221,8 +233,8 @@ def double_block(
     return image.after_attention(for_image), text.after_attention(for_text)
 
 
-def modulation_layer(width: int, count: int) -> nnx.Dict:
-    return nnx.Dict(linear=Linear(width, count * width, bias=True, out_axis="mlp"))
+def modulation_layer(width: int, count: int, bias: bool = True) -> nnx.Dict:
+    return nnx.Dict(linear=Linear(width, count * width, bias=bias, out_axis="mlp"))
 
 
 def velocity_of(project: Linear, image: jax.Array, modulation: jax.Array, count: int) -> jax.Array:

@@ -56,6 +56,8 @@ class Block(nnx.Module):
 
 
 class QwenImageTransformer(nnx.Module):
+    patch_size = 2
+
     def __init__(self, config: QwenImageConfig, dtype: DTypeLike = jnp.float32) -> None:
         self.config, self.dtype = config, jnp.dtype(dtype)
         heads, head_dim = config.num_attention_heads, config.attention_head_dim

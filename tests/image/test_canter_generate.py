@@ -136,6 +136,7 @@ def test_a_bad_request_is_refused_before_any_work(model, monkeypatch, options, m
         model.generate(PROMPTS, **SMALL | options)
 
 
+@pytest.mark.slow
 def test_a_saved_model_gives_the_same_latents(model, tmp_path):
     model.save(tmp_path / "saved")
     restored = load(tmp_path / "saved", dtype="float32")

@@ -13,8 +13,8 @@ from jaxq.formats.files import read_fields
 from jaxq.formats.hf import mlx
 from jaxq.image import loading
 from jaxq.image.diffusers import parse_config
-from jaxq.image.flow import Schedule
-from jaxq.image.flux import FluxPipeline, t5_name
+from jaxq.image.flux import FluxPipeline, t5_tensors
+from jaxq.image.schedule import Schedule
 from jaxq.models.image.t5 import T5Config, T5Encoder
 from jaxq.models.parameters import assign, named_parameters
 from jaxq.runtime.options import LoadOptions
@@ -138,7 +138,7 @@ def test_a_config_that_cannot_be_honoured_is_refused(tmp_path, file, changes, me
 def test_t5_agrees_with_transformers_on_flan_t5_small():
     folder = snapshot_download("google/flan-t5-small", allow_patterns=["config.json", "model.safetensors"])
     encoder = T5Encoder(parse_config(T5Config, read_fields(Path(folder) / "config.json")))
-    tensors = {t5_name(name): tensor for name, tensor in mlx.open_tensors(folder).items() if t5_name(name)}
+    tensors = t5_tensors(mlx.open_tensors(folder))
     check_tensors({name: p.shape for name, p in named_parameters(encoder).items()}, tensors, folder)
     assign(encoder, {name: tensor.read() for name, tensor in tensors.items()})
     expected = load_file(DATA / "flan-t5-small" / "expected.safetensors")

@@ -55,6 +55,7 @@ def on_xla(name):
         return arguments, np.asarray(step(*arguments))
 
 
+@pytest.mark.slow
 def test_a_quantized_canter_is_near_the_float_one():
     assert 1e-4 < distance(on_xla("canter")[1], canter_tiny.vectors()["denoiser/full"][:1]) < 3e-2
 

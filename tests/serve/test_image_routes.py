@@ -6,6 +6,7 @@ import socket
 import threading
 import time
 
+import jax.monitoring
 import numpy as np
 import openai
 import pytest
@@ -13,9 +14,11 @@ import uvicorn
 from PIL import Image
 
 from jaxq.serve import images
-from jaxq.serve.app import Catalogue, create_app
+from jaxq.serve.app import create_app
+from jaxq.serve.catalogue import Catalogue
 from jaxq.serve.guards import Access
 from jaxq.serve.metrics import Metrics
+from tests.image.references import SHORT, flux_with_loras
 from tests.image.tiny_pipelines import EDIT, FLUX
 
 pytestmark = pytest.mark.heavy
@@ -27,7 +30,7 @@ FOX = {"model": "flux", "prompt": "a fox", "size": "160x96", "n": 2}
 @pytest.fixture(scope="module")
 def client():
     catalogue = Catalogue()
-    catalogue.models = {"flux": FLUX.model, "edit": EDIT.model}
+    catalogue.models = {"flux": FLUX.model, "edit": EDIT.model, "styles": flux_with_loras()}
     app = create_app(catalogue, Metrics(), Access(), images.run_here)
     config = uvicorn.Config(app, log_level="warning", ws="none")
     server, listener = uvicorn.Server(config), socket.create_server(("127.0.0.1", 0))
@@ -49,6 +52,30 @@ def test_generations_are_the_models_pictures(client):
     assert ([entry.seed for entry in reply.data], reply.size, reply.warnings) == ([9, 10], "160x96", [])
     wanted = FLUX.generate(prompts=["a fox"] * 2, seed=9)
     np.testing.assert_array_equal([opened(entry.b64_json) for entry in reply.data], wanted)
+
+
+def test_each_request_chooses_its_adapter_and_the_second_compiles_nothing(client):
+    def pictures(adapter, scale):
+        extra = {"seed": 9, "steps": 2, "options": {"max_sequence_length": 64}}
+        chosen = {"adapter": adapter, "adapter_scale": scale}
+        reply = client.images.generate(**FOX | {"model": "styles"}, extra_body=extra | chosen)
+        return np.array([opened(entry.b64_json) for entry in reply.data], int)
+
+    def note(event, seconds, **_):
+        events.append(event)
+
+    first, events = pictures("diffusers", 1), []
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        second = pictures("kohya", 0.8)
+        assert not events
+        jax.jit(lambda x: x + 1)(0)
+        assert events  # The listener would have heard.
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
+    assert np.abs(first - second).mean() > 1
+    arguments = {"prompts": ["a fox"] * 2, "seed": 9, "adapter": "kohya", "adapter_scale": 0.8, **SHORT}
+    np.testing.assert_array_equal(second, FLUX.generate(flux_with_loras(), **arguments))
 
 
 def test_a_url_holds_the_picture_and_a_cut_prompt_is_reported(client):
@@ -84,6 +111,9 @@ def test_edits_are_the_models_pictures(client, image):
         ({"n": 11}, "less than or equal to 10"),
         ({"style": "vivid"}, "style: this field is not supported"),
         ({"background": "transparent"}, "background"),
+        ({"extra_body": {"adapter": "style"}}, "there is no adapter 'style'"),
+        ({"extra_body": {"options": {"sigmas": [1 / n for n in range(1, 102)]}}}, "make 101 steps"),
+        ({"extra_body": {"num_inference_steps": 4}}, "use steps"),
         ({"extra_body": {"steps": 101}}, "steps"),
         ({"extra_body": {"options": {"images": "input.png"}}}, "not one of a model's own options"),
         ({"extra_body": {"options": {"tile": [64]}}}, r"tile is \[64\]"),
@@ -100,6 +130,8 @@ def test_a_bad_generation_is_a_400(client, changes, message):
         ({"model": "flux"}, "takes no input pictures"),
         ({"image": ("a.png", b"words")}, "image 1 is not a PNG"),
         ({"image": [PNG] * 5}, "Too many files"),
+        ({"extra_body": {"adapter": ["7", "8"]}}, "there is no adapter '7'"),
+        ({"extra_body": {"steps": 3, "options": {"sigmas": [1, 0.5]}}}, "2 sigmas for 3 steps"),
         ({"mask": PNG}, "mask: this file is not supported"),
     ],
 )

@@ -11,6 +11,7 @@ from jaxq.formats import StoredTensor, locate
 from jaxq.formats.files import read_text
 from jaxq.formats.hf.mlx import open_tensors
 from jaxq.image.checkpoint import PipelineCheckpoint
+from jaxq.image.components import locate_parts
 from jaxq.runtime.random_weights import named_config
 
 FAMILY = "canter"
@@ -23,16 +24,21 @@ _PREVIEW_FILES = ("latent_rgb_preview.safetensors", "canter/latent_rgb_preview.s
 Tensors = Mapping[str, StoredTensor]
 
 
-def read_canter(folder: Path) -> PipelineCheckpoint:
+def read_canter(folder: Path, replaced: Mapping[str, str]) -> PipelineCheckpoint:
+    given = locate_parts(replaced, ("denoiser", "text_encoder", "vae", "tokenizer"))
     # The published model's settings give the constants that no tensor shows.
     published = named_config(FAMILY)["settings"]
-    denoiser = _Shapes(open_tensors(folder), folder)
+    denoiser_files = given.get("denoiser", folder)
+    denoiser = _Shapes(open_tensors(denoiser_files), denoiser_files)
     denoiser_sizes, refiner_sizes = _denoiser_sizes(denoiser), _refiner_sizes(denoiser)
-    text_folder, text_layers = folder / "text_encoder", published["text_encoder"]["num_hidden_layers"]
+    text_folder = given.get("text_encoder", folder / "text_encoder")
+    text_layers = published["text_encoder"]["num_hidden_layers"]
     text = _Shapes(_first_layers(open_tensors(text_folder), text_layers), text_folder)
     text_sizes = _text_encoder_sizes(text, published["text_encoder"]["head_dim"])
-    tokenizer = read_text(_own_or_from_hub(folder / "tokenizer" / "tokenizer.json", _TOKENIZER_ON_HUB))
-    vae_file = _own_or_from_hub(folder / "vae" / "model.safetensors", _AUTOENCODER_ON_HUB)
+    own_tokenizer = folder / "tokenizer" / "tokenizer.json"
+    tokenizer_file = given.get("tokenizer") or _own_or_from_hub(own_tokenizer, _TOKENIZER_ON_HUB)
+    tokenizer = read_text(tokenizer_file / "tokenizer.json" if tokenizer_file.is_dir() else tokenizer_file)
+    vae_file = given.get("vae") or _own_or_from_hub(folder / "vae" / "model.safetensors", _AUTOENCODER_ON_HUB)
     vae = _Shapes(_autoencoder_names(open_tensors(vae_file)), vae_file)
     preview = open_tensors([folder / name for name in _PREVIEW_FILES if (folder / name).exists()][:1])
 

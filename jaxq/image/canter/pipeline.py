@@ -53,11 +53,11 @@ class CanterPipeline(Pipeline):
 
     @staticmethod
     def recognises(folder: Path) -> bool:
-        return not (folder / "model_index.json").exists()
+        return not any((folder / name).exists() for name in ("model_index.json", "transformer"))
 
-    @staticmethod
-    def read(folder: Path) -> PipelineCheckpoint:
-        return read_canter(folder)
+    @classmethod
+    def read(cls, folder: Path, parts: Mapping[str, str]) -> PipelineCheckpoint:
+        return read_canter(folder, parts)
 
     def __init__(self, settings: Mapping[str, Any], tokenizers: Mapping[str, str], dtype: DTypeLike) -> None:
         fields = Fields(settings, "Canter's settings")

@@ -1,0 +1,1 @@
+"""The single files of image models that ComfyUI reads: one or several networks, and no config."""
