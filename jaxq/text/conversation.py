@@ -96,8 +96,8 @@ class Conversation:
         ends, markers = (
             {added[n] for n in names if n in added} for names in (self.dialect.ends, self.dialect.markers)
         )
-        self._end_ids = (tokenizer.stop_ids | ends) - markers
-        self.grammars = Grammars(tokenizer, engine.vocab_size, self.dialect, self._end_ids)
+        self.end_ids = (tokenizer.stop_ids | ends) - markers
+        self.grammars = Grammars(tokenizer, engine.vocab_size, self.dialect, self.end_ids)
 
     def turns(self, chat: Chat) -> list[Turn]:
         """Raises unless `chat` can be answered. It may take long: it renders, tokenizes and compiles."""
@@ -118,7 +118,7 @@ class Conversation:
                 self._tokenizer,
                 sampling,
                 markers=self.dialect.markers,
-                end_ids=self._end_ids,
+                end_ids=self.end_ids,
                 prompt=ids,
                 continues=chat.continue_final_message,
             )

@@ -1,5 +1,6 @@
 """What `LanguageModel` takes as prompts and options, on a tiny model."""
 
+import dataclasses
 import io
 
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ import jaxq
 from jaxq import cli
 from jaxq.cli import generate
 from tests.kernels.quick import compiled_quickly
+from tests.text.scripted import scripted_model
 
 HI = {"role": "user", "content": "Hi"}
 
@@ -83,3 +85,15 @@ def test_commands_in_a_chat_do_not_reach_the_model(model, monkeypatch, capsys):
         cli.main(["chat", "tiny"])
     out, err = capsys.readouterr()
     assert "/reset" in out and out.endswith("Ctrl-C ends a reply.\n") and "no command /quit" in err
+
+
+def test_a_chat_takes_the_publishers_sampling_where_no_flag_is_typed(monkeypatch, capsys):
+    model, advised = scripted_model("plain"), {"temperature": 0.2, "top_p": 0.5, "min_p": 0.1, "mirostat": 2}
+    model.tokenizer.vocabulary = dataclasses.replace(model.tokenizer.vocabulary, sampling=advised)
+    monkeypatch.setattr(generate, "load_language_model", lambda source, options: model)
+    for flags in ([], ["--publisher-sampling", "--top-p", "0.9"]):
+        monkeypatch.setattr("sys.stdin", io.StringIO("Hi\n"))
+        with pytest.raises(SystemExit, match="0"):
+            cli.main(["chat", "tiny", *flags])
+    used = [(r.sampling.temperature, r.sampling.top_p, r.sampling.min_p) for r in model.engine.requests]
+    assert used == [(0.6, 0.9, 0), (0.2, 0.9, 0.1)] and "no mirostat" in capsys.readouterr().err

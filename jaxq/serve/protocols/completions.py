@@ -53,6 +53,7 @@ def _answer(body: CompletionBody, worker: Worker) -> Answer:
     if format and body.ignore_eos:
         raise ApiError(400, "ignore_eos cannot be used with a format for the answer", param="ignore_eos")
     grammar = worker.conversation.grammars.for_text(format) if format else None
+    end_ids = worker.conversation.end_ids if grammar else None  # Those that the grammar ends with.
     output: Any = "scores" if body.echo and body.logprobs is not None else None
     requests, choices = [], []
     for prompt in prompts:
@@ -61,7 +62,8 @@ def _answer(body: CompletionBody, worker: Worker) -> Answer:
         needs_text = body.echo or body.logprobs is not None
         text = prompt if isinstance(prompt, str) else _spelled(tokenizer, ids) if needs_text else ""
         for choice in range(body.n):
-            reader, constraint = Detokenizer(tokenizer, sampling, after=ids), grammar and grammar.copy()
+            reader = Detokenizer(tokenizer, sampling, after=ids, end_ids=end_ids)
+            constraint = grammar and grammar.copy()
             requests.append(Request(ids, sampling, choice, constraint, body.logprobs, output, reader))
             scores = None if body.logprobs is None else _Scores(tokenizer, ids, text, body.echo)
             choices.append(_Choice(text if body.echo else "", scores))

@@ -22,6 +22,7 @@ To call one, reply with exactly:
 <tool_call>
 {{"name": "the function's name", "arguments": {{its arguments}}}}
 </tool_call>"""
+# Shown a result in tags, or with no request after it, a small model makes another call or repeats the tags.
 _RESULT = "The function {name} returned: {result}"
 _AFTER_RESULTS = "\n\nUse this to answer me in your own words."
 

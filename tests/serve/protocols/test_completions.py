@@ -97,3 +97,10 @@ def test_tokenize_gives_the_ids_that_a_request_gets_and_detokenize_their_text(sc
 def test_odd_bodies_and_routes(scripted, path, body, status):
     got, answer = scripted.post(path, body)
     assert (got, "error" in answer) == (status, status != 200)
+
+
+def test_a_format_may_end_with_any_token_that_its_grammar_allows():
+    with ScriptedServer(scripted_model("llama3")) as server:
+        server.engine.say("42<|eot_id|><|eot_id|>")
+        usage = server.post(PATH, {"prompt": "a", "regex": "42"})[1]["usage"]
+    assert usage["completion_tokens"] == 3
