@@ -29,7 +29,7 @@ ACCEPTS = Accepts(
 # As in native/kernel.h.
 _FACTOR_TYPES = (None, "float32", "float16", "bfloat16", "int8", "uint8", "e8m0", "e4m3")
 _Reading = IntEnum("_Reading", "INTEGER BYTE_TABLE SHORT_TABLE FLOAT_TABLE E4M3 E5M2", start=0)
-_Arithmetic = IntEnum("_Arithmetic", "FLOAT INT8 INT8_VNNI", start=0)
+_Arithmetic = IntEnum("_Arithmetic", "FLOAT INT8 INT8_VNNI BFLOAT16", start=0)
 
 
 class _Levels(NamedTuple):
@@ -55,7 +55,7 @@ def layout(weight: PackedWeight) -> Layout:
 
 
 def instruction_sets() -> tuple[str, ...]:
-    """The library's on this CPU, the fastest last, with VNNI as one more."""
+    """The library's on this CPU, the fastest last, and one more for AVX-512's dot products."""
     return (*native.instruction_sets(), *["avx512-vnni"] * native.has_vnni())
 
 
@@ -78,9 +78,12 @@ def multiply(
     build, _, vnni = (instruction_set or instruction_sets()[-1]).partition("-")
     levels = _levels(weight, in_integers=activations in (None, "int8"))
     in_integers = activations in (None, "int8") and levels.reading < _Reading.FLOAT_TABLE
-    if not in_integers:
+    if in_integers:
+        arithmetic = _Arithmetic.INT8_VNNI if vnni else _Arithmetic.INT8
+    else:
         x = rounded(x, activations)
-    arithmetic = (_Arithmetic.INT8_VNNI if vnni else _Arithmetic.INT8) if in_integers else _Arithmetic.FLOAT
+        in_pairs = vnni and weight.code.is_float and x.dtype == jnp.bfloat16 and native.has_bfloat16()
+        arithmetic = _Arithmetic.BFLOAT16 if in_pairs else _Arithmetic.FLOAT
     attributes = _attributes(weight, levels) | {
         "experts": experts,
         "arithmetic": int(arithmetic),

@@ -30,6 +30,12 @@ def has_vnni() -> bool:
     return not isinstance(library, str) and bool(library.jaxq_has_vnni())
 
 
+def has_bfloat16() -> bool:
+    """Whether this CPU's AVX-512 has dot products of bfloat16."""
+    library = _library()
+    return not isinstance(library, str) and bool(library.jaxq_has_bfloat16())
+
+
 @functools.cache
 def ffi_target(symbol: str) -> str:
     """Registers one of the library's handlers, and returns its name for `jax.ffi.ffi_call`."""

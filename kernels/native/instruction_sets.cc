@@ -17,3 +17,11 @@ int jaxq_has_vnni() {
   return 0;
 #endif
 }
+
+int jaxq_has_bfloat16() {
+#ifdef __x86_64__
+  return __builtin_cpu_supports("avx512bf16") != 0;
+#else
+  return 0;
+#endif
+}

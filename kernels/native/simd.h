@@ -231,11 +231,18 @@ JAXQ_INLINE F32 widen_float16(U16 separated) {
 
 #endif
 
-// Whether this compilation has `add_dots`.
-constexpr bool kMayHaveVnni = kVectorBytes == 64;
+// Only that compilation has the two functions below. They are written in assembly, so that the compiler uses
+// their instructions nowhere else: some CPUs with AVX-512 lack them.
+constexpr bool kIsAvx512 = kVectorBytes == 64;
 
-// Adds to each lane the dot product of its four unsigned bytes with four signed ones. Written in assembly,
-// since only the kernels that are chosen for a CPU with VNNI may use it.
+// Adds to each lane the dot product of its two bfloat16 numbers with two others.
+JAXQ_INLINE void add_bfloat16_dots(F32& sums, U32 pairs, const uint32_t& two) {
+#ifdef __AVX512BW__
+  asm("vdpbf16ps %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(pairs), "m"(two));
+#endif
+}
+
+// Adds to each lane the dot product of its four unsigned bytes with four signed ones.
 JAXQ_INLINE void add_dots(I32& sums, U32 bytes, const uint32_t& four) {
 #ifdef __AVX512BW__
   asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(bytes), "m"(four));

@@ -13,6 +13,7 @@ from jaxq.formats.orbax import store as orbax_store
 from jaxq.formats.orbax.store import Store, open_store, read_index, write_store
 from jaxq.kernels.packed import Code, PackedWeight
 from jaxq.kernels.rows import take_rows
+from jaxq.kernels.weight_types import WEIGHT_TYPES
 from jaxq.models.language.config import DecoderConfig
 from jaxq.models.rope import Yarn
 from tests.formats.samples import TINY, assert_refused, dense, edit_json, flip, read_all
@@ -97,7 +98,7 @@ def test_any_tensors_come_back_and_orbax_itself_restores_them(tmp_path, monkeypa
 
 
 def test_every_form_of_weight_comes_back(tmp_path):
-    weights = {name: random_weight(name)[0] for name in ("nf4", "mxfp4", "nvfp4", "iq2_xs", "fp8-e5m2")}
+    weights = {name: random_weight(name)[0] for name in WEIGHT_TYPES}
     weights["gptq4"] = transformed(*random_weight("gptq4"))[0]
     weights["int8"] = transformed(
         *random_weight("int8"), permuted=False, block=16, kind="regular", signed=False

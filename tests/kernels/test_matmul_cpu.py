@@ -204,6 +204,17 @@ def test_narrow_tokens_are_multiplied_in_float32(dtype):
     np.testing.assert_array_equal(on_cpu(x, weight), expected, strict=True)
 
 
+@pytest.mark.parametrize("name", ["fp8-16", "fp8-e5m2"])
+def test_fp8_times_bfloat16_is_rounded_only_at_the_end(name):
+    weight, dense = make_weight(CASES[name])
+    x = make_tokens(11, dense.shape[1]).astype(jnp.bfloat16)
+    together, alone = jax.device_get([products(each, arranged(weight), None) for each in (x, x[5:6])])
+    exact, size = x.astype(float) @ dense.T, abs(x.astype(float)) @ abs(dense).T
+    for build, y in together.items():
+        assert (abs(y.astype(float) - exact) <= 2**-8 * abs(exact) + 1e-6 * size).all(), build
+        np.testing.assert_array_equal(alone[build][0], y[5], err_msg=build)
+
+
 def test_objections():
     def objection(kind):
         with pytest.raises(NotImplementedError) as raised:

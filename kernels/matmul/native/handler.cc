@@ -169,7 +169,8 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> x, ffi::BufferR1
   const int64_t inputs = x.dimensions()[0], columns = x.dimensions()[1];
   const int64_t products = y->dimensions()[0], rows = y->dimensions()[1];
   if (instruction_set < 0 || instruction_set >= jaxq_instruction_sets() ||
-      (Arithmetic(arithmetic) == Arithmetic::kInt8Vnni && !jaxq_has_vnni())) {
+      (Arithmetic(arithmetic) == Arithmetic::kInt8Vnni && !jaxq_has_vnni()) ||
+      (Arithmetic(arithmetic) == Arithmetic::kBfloat16 && !jaxq_has_bfloat16())) {
     return refuse("this CPU lacks the instruction set");
   }
   if (columns < 1 || group_size < 1 || columns % group_size || super_groups < 1 ||

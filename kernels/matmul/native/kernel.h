@@ -78,6 +78,7 @@ enum class Arithmetic {
   kFloat,
   kInt8,
   kInt8Vnni,  // by AVX-512's dot products of four bytes, which the CPU must have
+  kBfloat16,  // by its dot products of two bfloat16, likewise. Every activation must be such a number
 };
 
 // `kernels.cc`, compiled once for each instruction set. `multiply` is null if no kernel reads the weight.

@@ -27,7 +27,7 @@ Kernel tall_tile_kernel(const Weight& weight, Arithmetic arithmetic) {
 
 template <int kBits, Reading kReading, bool kHalves>
 Kernel integer_kernel(const Weight& weight, Arithmetic arithmetic) {
-  return arithmetic == Arithmetic::kInt8Vnni ? IntegerKernel<kBits, kReading, kHalves, kMayHaveVnni>::describe(weight)
+  return arithmetic == Arithmetic::kInt8Vnni ? IntegerKernel<kBits, kReading, kHalves, kIsAvx512>::describe(weight)
                                              : IntegerKernel<kBits, kReading, kHalves, false>::describe(weight);
 }
 
@@ -50,8 +50,12 @@ Kernel short_tile_kernel(const Weight& weight, Arithmetic arithmetic) {
 
 template <Reading kReading>
 Kernel float8_kernel(const Weight& weight, Arithmetic arithmetic) {
-  if (weight.bits != 8 || arithmetic != Arithmetic::kFloat || !groups_hold(weight, kBlockColumns / 2)) return kNone;
-  return weight.biases.values || weight.zeros.values ? kNone : Float8Kernel<kReading>::describe(weight);
+  if (weight.bits != 8 || !groups_hold(weight, kBlockColumns / 2)) return kNone;
+  if (weight.biases.values || weight.zeros.values) return kNone;
+  if constexpr (kIsAvx512) {
+    if (arithmetic == Arithmetic::kBfloat16) return Bfloat16Kernel<kReading>::describe(weight);
+  }
+  return arithmetic == Arithmetic::kFloat ? Float8Kernel<kReading>::describe(weight) : kNone;
 }
 
 }  // namespace
