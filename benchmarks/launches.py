@@ -1,6 +1,6 @@
 """The dispatches, uploads and kernel launches of a decoding step, compiled for a GPU that need not be here.
 
-python -m benchmarks.launches [--model random:bonsai-8b] [--target h100] [--rows 1] [--samplers greedy ...]
+python -m benchmarks.launches [--model random:bonsai-8b] [--target h100] [--streams 1] [--samplers greedy ...]
 
 A launch is a fusion, a custom call, a copy or a sort in the compiled program. A loop's body counts once for
 each turn, and a conditional counts as its longest branch.
@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.rows import markdown
+from jaxq.engine.buckets import round_up
 from jaxq.engine.dry_run import described_results, dry_run
 from jaxq.engine.sampler import ACCELERATOR_SAMPLERS
 from jaxq.engine.step import blank_step
@@ -56,7 +57,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="random:bonsai-8b")
     parser.add_argument("--target", default="h100")
-    parser.add_argument("--rows", type=int, default=1)
+    parser.add_argument("--streams", type=int, default=1)
     parser.add_argument("--samplers", nargs="+", default=ACCELERATOR_SAMPLERS)
     arguments = parser.parse_args()
     targets.leave_accelerators_alone()
@@ -72,8 +73,9 @@ def main() -> None:
         module, tensors = prepare(open_language_model(arguments.model, options), options)
         weights.describe(module, tensors, options)
         plan = plan_alone(module, options, target.memory - bytes_per_device(module), arguments.model)
+    rows = round_up(arguments.streams, plan.buckets.rows)
     for sampler in arguments.samplers:
-        step = blank_step(plan, arguments.rows, arguments.rows, decoding=True)._replace(sampler=sampler)
+        step = blank_step(plan, rows, rows, decoding=True)._replace(sampler=sampler)
         with target.compiling(options.mesh):
             dry_run(module, plan, [step], launch)
         launches = sum((own for _, own in calls), Counter[str]())

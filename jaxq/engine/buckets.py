@@ -24,8 +24,9 @@ class Buckets:
             raise JaxqError(f"max_batch is {max_batch}: give at most {MOST_SEQUENCES}")
         if on_accelerator():
             # A whole model is compiled for each number of rows, and a matrix unit's tile has at least 8.
+            # A lone row is padded to two: for one, XLA splits each norm into several launches.
             max_batch = max_batch or 256
-            rows, tokens = [1, 8, *_growing(32, 2, max_batch)], _growing(64, 2, max(2048, 2 * max_batch))
+            rows, tokens = [2, 8, *_growing(32, 2, max_batch)], _growing(64, 2, max(2048, 2 * max_batch))
         else:
             max_batch = max_batch or 16
             rows, tokens = _growing(1, 2, max_batch), _growing(32, 4, max(128, 2 * max_batch))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import jax
+import numpy as np
 
 from jaxq.engine.adjustments import AdjustmentBuilder
 from jaxq.engine.job import Job, Listener
@@ -141,9 +142,8 @@ class Engine:
         for replica, jobs in enumerate(choosing):
             first = replica * step.scored.shape[1]
             rows.update(enumerate(jobs, first))
-            if jobs:
-                step.sampling[:-1, first : first + len(jobs)].T[:] = [job.sampling_options for job in jobs]
-                step.sampling[-1, first : first + len(jobs)] = [job.next_uniform() for job in jobs]
+            inputs = np.frombuffer(b"".join([next(job.sampling_rows) for job in jobs]), np.float32)
+            step.sampling[:, first : first + len(jobs)] = inputs.reshape(-1, len(step.sampling)).T
         if not any(job.adjusts_logits for job in rows.values()):
             step = step._replace(sampler=self._sampler(step))
         launched = Launched(step, plans, rows, self.run_command(step))

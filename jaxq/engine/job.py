@@ -1,16 +1,19 @@
 """One request's progress: its random numbers, its penalties, its text and when it ends."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Literal
 
 import numpy as np
 
 from jaxq.engine.adjustments import AdjustmentBuilder, token_bits
 from jaxq.engine.request import Delta, Request, Score
+from jaxq.engine.sampler import SamplingInputs
 from jaxq.engine.sequence import SequenceState
 
 Listener = Callable[[Delta | Exception], None]
+
+_DRAWS_AT_ONCE = 32
 
 
 class Job:
@@ -28,9 +31,7 @@ class Job:
             group=object() if request.group is None else request.group,
             outputs_seen=0 if request.prompt_output else None,
         )
-        self.sampling_options = (sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p)
-        seed = None if sampling.seed is None else [sampling.seed % 2**64, request.choice]
-        self.next_uniform = np.random.default_rng(seed).random
+        self.sampling_rows = _sampling_rows(request)
         self._stop_tokens = {
             *sampling.stop_token_ids,
             *(request.reader.stop_tokens if request.reader else ()),
@@ -100,3 +101,16 @@ class Job:
         if self.generated >= self.request.sampling.min_tokens:
             return []
         return [token for token in self._stop_tokens if token < self._vocab_size]
+
+
+def _sampling_rows(request: Request) -> Iterator[bytes]:
+    """Each token's `SamplingInputs` as float32 bytes, which a large batch joins quickly."""
+    sampling = request.sampling
+    generator = np.random.default_rng(
+        None if sampling.seed is None else [sampling.seed % 2**64, request.choice]
+    )
+    inputs = SamplingInputs(sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, uniform=0)
+    rows = np.array([inputs] * _DRAWS_AT_ONCE, np.float32)
+    while True:
+        rows[:, -1] = generator.random(len(rows))
+        yield from rows.view(f"V{rows[0].nbytes}")[:, 0].tolist()

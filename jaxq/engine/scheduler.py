@@ -32,6 +32,7 @@ class Scheduler:
         self.allocators, self._page_size = allocators, allocators[0].page_size
         self._max_batch, self._token_budget, self._step_size = max_batch, token_budget, step_size
         self._has_state = any(isinstance(allocator, StateAllocator) for allocator in allocators)
+        self._only_full_attention = not self._has_state and not any(map(_has_window, allocators))
         self.waiting = FairQueue()
         self.running: dict[SequenceState, None] = {}  # The oldest first.
         self.preemptions = 0
@@ -92,8 +93,10 @@ class Scheduler:
         sequence.computed = stop
         if sequence.outputs_seen is not None:
             sequence.outputs_seen = max(sequence.outputs_seen, stop)
-        if stop // self._page_size > len(sequence.digests):
+        if stop // self._page_size > start // self._page_size:
             sequence.hash_pages(self._page_size)
+        elif self._only_full_attention:
+            return
         for table in sequence.tables:
             table.advance(start, stop, sequence.digests, sequence.checkpoints)
 

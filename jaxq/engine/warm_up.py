@@ -48,8 +48,10 @@ def largest_step(plan: CachePlan, decoding: bool) -> Step:
 def every_step(plan: CachePlan) -> list[Step]:
     buckets, samplers = plan.buckets, _samplers(plan)
     # The first step comes twice, since a fresh cache may be placed otherwise than one that a step gave back.
-    shapes = [(rows, rows, True, sampler) for rows in (1, *buckets.rows) for sampler in samplers]
-    shapes += [(tokens, 1, False, samplers[0]) for tokens in buckets.tokens]
+    shapes = [
+        (rows, rows, True, sampler) for rows in (buckets.rows[0], *buckets.rows) for sampler in samplers
+    ]
+    shapes += [(tokens, buckets.rows[0], False, samplers[0]) for tokens in buckets.tokens]
     if buckets.on_accelerator:  # There, decoding does not share its output layer with prompts.
         shapes += [(round_up(rows, buckets.tokens), rows, False, samplers[0]) for rows in buckets.rows[1:]]
     return [

@@ -23,6 +23,19 @@ class Only:
         pass
 
 
+class Spelling:
+    """A constraint that allows only these tokens, one after another."""
+
+    def __init__(self, tokens):
+        self._tokens = list(tokens)
+
+    def bitmask(self):
+        return Only(self._tokens[0]).bitmask()
+
+    def advance(self, token):
+        del self._tokens[0]
+
+
 def deltas_of(model, requests):
     collected = [[] for _ in requests]
     for index, delta in model.engine.run(requests):

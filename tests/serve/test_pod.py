@@ -43,14 +43,16 @@ def pod(*arguments, follower_arguments=None):
         yield hosts
 
 
-def test_two_processes_say_what_one_does_and_end_together(smollm2):
+def test_two_processes_say_what_one_does_and_end_together(one_bit_tiny):
     prompts = ["The capital of France is", "def add(a, b):", "Once upon a time", "Water boils at"]
-    with pod(smollm2, "--name", "smol", "--dtype", "float32", "--context", 512) as (leader, follower):
-        expected = jaxq.load(smollm2, dtype="float32", context=512).generate(prompts, max_tokens=10)
+    source, penalty = one_bit_tiny / "mlx", {"frequency_penalty": 1.0}
+    with pod(source, "--name", "tiny", "--dtype", "float32", "--max-batch", 2) as (leader, follower):
+        model = jaxq.load(source, dtype="float32", max_batch=2)
+        expected = model.generate(prompts, max_tokens=10, **penalty)
 
         def complete(prompt):
             reply = leader.client.completions.create(
-                model="smol", prompt=prompt, max_tokens=10, temperature=0
+                model="tiny", prompt=prompt, max_tokens=10, temperature=0, **penalty
             )
             return reply.choices[0].text
 
