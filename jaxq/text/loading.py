@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from flax import nnx
@@ -120,6 +121,8 @@ def _divide(models: list[_Placed], nbytes: int) -> list[_Placed]:
         surplus -= own.nbytes - least[index]
         divided[index] = models[index]._replace(plan=own)
         divided[index].module.model.context = own.context
+        if own.context != models[index].plan.context:  # Attention's splits follow the context.
+            vet_steps(partial(trace_every_step, divided[index].module, own))
     return divided
 
 

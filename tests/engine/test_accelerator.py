@@ -21,6 +21,10 @@ from tests.models.tiny import DECODERS, error, whole_pass
 pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("as_on_an_accelerator")]
 
 
+def load(mesh=None):
+    return jaxq.load(DECODERS / "llama", dtype="float32", context=64, mesh=mesh)
+
+
 def watch_steps(engine):
     steps = []
 
@@ -33,9 +37,9 @@ def watch_steps(engine):
     return steps
 
 
-def test_a_thousand_requests_fill_the_batch_and_each_says_what_it_says_alone(one_bit_tiny):
-    model, rng = jaxq.load(one_bit_tiny / "mlx", context=64), np.random.default_rng(0)
-    prompts = [rng.integers(500, size=size).tolist() for size in rng.integers(1, 50, size=40)]
+def test_a_thousand_requests_fill_the_batch_and_each_says_what_it_says_alone():
+    model, rng = load(), np.random.default_rng(0)
+    prompts = [rng.integers(60, size=size).tolist() for size in rng.integers(1, 50, size=40)]
     alone = [tokens_of(model, [Request(prompt, Sampling(max_tokens=12))])[0] for prompt in prompts]
     asked = list(
         zip(rng.integers(40, size=1000).tolist(), rng.integers(4, 13, size=1000).tolist(), strict=True)
@@ -48,7 +52,7 @@ def test_a_thousand_requests_fill_the_batch_and_each_says_what_it_says_alone(one
     assert len(steps) < 60
 
 
-def test_a_decoding_step_is_one_program_and_one_upload_with_the_cheapest_sampler(one_bit_tiny):
+def test_a_decoding_step_is_one_program_and_one_upload_with_the_cheapest_sampler():
     calls = []
 
     def launch(program, *arguments, **static):
@@ -56,7 +60,7 @@ def test_a_decoding_step_is_one_program_and_one_upload_with_the_cheapest_sampler
         calls.append((program.__name__, static.get("sampler"), uploads))
         return program(*arguments, **static)
 
-    model = jaxq.load(one_bit_tiny / "mlx", context=64)
+    model = load()
     engine = Engine(Runner(model.module, model.engine.runner.plan, [], launch))
     for options, tokens in [({"top_k": 3}, 4), ({}, 7), ({"temperature": 0}, 12)]:
         engine.submit(
@@ -77,14 +81,14 @@ def test_a_decoding_step_is_one_program_and_one_upload_with_the_cheapest_sampler
 def test_after_warm_up_a_mesh_compiles_nothing_and_its_overlapped_steps_are_right(mesh, monkeypatch):
     prompts = [np.random.default_rng(n).integers(60, size=n).tolist() for n in (1, 40, 5, 33, 50, 9, 2, 45)]
     monkeypatch.setattr(Buckets, "for_device", lambda max_batch: Buckets((2,), (64,), on_accelerator=True))
-    model = jaxq.load(DECODERS / "llama", dtype="float32", context=64, mesh=mesh)
+    model = load(mesh)
     model.engine.warm_up()
     steps = watch_steps(model.engine)
     with compilations() as compiled:
         deltas_of(model, varied_requests(prompts, 8))
         replies = tokens_of(model, [Request(prompt, Sampling(max_tokens=8)) for prompt in prompts])
     assert not compiled and any((step.tokens < 0).any() for step in steps)
-    whole = jaxq.load(DECODERS / "llama", dtype="float32", context=64)
+    whole = load()
     for prompt, reply in zip(prompts, replies, strict=True):
         assert (
             whole_pass(whole, np.resize(prompt + reply, 64)).argmax(-1)[len(prompt) - 1 :][:8].tolist()
@@ -93,19 +97,20 @@ def test_after_warm_up_a_mesh_compiles_nothing_and_its_overlapped_steps_are_righ
 
 
 @pytest.mark.parametrize(("name", "harness"), [("tpu", tpu_harness), ("gpu", gpu_harness)])
-def test_a_whole_model_decodes_through_each_interpreter(name, harness, one_bit_tiny):
+@pytest.mark.parametrize("lengths", [(1, 1), pytest.param((31, 4), marks=pytest.mark.slow)])
+def test_a_whole_model_decodes_through_each_interpreter(name, harness, lengths, one_bit_tiny):
     stored = load_file(one_bit_tiny / "expected.safetensors")
     ids, expected = stored["ids"].tolist(), jax.nn.log_softmax(stored["logits"])
     with harness.interpreted(), dispatch.recording() as chosen:
         model = jaxq.load(one_bit_tiny / "model-Q1_0.gguf", dtype="bfloat16", context=64, max_batch=2)
-        # Both are led along the stored text, and the longer crosses into a new page.
+        # Both are led along the stored text. Prompts of one token need only the decoding program.
         requests = [
             Request(ids[:length], Sampling(max_tokens=3), constraint=Spelling(ids[length:]), top_logprobs=20)
-            for length in (31, 4)
+            for length in lengths
         ]
         replies = deltas_of(model, requests)
     assert chosen["matmul"] == chosen["paged_attention"] == {name}
-    for length, deltas in zip((31, 4), replies, strict=True):
+    for length, deltas in zip(lengths, replies, strict=True):
         for position, delta in enumerate(deltas, length - 1):
             tokens, logprobs = zip(*delta.score.top, strict=True)
             assert error(np.array(logprobs), expected[position, np.array(tokens)]) < 3e-2

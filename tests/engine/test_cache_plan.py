@@ -90,7 +90,7 @@ def test_a_server_divides_all_that_its_programs_leave(free, as_on_an_accelerator
 
 @pytest.mark.heavy
 def test_the_compiler_counts_the_logits_among_a_steps_temporaries(as_on_an_accelerator):
-    model = jaxq.load(LLAMA, context=32)
+    model = jaxq.load(LLAMA, dtype="float32", context=64)
     assert temporary_bytes(model.module, model.engine.runner.plan) > 256 * model.engine.vocab_size * 4
 
 

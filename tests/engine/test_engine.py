@@ -10,6 +10,7 @@ import jaxq
 from jaxq.engine.request import Request, Sampling
 from jaxq.engine.step import Step
 from tests.engine.helpers import Only, compilations, deltas_of, only_pages, tokens_of, varied_requests
+from tests.kernels.quick import compiled_quickly
 
 PROMPTS = [
     np.random.default_rng(n).integers(500, size=n).tolist() for n in (1, 5, 32, 33, 70, 129, 150, 9, 40)
@@ -28,6 +29,7 @@ def scored_tokens(model, prompts):
 
 
 @pytest.mark.heavy
+@compiled_quickly()
 def test_decoding_through_the_cache_agrees_with_the_uncached_module(one_bit_tiny):
     exact = jaxq.load(one_bit_tiny / "mlx", dtype="float32", context=200)
     [generated] = scored_tokens(exact, [PROMPTS[5]])

@@ -43,15 +43,22 @@ def unsharded():
 @pytest.mark.parametrize(
     ("name", "mesh"),
     [
-        *((name, f"tensor={n}") for name in ("1-bit", "affine") for n in (2, 4, 8)),
+        ("1-bit", "tensor=8"),
+        ("affine", "tensor=2"),
+        pytest.param("1-bit", "tensor=2", marks=pytest.mark.slow),
+        pytest.param("1-bit", "tensor=4", marks=pytest.mark.slow),
+        pytest.param("affine", "tensor=4", marks=pytest.mark.slow),
+        pytest.param("affine", "tensor=8", marks=pytest.mark.slow),
         ("1-bit", "data=2,sequence=2"),
         ("dense", "tensor=3,data=2"),
     ],
 )
+@pytest.mark.heavy
 def test_sharded_logits_are_the_unsharded(name, mesh, unsharded):
     assert error(load(name, mesh).logits(IDS), unsharded[name].logits(IDS)) < 1e-5
 
 
+@pytest.mark.heavy
 def test_replicas_share_out_a_crowd_and_say_the_same(unsharded):
     model, prompts = load("1-bit", {"tensor": 2, "data": 2}), [IDS[:n] for n in (1, 7, 30)]
     options = {"max_tokens": 12, "ignore_eos": True}
@@ -63,12 +70,14 @@ def test_replicas_share_out_a_crowd_and_say_the_same(unsharded):
     assert [len(scheduler.running) for scheduler in engine.schedulers] == [2, 1]
 
 
+@pytest.mark.heavy
 def test_the_kernels_and_the_int8_cache_run_on_a_mesh(unsharded):
     model = load("1-bit", "tensor=4", dtype=None, kv_cache="int8")
     assert error(model.logits(IDS), unsharded["1-bit"].logits(IDS)) < 3e-2
     assert bytes_per_device(model.module) < 0.4 * bytes_per_device(unsharded["1-bit"].module)
 
 
+@pytest.mark.heavy
 def test_gradients_on_a_mesh_are_those_on_one_device(unsharded):
     @nnx.jit
     def norm_gradient(module):
@@ -79,6 +88,7 @@ def test_gradients_on_a_mesh_are_those_on_one_device(unsharded):
     assert error(norm_gradient(divided.module), norm_gradient(unsharded["affine"].module)) < 1e-5
 
 
+@pytest.mark.heavy
 def test_a_checkpoint_saved_on_one_mesh_restores_on_another(unsharded, tmp_path):
     load("affine", Mesh(np.array(jax.devices()).reshape(4, 2), ("tensor", "data"))).save(tmp_path / "divided")
     unsharded["affine"].save(tmp_path / "whole")

@@ -9,16 +9,24 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
 
 import jaxq
+from jaxq.engine.adjustments import AdjustmentBuilder
+from jaxq.engine.runner import Readout, Sample
 from jaxq.runtime.cluster import Cluster
+from jaxq.runtime.options import LoadOptions
+from jaxq.serve.pod.identity import setting_facts
+from jaxq.serve.pod.orders import Order, command_of, order_for
 from tests.serve.process import Server, wait_for
 
 DATA = Path(__file__).parents[1] / "data"
-ENDLESS = {"prompt": "Count: 1, 2,", "max_tokens": 500, "ignore_eos": True}
+ENDLESS = {"prompt": "Count: 1, 2,", "max_tokens": 5000, "ignore_eos": True}
 
 
 @pytest.fixture(autouse=True)
@@ -43,6 +51,7 @@ def pod(*arguments, follower_arguments=None):
         yield hosts
 
 
+@pytest.mark.heavy
 def test_two_processes_say_what_one_does_and_end_together(one_bit_tiny):
     prompts = ["The capital of France is", "def add(a, b):", "Once upon a time", "Water boils at"]
     source, penalty = one_bit_tiny / "mlx", {"frequency_penalty": 1.0}
@@ -74,6 +83,7 @@ def test_two_processes_say_what_one_does_and_end_together(one_bit_tiny):
             assert "a host has failed" in leader.log and "Traceback" not in leader.log
 
 
+@pytest.mark.heavy
 def test_pictures_and_text_share_a_pod_which_drains_on_a_signal(one_bit_tiny):
     models = one_bit_tiny / "mlx", DATA / "flux-tiny", "--name", "text", "--name", "image"
     with pod(*models, "--mesh", "data=2") as (leader, follower), leader, ThreadPoolExecutor(2) as pool:
@@ -87,7 +97,8 @@ def test_pictures_and_text_share_a_pod_which_drains_on_a_signal(one_bit_tiny):
         assert [host.process.wait(60) for host in (leader, follower)] == [0, 0]
 
 
-@pytest.mark.parametrize("difference", ["weights", "--context"])
+@pytest.mark.heavy
+@pytest.mark.parametrize("difference", ["weights", pytest.param("--context", marks=pytest.mark.slow)])
 def test_hosts_that_disagree_refuse_to_start(difference, tmp_path):
     other = shutil.copytree(DATA / "decoders" / "llama", tmp_path / "llama")
     data = (other / "model.safetensors").read_bytes()
@@ -115,6 +126,7 @@ except jaxq.JaxqError:
 """
 
 
+@pytest.mark.slow
 def test_hosts_that_run_one_script_sample_alike_and_save_once(one_bit_tiny, tmp_path):
     address, arguments = free_address(), [one_bit_tiny / "mlx", tmp_path / "saved"]
     hosts = [
@@ -129,6 +141,22 @@ def test_hosts_that_run_one_script_sample_alike_and_save_once(one_bit_tiny, tmp_
     assert [host.returncode for host in hosts] == [0, 0] and first == second, (first, second)
     saved, original = (jaxq.load(path, context=64).logits([1, 2]) for path in arguments)
     assert (saved == original).all()
+
+
+def test_hosts_compare_every_option_that_shapes_a_step():
+    for options in (LoadOptions(context=64), LoadOptions(max_batch=3), LoadOptions(cache_memory=10**6)):
+        assert setting_facts(options) != setting_facts(LoadOptions())
+
+
+def test_a_follower_is_told_the_leaders_very_command():
+    builder = AdjustmentBuilder(40)
+    builder.add_bias(1, [3, 4], [0.5, -np.inf])
+    for command in (
+        Sample("plain", True, np.ones((5, 2), np.float32), builder.build()),
+        Readout("hidden", np.arange(3)),
+    ):
+        told = command_of(Order.decode(order_for(0, command).encode()))
+        jax.tree.map(partial(np.testing.assert_array_equal, strict=True), told, command)
 
 
 @pytest.mark.parametrize(
