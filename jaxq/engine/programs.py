@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxq.engine import adjustments
 from jaxq.engine.kv_cache import keep_in_place
@@ -52,13 +53,14 @@ def decode(
     shape: StepShape,
     groups: tuple[int, ...],
     sampler: Sampler,
+    suppressed: tuple[int, ...],
 ) -> tuple[jax.Array, jax.Array, list[Any]]:
     """A whole decoding step: the chosen tokens, the logits and the caches."""
     inputs = unpack(upload, shape)
     x, context, sequences = _embed(decoder, inputs, previous, shape)
     x, caches = stage(list(decoder.model.layers), caches, x, context, sequences, groups=groups)
     logits = head(decoder, x)
-    return _choose(logits, inputs.sampling, sampler, len(previous)), logits, caches
+    return _choose(logits, inputs.sampling, sampler, len(previous), suppressed), logits, caches
 
 
 def begin(
@@ -107,9 +109,11 @@ def select_rows(x: jax.Array, scored: jax.Array, *, sizes: tuple[int, ...]) -> d
     return {size: constrain(rows[:, :size], "batch", "tokens") for size in sizes if size <= rows.shape[1]}
 
 
-@functools.partial(_jit, static_argnames=("sampler", "size"))
-def sample(logits: jax.Array, sampling: jax.Array, *, sampler: Sampler, size: int) -> jax.Array:
-    return _choose(logits, SamplingInputs(*sampling), sampler, size)
+@functools.partial(_jit, static_argnames=("sampler", "size", "suppressed"))
+def sample(
+    logits: jax.Array, sampling: jax.Array, *, sampler: Sampler, size: int, suppressed: tuple[int, ...]
+) -> jax.Array:
+    return _choose(logits, SamplingInputs(*sampling), sampler, size, suppressed)
 
 
 add_entries = _jit(adjustments.add_entries, donate_argnums=0)
@@ -128,6 +132,10 @@ def _embed(
     return x, context, [Sequences(table, starts, counts, decoding=shape.decoding) for table in inputs.tables]
 
 
-def _choose(logits: jax.Array, sampling: SamplingInputs, sampler: Sampler, size: int) -> jax.Array:
+def _choose(
+    logits: jax.Array, sampling: SamplingInputs, sampler: Sampler, size: int, suppressed: tuple[int, ...]
+) -> jax.Array:
     """Tokens padded to one `size`, so that a step of any shape can read them."""
+    if suppressed:
+        logits = logits.at[:, np.array(suppressed)].set(-jnp.inf)
     return constrain(jnp.pad(choose_tokens(logits, sampling, sampler), (0, size - len(logits))))

@@ -60,8 +60,14 @@ class Runner:
         plan: CachePlan,
         sample_ids: list[int],
         launch: Callable[..., Any] = operator.call,
+        *,
+        suppressed: Sequence[int] = (),
     ) -> None:
-        """`launch` is called with each jitted program and its arguments. The planner's only compiles."""
+        """`launch` is called with each jitted program and its arguments. The planner's only compiles.
+
+        The `suppressed` tokens are never chosen, though their logits stay the model's.
+        """
+        self._suppressed = tuple(suppressed)
         self.plan, self.vocab_size = plan, module.config.vocab_size
         self._module, self._sample_ids, self._launch = module, sample_ids, launch
         self._groups = tuple(map(plan.group_of, range(len(plan.specs))))
@@ -132,7 +138,9 @@ class Runner:
         previous = self._last.tokens
         if step.decoding and self.decodes_in_one_program:
             settings = {"shape": shape, "groups": self._groups, "sampler": step.sampler or "greedy"}
-            tokens, logits, self._caches = self._decode(self._caches, upload, previous, **settings)
+            tokens, logits, self._caches = self._decode(
+                self._caches, upload, previous, **settings, suppressed=self._suppressed
+            )
             return Outputs(tokens, logits)
         x, scored = self._run_stages(upload, shape)
         if not (rows := step.scored.shape[1]):
@@ -166,7 +174,14 @@ class Runner:
         return Outputs(tokens, raw if sample.keeps_logits else None, self._last.hidden)
 
     def _choose(self, logits: jax.Array, sampling: np.ndarray, sampler: Sampler) -> jax.Array:
-        return self._launch(programs.sample, logits, sampling, sampler=sampler, size=self._most_rows)
+        return self._launch(
+            programs.sample,
+            logits,
+            sampling,
+            sampler=sampler,
+            size=self._most_rows,
+            suppressed=self._suppressed,
+        )
 
     def _allocate(self) -> None:
         self._caches = self.plan.empty_caches(self._module.model, self._sample_ids)

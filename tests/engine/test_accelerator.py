@@ -77,6 +77,17 @@ def test_a_decoding_step_is_one_program_and_one_upload_with_the_cheapest_sampler
     }
 
 
+def test_a_suppressed_token_is_never_chosen_and_keeps_its_score():
+    model, request = load(), Request([1, 2], Sampling(max_tokens=2), top_logprobs=2)
+    [plain] = tokens_of(model, [request])
+    runner_up = model.logits([1, 2])[-1].argsort()[-2]
+    suppressed = [plain[0], model.logits([1, 2, runner_up])[-1].argmax().item()]
+    model.engine = Engine(Runner(model.module, model.engine.runner.plan, [], suppressed=suppressed))
+    [deltas] = deltas_of(model, [request])
+    assert [delta.score.top[0][0] for delta in deltas] == suppressed
+    assert not {delta.token for delta in deltas} & set(suppressed)
+
+
 @pytest.mark.parametrize("mesh", [pytest.param(None, marks=pytest.mark.slow), "data=2,tensor=2"])
 def test_after_warm_up_a_mesh_compiles_nothing_and_its_overlapped_steps_are_right(mesh, monkeypatch):
     prompts = [np.random.default_rng(n).integers(60, size=n).tolist() for n in (1, 40, 5, 33, 50, 9, 2, 45)]

@@ -28,7 +28,7 @@ def scored_tokens(model, prompts):
     return [[delta.score[:2] for delta in deltas] for deltas in deltas_of(model, requests)]
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @compiled_quickly()
 def test_decoding_through_the_cache_agrees_with_the_uncached_module(one_bit_tiny):
     exact = jaxq.load(one_bit_tiny / "mlx", dtype="float32", context=200)

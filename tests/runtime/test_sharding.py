@@ -58,7 +58,7 @@ def test_sharded_logits_are_the_unsharded(name, mesh, unsharded):
     assert error(load(name, mesh).logits(IDS), unsharded[name].logits(IDS)) < 1e-5
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_replicas_share_out_a_crowd_and_say_the_same(unsharded):
     model, prompts = load("1-bit", {"tensor": 2, "data": 2}), [IDS[:n] for n in (1, 7, 30)]
     options = {"max_tokens": 12, "ignore_eos": True}

@@ -83,7 +83,7 @@ def test_two_processes_say_what_one_does_and_end_together(one_bit_tiny):
             assert "a host has failed" in leader.log and "Traceback" not in leader.log
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_pictures_and_text_share_a_pod_which_drains_on_a_signal(one_bit_tiny):
     models = one_bit_tiny / "mlx", DATA / "flux-tiny", "--name", "text", "--name", "image"
     with pod(*models, "--mesh", "data=2") as (leader, follower), leader, ThreadPoolExecutor(2) as pool:
