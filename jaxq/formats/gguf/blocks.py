@@ -98,8 +98,7 @@ BLOCK_TYPES = {kind.id: kind for kind in (
     BlockType("IQ4_NL", 20, 25, "iq4_nl", 32, {"d": 2, "low": 16}, (_FOUR, Halves())),
     BlockType("Q4_1", 3, 3, "q4_1", 32, {"d": 2, "m": 2, "low": 16}, (_FOUR, Halves())),
     BlockType("Q5_0", 6, 8, "q5_0", 32, {"d": 2, "high": 4, "low": 16}, (_FIVE, Halves())),
-    BlockType("Q5_1", 7, 9, "q5_1", 32, {"d": 2, "m": 2, "high": 4, "low": 16},
-              (_FIVE, Halves())),
+    BlockType("Q5_1", 7, 9, "q5_1", 32, {"d": 2, "m": 2, "high": 4, "low": 16}, (_FIVE, Halves())),
     # Two's complement differs from a centered code in the top bit alone.
     BlockType("Q8_0", 8, 7, "q8_0", 32, {"d": 2, "codes": 32}, (Stream(0x80), Halves())),
 
@@ -143,7 +142,7 @@ BLOCK_TYPES = {kind.id: kind for kind in (
     BlockType("IQ3_S", 21, 26, "iq3_s", 256, {"d": 2, "low": 64, "high": 8, "signs": 32, "scales": 4},
               (grids.EightSigns(Grid("IQ3_S", codes.IQ3_S), high_bits=1),)),
 
-    # The kernels' words hold four codes.
+    # ggml's blocks are of one weight. These are of four, which fill a word.
     BlockType("F8_E4M3", 43, 42, "fp8", 4, {"codes": 4}, (Stream(), codecs.Unscaled())),
 )}
 # fmt: on

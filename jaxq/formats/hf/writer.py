@@ -102,12 +102,10 @@ def _write_weights(written: Mapping[str, Written], path: Path) -> dict[str, _Pac
 
 def _layer(entry: Written, weight: PackedWeight) -> tuple[_Packing, dict[str, np.ndarray]]:
     """A packed layer's settings, and its arrays by the last parts of their names."""
-    leading = entry.shape[:-1]
-    held = (
-        None
-        if weight.order is not None
-        else _in_float_mode(weight, leading) or _in_affine_mode(weight, leading)
-    )
+    leading, held = entry.shape[:-1], None
+    # MLX has no place for a permutation of the input.
+    if weight.order is None:
+        held = _in_float_mode(weight, leading) or _in_affine_mode(weight, leading)
     if held is None:
         bits = weight.code.bits
         raise cannot_hold("MLX", entry.name, weight, f"int{bits}" if bits in (2, 3, 4) else "int8", 32)

@@ -61,9 +61,8 @@ def put_groups(layer: Layer, groups: Groups, g_idx: str, is_act_order: bool, who
             arrays["zeros"] = groups.zeros(start, stop)[:, stored_group]
         if read_order is not None:
             arrays["order"] = order = read_order()
-            arrays["codes"] = recoded(
-                arrays["codes"], groups.bits, groups.bits, lambda c, _: c.take(order, 1)
-            )
+            bits = groups.bits
+            arrays["codes"] = recoded(arrays["codes"], bits, bits, lambda codes, _: codes.take(order, axis=1))
         return arrays
 
     layer.put(spec, read, whole)
