@@ -164,7 +164,7 @@ NAN_SCALES = np.full((256, 8 * 34), 255, np.uint8), "Q8_0"
         ({"tensors": {"output_norm.weight": (np.ones(256, np.int32), "I32")}}, ["I32", "output_norm"]),
         ({"keys": {"tokenizer.ggml.merges": ["no such"]}}, ["tokenizer"]),
         ({"keys": {"tokenizer.ggml.eos_token_id": 511}}, ["eos_token_id"]),
-        ({"keys": {"llama.expert_count": 8}}, ["expert_count"]),
+        ({"keys": {"llama.attention.clamp_kqv": 8.0}}, ["clamp_kqv"]),
         ({"keys": {"llama.rope.dimension_count": 32}}, ["dimension_count"]),
         ({"keys": {"llama.rope.scaling.type": "longrope"}}, ["longrope"]),
         ({"keys": {"llama.block_count": 2**31 - 1}}, ["limit"]),
