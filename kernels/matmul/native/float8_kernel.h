@@ -77,7 +77,8 @@ class Float8Kernel {
     sums.write(tile, tokens, y);
   }
 
-  static void multiply(const Weight& weight, int64_t tile, const void* prepared, int tokens, const Products& y) {
+  static void multiply(const Weight& weight, int64_t tile, const void* prepared, int tokens,
+                       const Products& y) {
     const auto form = tokens == 1 ? multiply_up_to<1> : multiply_up_to<kMostTokens>;
     form(weight, tile, static_cast<const FloatBlock*>(prepared), tokens, y);
   }
@@ -109,7 +110,8 @@ class Bfloat16Kernel {
         const float* values = padded(x[token] + column, weight.columns - column, spare);
         for (int half = 0; half < 2; ++half, values += 2 * kStreamColumns) {
           for (int p = 0; p < kStreamColumns; ++p) {
-            block.halves[half][p] = load<uint32_t>(values + p) >> 16 | load<uint32_t>(values + kStreamColumns + p);
+            block.halves[half][p] =
+                load<uint32_t>(values + p) >> 16 | load<uint32_t>(values + kStreamColumns + p);
           }
         }
       }
@@ -131,7 +133,8 @@ class Bfloat16Kernel {
     }
   }
 
-  static void multiply(const Weight& weight, int64_t tile, const void* prepared, int tokens, const Products& y) {
+  static void multiply(const Weight& weight, int64_t tile, const void* prepared, int tokens,
+                       const Products& y) {
     Sums<kMostTokens, kShortTileRows> sums(tokens);
     Groups<kShortTileRows> groups(weight, tile);
     const Block* blocks = static_cast<const Block*>(prepared);

@@ -41,7 +41,8 @@ class FloatKernel {
   }
 
   // One stream is unpacked into registers at a time, and all tokens pass it.
-  static void multiply(const Weight& weight, int64_t tile, const void* prepared, int tokens, const Products& y) {
+  static void multiply(const Weight& weight, int64_t tile, const void* prepared, int tokens,
+                       const Products& y) {
     Sums<kBatchTokens, kTileRows> sums(tokens);
     Groups<kTileRows> groups(weight, tile);
     const FloatBlock* blocks = static_cast<const FloatBlock*>(prepared);
@@ -56,7 +57,8 @@ class FloatKernel {
           const int stream = kTall ? vector / kParts : quarter;
           F32 values[kStreamColumns];
           JAXQ_UNROLL for (int p = 0; p < kStreamColumns; ++p) {
-            values[p] = multiply_add(read(weight, part, stream, p), affine.slopes[vector], affine.intercepts[vector]);
+            values[p] =
+                multiply_add(read(weight, part, stream, p), affine.slopes[vector], affine.intercepts[vector]);
           }
           for (int token = 0; token < tokens; ++token) {
             const float* x = blocks[token].quarters[quarter];

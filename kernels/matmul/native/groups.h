@@ -40,7 +40,8 @@ JAXQ_INLINE void load_bytes(const Factors& factors, int64_t index, F32 (&wide)[k
   if (factors.type == FactorType::kInt8) {
     widen_all<int8_t>(factors, index, wide, [](auto* values) { return to_float(load_int8(values)); });
   } else if (factors.type == FactorType::kE8m0) {
-    widen_all<int8_t>(factors, index, wide, [](auto* values) { return F32((load_int8(values) & 0xFF) << 23); });
+    widen_all<int8_t>(factors, index, wide,
+                      [](auto* values) { return F32((load_int8(values) & 0xFF) << 23); });
   } else {
     widen_all<int8_t>(factors, index, wide, [](auto* values) { return from_e4m3(load_int8(values)); });
   }
@@ -93,9 +94,12 @@ class Groups {
     Affine<kTileRows> affine = of_scales(scales);
     if (weight_.biases.values) {
       load_floats(weight_.biases, index_, values);
-      JAXQ_UNROLL for (int vector = 0; vector < kVectors; ++vector) affine.intercepts[vector] += values[vector];
+      JAXQ_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+        affine.intercepts[vector] += values[vector];
+      }
     } else if (kIsShort && weight_.zeros.values) {
-      widen_all<int8_t>(weight_.zeros, index_, values, [](auto* zeros) { return to_float(load_int8(zeros) & 0xFF); });
+      widen_all<int8_t>(weight_.zeros, index_, values,
+                        [](auto* zeros) { return to_float(load_int8(zeros) & 0xFF); });
       JAXQ_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
         affine.intercepts[vector] = (level_at_origin_ - values[vector]) * scales[vector];
       }
@@ -115,9 +119,11 @@ class Groups {
     JAXQ_UNROLL for (int vector = 0; vector < kVectors; ++vector) values[vector] *= super_scales_[vector];
     Affine<kTileRows> affine = of_scales(values);
     if (weight_.biases.values) {
-      widen_all<int8_t>(weight_.biases, index_, values, [](auto* biases) { return to_float(load_int8(biases)); });
+      widen_all<int8_t>(weight_.biases, index_, values,
+                        [](auto* biases) { return to_float(load_int8(biases)); });
       JAXQ_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
-        affine.intercepts[vector] = multiply_add(values[vector], super_biases_[vector], affine.intercepts[vector]);
+        affine.intercepts[vector] =
+            multiply_add(values[vector], super_biases_[vector], affine.intercepts[vector]);
       }
     }
     return affine;

@@ -20,8 +20,7 @@ constexpr decltype(&portable_kernel) kKernels[] = {JAXQ_KERNELS};
 // Bytes of codes times tokens: a few microseconds' work, which is worth the cost of sharing it.
 constexpr int64_t kTaskSize = 16 << 10;
 
-// A batch's prepared tokens are read again for each tile, and should stay in a core's own cache.
-constexpr int64_t kBatchBytes = 512 << 10;
+// Kernels take up to this many tokens side by side.
 constexpr int64_t kBatchUnit = 8;
 
 int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -49,7 +48,8 @@ struct Plan {
   // Each batch reads the expert once, so they are few and of like size.
   void add_batches(int64_t expert, int64_t start, int64_t end, int64_t most) {
     if (start == end) return;
-    const int64_t size = divide_up(divide_up(end - start, divide_up(end - start, most)), kBatchUnit) * kBatchUnit;
+    const int64_t size =
+        divide_up(divide_up(end - start, divide_up(end - start, most)), kBatchUnit) * kBatchUnit;
     for (; start < end; start += size) batches.push_back({expert, start, std::min(size, end - start)});
   }
 };
@@ -115,13 +115,17 @@ void multiply(const Kernel& kernel, const Weight& weight, const Operands& operan
     float* y[kMostTokens];
     for (int i = 0; i < batch.count; ++i) y[i] = operands.y + order[i] * rows;
     for (int64_t tile = first_tile; tile < end_tile; ++tile) {
+      // The products lie a row of `y` apart, which the hardware does not foresee.
+      const int64_t row = std::max<int64_t>(0, tile * weight.tile_rows - first_row);
+      for (int i = 0; i < batch.count; ++i) __builtin_prefetch(y[i] + row, 0, 2);
       kernel.multiply(weight, tile, prepared, batch.count, {y, first_row, rows});
     }
   });
 }
 
 int64_t factor_bytes(FactorType type) {
-  return type == FactorType::kFloat32 ? 4 : type == FactorType::kFloat16 || type == FactorType::kBfloat16 ? 2 : 1;
+  if (type == FactorType::kFloat32) return 4;
+  return type == FactorType::kFloat16 || type == FactorType::kBfloat16 ? 2 : 1;
 }
 
 // `types` says which of the five arrays the weight has, and `buffers` has those. False if they do not fit it.
@@ -163,9 +167,11 @@ void read_table(ffi::Span<const float> table, Weight& weight) {
 ffi::Error handle(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> x, ffi::BufferR1<ffi::S32> chosen,
                   ffi::Buffer<ffi::U8> codes, ffi::RemainingArgs factors, ffi::ResultBufferR2<ffi::F32> y,
                   int64_t experts, int64_t bits, int64_t reading, ffi::Span<const float> table, float step,
-                  float offset, ffi::Span<const int32_t> factor_types, int64_t group_size, int64_t super_groups,
-                  int64_t tile_rows, int64_t arithmetic, int64_t instruction_set) {
-  const auto refuse = [](const char* cause) { return ffi::Error::InvalidArgument(std::string("jaxq_matmul: ") + cause); };
+                  float offset, ffi::Span<const int32_t> factor_types, int64_t group_size,
+                  int64_t super_groups, int64_t tile_rows, int64_t arithmetic, int64_t instruction_set) {
+  const auto refuse = [](const char* cause) {
+    return ffi::Error::InvalidArgument(std::string("jaxq_matmul: ") + cause);
+  };
   const int64_t inputs = x.dimensions()[0], columns = x.dimensions()[1];
   const int64_t products = y->dimensions()[0], rows = y->dimensions()[1];
   if (instruction_set < 0 || instruction_set >= jaxq_instruction_sets() ||
@@ -208,10 +214,8 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> x, ffi::BufferR1
   }
 
   const Operands operands{x.typed_data(), y->typed_data(), products, products / inputs, rows};
-  const int64_t fitting = kBatchBytes / kernel.prepared_bytes_per_token / kBatchUnit * kBatchUnit;
-  const int64_t most = std::min<int64_t>(kernel.most_tokens, std::max(fitting, 2 * kBatchUnit));
-  const Plan plan = choices ? plan_for_experts(operands, chosen.typed_data(), experts, most)
-                            : plan_for_one_matrix(operands, most);
+  const Plan plan = choices ? plan_for_experts(operands, chosen.typed_data(), experts, kernel.most_tokens)
+                            : plan_for_one_matrix(operands, kernel.most_tokens);
   multiply(kernel, weight, operands, plan, pool);
   return ffi::Error::Success();
 }

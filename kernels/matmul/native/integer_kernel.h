@@ -138,7 +138,9 @@ class IntegerKernel {
                                     F32 (*sums)[kParts]) {
     constexpr int kChains = kVnni && kCount == 1 && kPlanes == 1 ? 2 : kSpans;
     I32 dots[kPlanes][kCount][kChains] = {};
-    JAXQ_UNROLL for (int plane = 0; plane < kPlanes; ++plane) add_plane(unpacked.bytes[plane], blocks, dots[plane]);
+    JAXQ_UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
+      add_plane(unpacked.bytes[plane], blocks, dots[plane]);
+    }
     JAXQ_UNROLL for (int token = 0; token < kCount; ++token) {
       const Block& block = blocks[token];
       F32 sum = sums[token][part];
@@ -153,6 +155,14 @@ class IntegerKernel {
     }
   }
 
+  // A batch's tokens overflow the nearest cache, and pass faster than the hardware fetches them.
+  static JAXQ_INLINE void prefetch_tokens(const Block* blocks) {
+    const uintptr_t ahead = reinterpret_cast<uintptr_t>(blocks) + kPrefetchBytes / 4;
+    JAXQ_UNROLL for (size_t byte = 0; byte < kAbreast * sizeof(Block); byte += kLineBytes) {
+      __builtin_prefetch(reinterpret_cast<const void*>(ahead + byte));
+    }
+  }
+
   // A block is unpacked into registers once, and all tokens pass it. One token's sums stay in registers.
   template <int kTokens>
   static void multiply_up_to(const Weight& weight, int64_t tile, const Block* blocks, int tokens,
@@ -164,7 +174,9 @@ class IntegerKernel {
     for (int64_t column = 0; column < weight.columns; column += kBlockColumns) {
       prefetch_lines(lines, kBits);
       Affine<kShortTileRows> affines[kSpans];
-      JAXQ_UNROLL for (int span = 0; span < kSpans; ++span) affines[span] = groups.at(column + span * kSpanColumns);
+      JAXQ_UNROLL for (int span = 0; span < kSpans; ++span) {
+        affines[span] = groups.at(column + span * kSpanColumns);
+      }
       for (int part = 0; part < kParts; ++part) {
         Unpacked unpacked;
         unpack_bytes(weight, lines + part * kVectorBytes, unpacked);
@@ -175,6 +187,7 @@ class IntegerKernel {
         int token = 0;
         if constexpr (kTokens > 1 && kAbreast > 1) {
           for (; token + kAbreast <= tokens; token += kAbreast) {
+            prefetch_tokens(blocks + token);
             add_block<kAbreast>(unpacked, blocks + token, part, sums.values + token);
           }
         }
@@ -187,7 +200,8 @@ class IntegerKernel {
     sums.write(tile, tokens, y);
   }
 
-  static void multiply(const Weight& weight, int64_t tile, const void* prepared, int tokens, const Products& y) {
+  static void multiply(const Weight& weight, int64_t tile, const void* prepared, int tokens,
+                       const Products& y) {
     // The form for one token gains too little on the rarer types to be worth its time to compile.
     constexpr bool kIsRare = kBits == 1 || kBits == 7 || (kHalves && (kBits == 5 || kBits == 8));
     constexpr int kFewest = kIsRare ? kMostTokens : 1;

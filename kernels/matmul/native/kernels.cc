@@ -17,9 +17,13 @@ bool groups_hold(const Weight& weight, int columns) {
 }
 
 Kernel tall_tile_kernel(const Weight& weight, Arithmetic arithmetic) {
-  if (weight.bits != 1 || weight.reading != Reading::kInteger || !groups_hold(weight, kBlockColumns)) return kNone;
+  if (weight.bits != 1 || weight.reading != Reading::kInteger || !groups_hold(weight, kBlockColumns)) {
+    return kNone;
+  }
   if (weight.super_scales.values || weight.zeros.values) return kNone;
-  if (arithmetic == Arithmetic::kFloat) return FloatKernel<1, Reading::kInteger, kTallTileRows>::describe(weight);
+  if (arithmetic == Arithmetic::kFloat) {
+    return FloatKernel<1, Reading::kInteger, kTallTileRows>::describe(weight);
+  }
   if (groups_hold(weight, 128)) return TableKernel<128>::describe(weight);
   if (groups_hold(weight, 64)) return TableKernel<64>::describe(weight);
   return TableKernel<kBlockColumns>::describe(weight);
@@ -27,8 +31,9 @@ Kernel tall_tile_kernel(const Weight& weight, Arithmetic arithmetic) {
 
 template <int kBits, Reading kReading, bool kHalves>
 Kernel integer_kernel(const Weight& weight, Arithmetic arithmetic) {
-  return arithmetic == Arithmetic::kInt8Vnni ? IntegerKernel<kBits, kReading, kHalves, kIsAvx512>::describe(weight)
-                                             : IntegerKernel<kBits, kReading, kHalves, false>::describe(weight);
+  return arithmetic == Arithmetic::kInt8Vnni
+             ? IntegerKernel<kBits, kReading, kHalves, kIsAvx512>::describe(weight)
+             : IntegerKernel<kBits, kReading, kHalves, false>::describe(weight);
 }
 
 // For codes of `kBits` to `kMostBits` bits.
@@ -43,7 +48,9 @@ Kernel short_tile_kernel(const Weight& weight, Arithmetic arithmetic) {
     if constexpr (!kIsWholeTable) return FloatKernel<kBits, kReading>::describe(weight);
   } else if constexpr (kIsWholeTable || kReading == Reading::kInteger) {
     if (groups_hold(weight, kBlockColumns)) return integer_kernel<kBits, kReading, false>(weight, arithmetic);
-    if constexpr (kReading != Reading::kShortTable) return integer_kernel<kBits, kReading, true>(weight, arithmetic);
+    if constexpr (kReading != Reading::kShortTable) {
+      return integer_kernel<kBits, kReading, true>(weight, arithmetic);
+    }
   }
   return kNone;
 }

@@ -121,7 +121,8 @@ class TableKernel {
 
   // One token takes its indices straight from the codes. Several share them.
   template <int kTokens>
-  static void multiply_up_to(const Weight& weight, int64_t tile, const Span* spans, int tokens, const Products& y) {
+  static void multiply_up_to(const Weight& weight, int64_t tile, const Span* spans, int tokens,
+                             const Products& y) {
     if (kTokens == 1) tokens = 1;
     Sums<kTokens, kTallTileRows> sums(tokens);
     Groups<kTallTileRows> groups(weight, tile, 0.5f);
@@ -139,7 +140,8 @@ class TableKernel {
           U32 indices[kTables];
           JAXQ_UNROLL for (int table = 0; table < kTables; ++table) indices[table] = unpack_indices(table);
           for (int token = 0; token < tokens; ++token) {
-            add_span(spans[token], [&](int table) { return indices[table]; }, affine, part, sums.values[token]);
+            add_span(
+                spans[token], [&](int table) { return indices[table]; }, affine, part, sums.values[token]);
           }
         }
       }
@@ -149,7 +151,8 @@ class TableKernel {
     sums.write(tile, tokens, y);
   }
 
-  static void multiply(const Weight& weight, int64_t tile, const void* prepared, int tokens, const Products& y) {
+  static void multiply(const Weight& weight, int64_t tile, const void* prepared, int tokens,
+                       const Products& y) {
     const auto form = tokens == 1 ? multiply_up_to<1> : multiply_up_to<kBatchTokens>;
     form(weight, tile, static_cast<const Span*>(prepared), tokens, y);
   }

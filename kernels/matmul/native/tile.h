@@ -50,7 +50,9 @@ struct Sums {
     const int64_t first = larger<int64_t>(0, -row), end = smaller<int64_t>(kTileRows, y.rows - row);
     for (int token = 0; token < tokens; ++token) {
       F32 sums[kTileRows / kLanes];
-      JAXQ_UNROLL for (int vector = 0; vector < kTileRows / kLanes; ++vector) sums[vector] = values[token][vector];
+      JAXQ_UNROLL for (int vector = 0; vector < kTileRows / kLanes; ++vector) {
+        sums[vector] = values[token][vector];
+      }
       if (end - first == kTileRows) {
         std::memcpy(y.tokens[token] + row, sums, sizeof sums);
       } else {
