@@ -10,14 +10,25 @@ if TYPE_CHECKING:
     from jaxq.calibration.run import calibrate
     from jaxq.image.model import ImageModel
     from jaxq.sources import load
+    from jaxq.text.embeddings.model import EmbeddingModel
     from jaxq.text.model import LanguageModel
 
 __version__ = "0.2.0"
 
-__all__ = ["ImageModel", "JaxqError", "JaxqWarning", "LanguageModel", "calibrate", "kernels", "load"]
+__all__ = [
+    "EmbeddingModel",
+    "ImageModel",
+    "JaxqError",
+    "JaxqWarning",
+    "LanguageModel",
+    "calibrate",
+    "kernels",
+    "load",
+]
 
 # Imported on first use, so that the kernels need none of the formats' packages, and `--help` is quick.
 _LAZY_NAMES = {
+    "EmbeddingModel": "jaxq.text.embeddings.model:EmbeddingModel",
     "ImageModel": "jaxq.image.model:ImageModel",
     "LanguageModel": "jaxq.text.model:LanguageModel",
     "calibrate": "jaxq.calibration.run:calibrate",

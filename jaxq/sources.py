@@ -9,17 +9,25 @@ from jax.typing import DTypeLike
 
 from jaxq import formats
 from jaxq.errors import JaxqError, JaxqWarning
+from jaxq.formats.embeddings.checkpoint import EmbeddingCheckpoint
+from jaxq.formats.embeddings.orbax import require_orbax, write_orbax
+from jaxq.formats.opening import only_embeds, open_text_model
 from jaxq.runtime.compilation_cache import keep_compilations
 from jaxq.runtime.hosts import compile_alike
 from jaxq.runtime.meshes import MeshArgument
 from jaxq.runtime.options import LoadOptions, Source
 from jaxq.runtime.random_weights import PREFIX, named_config
 from jaxq.text import loading as text
+from jaxq.text.embeddings import loading as embeddings
 
 if TYPE_CHECKING:
     from jaxq.image.checkpoint import PipelineCheckpoint
     from jaxq.image.model import ImageModel
+    from jaxq.text.embeddings.model import EmbeddingModel
     from jaxq.text.model import LanguageModel
+
+type AnyCheckpoint = formats.Checkpoint | EmbeddingCheckpoint | PipelineCheckpoint
+type AnyModel = LanguageModel | EmbeddingModel | ImageModel
 
 
 def load(
@@ -38,7 +46,7 @@ def load(
     max_batch: int | None = None,
     cache_memory: int | str | None = None,
 ) -> Any:
-    """The `LanguageModel` or `ImageModel` in a file, a folder, a hub repository or `random:NAME`.
+    """The `LanguageModel`, `EmbeddingModel` or `ImageModel` in a file, folder, repository or `random:NAME`.
 
     A repository is `owner/name`, with `:file` or a GGUF type such as `:Q4_K_M` if need be, or its address.
 
@@ -65,18 +73,19 @@ def load(
         max_batch=max_batch,
         cache_memory=cache_memory,
     )
-    return load_model(source, options)
+    return load_opened(open_any(source, options), options)
 
 
-def load_model(source: Source, options: LoadOptions) -> "LanguageModel | ImageModel":
+def load_model(source: Source, options: LoadOptions) -> Any:
+    """A language or an image model."""
     return load_opened(open_source(source, options), options)
 
 
-def load_opened(
-    checkpoint: "formats.Checkpoint | PipelineCheckpoint", options: LoadOptions
-) -> "LanguageModel | ImageModel":
+def load_opened(checkpoint: AnyCheckpoint, options: LoadOptions) -> AnyModel:
     if isinstance(checkpoint, formats.Checkpoint):
         return text.load(checkpoint, options)
+    if isinstance(checkpoint, EmbeddingCheckpoint):
+        return embeddings.load(checkpoint, options)
     from jaxq.image import loading as image
 
     return image.load(checkpoint, options)
@@ -94,6 +103,13 @@ def open_language_model(source: Source, options: LoadOptions) -> formats.Checkpo
 
 
 def open_source(source: Source, options: LoadOptions) -> "formats.Checkpoint | PipelineCheckpoint":
+    """As `open_any`, for the commands that work on models which generate."""
+    if isinstance(checkpoint := open_any(source, options), EmbeddingCheckpoint):
+        raise only_embeds(source)
+    return checkpoint
+
+
+def open_any(source: Source, options: LoadOptions) -> AnyCheckpoint:
     """Reads headers only, after fetching what is not here yet."""
     keep_compilations()
     compile_alike()
@@ -111,7 +127,7 @@ def open_source(source: Source, options: LoadOptions) -> "formats.Checkpoint | P
     path = formats.locate(source, options.revision, without=[name for name, _ in options.parts])
     if not formats.holds_pipeline(path):
         try:
-            return formats.open_checkpoint(path)
+            return open_text_model(path)
         except JaxqError:
             from jaxq.image.single_files import refuse_alone
 
@@ -124,7 +140,11 @@ def open_source(source: Source, options: LoadOptions) -> "formats.Checkpoint | P
 
 def convert(source: Source, out: Source, format: str, options: LoadOptions, overwrite: bool) -> None:
     """Writes `source` in another format, a tensor at a time."""
-    checkpoint = open_source(source, options)
+    checkpoint = open_any(source, options)
+    if isinstance(checkpoint, EmbeddingCheckpoint):
+        require_orbax(format, source)
+        write_orbax(embeddings.quantized_checkpoint(checkpoint, options), out, overwrite)
+        return
     if isinstance(checkpoint, formats.Checkpoint):
         if checkpoint.vocabulary and (cause := checkpoint.vocabulary.why_no_tokenizer):
             warnings.warn(

@@ -108,7 +108,9 @@ def run(
     elif isinstance(model, jaxq.ImageModel):
         load, report = _image(model, quantize, data, settings, output)
     else:
-        raise JaxqError(f"model is {type(model).__name__}: give what jaxq.load returns")
+        raise JaxqError(
+            f"model is {type(model).__name__}: give what jaxq.load returns for a language or an image model"
+        )
     if output:
         report.write(output.report)
         discard_journal(output.journal)

@@ -10,11 +10,13 @@ import typer
 from jaxq import formats
 from jaxq.cli.flags import Json, print_figures
 from jaxq.formats.checkpoint import StoredTensor, read_each
+from jaxq.formats.embeddings.checkpoint import EmbeddingCheckpoint
 from jaxq.formats.files import opened
 from jaxq.formats.hf import mlx
 from jaxq.formats.hf.safetensors import is_safetensors
 from jaxq.formats.holo import manifest as holo_manifest
 from jaxq.formats.hub_names import is_remote
+from jaxq.formats.opening import open_text_model
 from jaxq.formats.orbax import store as orbax_store
 from jaxq.formats.summary import Summary, decoder_summary, gguf_types, manifest_summary, totals
 from jaxq.runtime.options import LoadOptions
@@ -46,7 +48,10 @@ def _summary(path: Any) -> Summary:
             return manifest_summary(path)
     if formats.holds_pipeline(path):
         return _pipeline(path)
-    return _language_model(formats.open_checkpoint(path))
+    checkpoint = open_text_model(path)
+    if isinstance(checkpoint, EmbeddingCheckpoint):
+        return _embedding_model(checkpoint)
+    return _language_model(checkpoint)
 
 
 def _leads_a_checkpoint(path: Path) -> bool:
@@ -81,6 +86,28 @@ def _image_file(path: Any, source: str) -> Summary | None:
     checked = "every tensor read; its names and shapes are checked when a pipeline loads it"
     described = {"holds": file.holds, "command": file.command, "checked": checked}
     return _read_all(file.format, file.tensors) | described
+
+
+def _embedding_model(checkpoint: EmbeddingCheckpoint) -> Summary:
+    config, pipeline, vocabulary = checkpoint.config, checkpoint.pipeline, checkpoint.vocabulary
+    return {
+        **_read_all(checkpoint.format, checkpoint.tensors),
+        **(gguf_types(Path(checkpoint.path)) if checkpoint.format == "gguf" else {}),
+        "kind": "embedding",
+        "architecture": config.model_type,
+        "layers": config.num_hidden_layers,
+        "width": config.hidden_size,
+        "heads": config.num_attention_heads,
+        "vocabulary": config.vocab_size,
+        "context": checkpoint.context,
+        "prompt": pipeline.prompt or None,
+        "pooling": ", ".join(pipeline.pooling),
+        "dense_layers": len(pipeline.dense) or None,
+        "normalized": pipeline.normalize,
+        "embedding_width": checkpoint.width,
+        "tokenizer": bool(vocabulary and vocabulary.tokenizer_json),
+        "checked": _CHECKED,
+    }
 
 
 def _pipeline(path: Any) -> Summary:

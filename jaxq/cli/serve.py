@@ -14,6 +14,7 @@ from jaxq.cli.flags import IMAGE_FLAGS, LANGUAGE_FLAGS, load_flags
 from jaxq.cli.generate import PublisherSampling, was_given
 from jaxq.errors import JaxqError
 from jaxq.formats import Checkpoint
+from jaxq.formats.embeddings.checkpoint import EmbeddingCheckpoint
 from jaxq.quantize.recipes import read_recipe
 from jaxq.runtime.cluster import Cluster
 from jaxq.runtime.hosts import on_all_hosts, require_agreement
@@ -140,29 +141,34 @@ def _dialects(flags: list[str], names: list[str]) -> dict[str, str]:
 
 
 def _open_all(models: Mapping[str, str], options: LoadOptions) -> dict[str, Any]:
-    return {name: sources.open_source(model, options) for name, model in models.items()}
+    return {name: sources.open_any(model, options) for name, model in models.items()}
 
 
 def _load_in_agreement(models: Mapping[str, str], options: LoadOptions) -> dict[str, Any]:
     require_agreement({"the number of models": len(models), **setting_facts(options)})
     opened = on_all_hosts(lambda: _open_all(models, options))
-    for checkpoint in opened.values():
+    for name, checkpoint in opened.items():
+        if isinstance(checkpoint, EmbeddingCheckpoint):
+            raise JaxqError(f"{name} is an embedding model, which a pod does not serve: run it on one host")
         require_agreement(on_all_hosts(partial(model_facts, checkpoint)))
     return _load_all(opened, options)
 
 
 def _load_all(opened: Mapping[str, Any], options: LoadOptions) -> dict[str, Any]:
-    """Among models of both kinds, a flag goes to those that it is meant for."""
-    is_language = [isinstance(checkpoint, Checkpoint) for checkpoint in opened.values()]
-    for_language = for_images = options
-    if not all(is_language):
-        for_language = dataclasses.replace(options, attention_scales=None, parts=(), adapters=())
-    if any(is_language):
-        for_images = dataclasses.replace(
-            options, kv_cache="float", context=None, max_batch=None, cache_memory=None
-        )
-    # Image models come first, since the caches of language models take the memory that is left.
+    """Among models of several kinds, a flag goes to those that it is meant for."""
     texts = {name: checkpoint for name, checkpoint in opened.items() if isinstance(checkpoint, Checkpoint)}
-    loaded = {name: sources.load_opened(opened[name], for_images) for name in opened if name not in texts}
-    loaded |= zip(texts, load_together(list(texts.values()), for_language, bool(loaded)), strict=True)
+    embedding = [name for name, checkpoint in opened.items() if isinstance(checkpoint, EmbeddingCheckpoint)]
+    for_text = options
+    if len(texts) + len(embedding) < len(opened):
+        for_text = dataclasses.replace(options, attention_scales=None, parts=(), adapters=())
+    no_cache: dict[str, Any] = {"kv_cache": "float", "context": None, "max_batch": None, "cache_memory": None}
+    for_images = dataclasses.replace(options, **no_cache) if texts or embedding else options
+    for_embedding = dataclasses.replace(for_text, **no_cache) if texts else for_text
+    # Language models come last, since their caches take the memory that is left.
+    loaded = {
+        name: sources.load_opened(checkpoint, for_embedding if name in embedding else for_images)
+        for name, checkpoint in opened.items()
+        if name not in texts
+    }
+    loaded |= zip(texts, load_together(list(texts.values()), for_text, bool(loaded)), strict=True)
     return {name: loaded[name] for name in opened}

@@ -25,7 +25,9 @@ _WHOLE_MODELS = (".gguf", ".holo")
 # GGUF files that lie beside a model: a vision encoder, or the statistics that it was quantized with.
 _COMPANION = re.compile(r"(^|[/._-])mmproj|(^|/)imatrix[^/]*$|\.imatrix\.gguf$", re.IGNORECASE)
 # The files that `tokenizer.json` makes needless.
-_OTHER_TOKENIZER = re.compile(r"vocab\.json|merges\.txt|tekken\.json|spiece\.model|tokenizer\.model(\.v\w+)?")
+_OTHER_TOKENIZER = re.compile(
+    r"vocab\.(json|txt)|merges\.txt|tekken\.json|spiece\.model|tokenizer\.model(\.v\w+)?"
+)
 # sentence-transformers keeps each step after the encoder in a folder such as `1_Pooling/`.
 _EMBEDDING_STEP = re.compile(r"[0-9]+_[A-Za-z]+/")
 

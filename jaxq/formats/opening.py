@@ -1,4 +1,4 @@
-"""Recognising a language model's checkpoint by its content, and opening it."""
+"""Recognising a language or an embedding model's checkpoint by its content, and opening it."""
 
 import dataclasses
 import os
@@ -11,10 +11,14 @@ import jax.numpy as jnp
 from jaxq.errors import JaxqError
 from jaxq.fields import brief
 from jaxq.formats.checkpoint import Checkpoint, StoredTensor, Tensor, check_tensors, require_finite
+from jaxq.formats.embeddings import orbax as embeddings_orbax
+from jaxq.formats.embeddings import readers as embeddings
+from jaxq.formats.embeddings.checkpoint import EmbeddingCheckpoint
 from jaxq.formats.files import opened, read_fields
 from jaxq.formats.gguf import header as gguf_header
 from jaxq.formats.gguf.names import gguf_name
-from jaxq.formats.gguf.reader import open_gguf
+from jaxq.formats.gguf.reader import read_gguf
+from jaxq.formats.gguf.tensors import open_tensors
 from jaxq.formats.hf import safetensors
 from jaxq.formats.hf.reader import open_huggingface
 from jaxq.formats.holo import manifest as holo_manifest
@@ -26,15 +30,34 @@ from jaxq.formats.tensor_forms import decoder_shapes
 from jaxq.kernels.packed import PackedWeight
 from jaxq.models.language.families import FAMILIES
 
+Opened = Checkpoint | EmbeddingCheckpoint
+
 
 def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
+    """As `open_text_model`, for a language model alone."""
+    if isinstance(checkpoint := open_text_model(path), EmbeddingCheckpoint):
+        raise only_embeds(path)
+    return checkpoint
+
+
+def only_embeds(source: object) -> JaxqError:
+    return JaxqError(
+        f"{source} is an embedding model, which this cannot use: give another, "
+        "or use `jaxq serve` or `jaxq.load(...).embed`"
+    )
+
+
+def open_text_model(path: str | os.PathLike[str]) -> Opened:
     """Reads the headers, and checks the tensors' names and shapes against the model that they describe."""
     try:
-        checkpoint = open_orbax(path) if is_remote(path) else _open_local(Path(path).expanduser())
+        checkpoint = _open_store(path) if is_remote(path) else _open_local(Path(path).expanduser())
     except OSError as error:
         raise JaxqError(f"{path}: cannot be read: {error.strerror or error}") from None
     tensors = {name: _guarded(name, tensor) for name, tensor in checkpoint.tensors.items()}
-    check_decoder(checkpoint)
+    if isinstance(checkpoint, EmbeddingCheckpoint):
+        check_tensors(checkpoint.shapes(), checkpoint.tensors, checkpoint.path)
+    else:
+        check_decoder(checkpoint)
     return dataclasses.replace(checkpoint, tensors=tensors)
 
 
@@ -54,11 +77,11 @@ def check_decoder(checkpoint: Checkpoint) -> None:
     check_tensors(decoder_shapes(checkpoint.config), checkpoint.tensors, checkpoint.path, stored_name)
 
 
-def _open_local(path: Path) -> Checkpoint:
+def _open_local(path: Path) -> Opened:
     if not path.is_dir():
         return _reader(path)(path)
     if orbax_store.is_store(path):
-        return open_orbax(path)
+        return _open_store(path)
     manifest = path / holo_manifest.MANIFEST
     has_config = (path / "config.json").exists()
     if manifest.exists() and (not has_config or _is_holo(manifest)):
@@ -66,7 +89,7 @@ def _open_local(path: Path) -> Checkpoint:
     names = [child.name for child in path.iterdir()]
     singles = whole_models(set(names) - {holo_manifest.GGUF_HEADER})
     if any(name.endswith(".safetensors") for name in names) or (has_config and not singles):
-        return open_huggingface(path)
+        return _open_safetensors(path)
     if len(singles) == 1:
         return _open_local(path / next(iter(singles.values())))
     if singles:
@@ -77,17 +100,17 @@ def _open_local(path: Path) -> Checkpoint:
     )
 
 
-def _reader(path: Path) -> Callable[[Path], Checkpoint]:
+def _reader(path: Path) -> Callable[[Path], Opened]:
     with opened(path) as file:
         start = file.read(64)
     if start.startswith(gguf_header.MAGIC):
-        return open_gguf
+        return _open_gguf
     if start.startswith(holo_manifest.SINGLE_MAGIC):
         return open_holo_file
     if start.startswith((b"PK\x03\x04", b"\x80")) and not safetensors.is_safetensors(start):
         raise JaxqError(f"{path}: a pickle or an archive, which jaxq never loads; convert it to safetensors")
     if safetensors.is_safetensors(start):
-        return open_huggingface
+        return _open_safetensors
     if path.name in ("config.json", orbax_store.INDEX):
         return lambda path: _open_local(path.parent)
     if path.suffix == ".json" and _is_holo(path):
@@ -95,12 +118,28 @@ def _reader(path: Path) -> Callable[[Path], Checkpoint]:
     raise safetensors.unrecognised(path, start, "a GGUF, safetensors or holo file")
 
 
+def _open_store(path: str | os.PathLike[str]) -> Opened:
+    embeds = orbax_store.read_index(path).text("kind") == embeddings_orbax.KIND
+    return embeddings_orbax.open_orbax(path) if embeds else open_orbax(path)
+
+
+def _open_safetensors(path: Path) -> Opened:
+    embeds = embeddings.holds_embedding_model(path if path.is_dir() else path.parent)
+    return embeddings.open_folder(path) if embeds else open_huggingface(path)
+
+
+def _open_gguf(path: Path) -> Opened:
+    metadata, stored = open_tensors(path)
+    decoder, pipeline = read_gguf(path, metadata, stored), embeddings.gguf_pipeline(metadata)
+    return EmbeddingCheckpoint.of_decoder(decoder, pipeline) if pipeline else decoder
+
+
 def _is_holo(manifest: Path) -> bool:
     return str(read_fields(manifest).values.get("format")).startswith("holo-")
 
 
 def _guarded(name: str, tensor: StoredTensor) -> StoredTensor:
-    """Each format checks its scales. A language model's dense tensors must be finite floats too."""
+    """Each format checks its scales. A text model's dense tensors must be finite floats too."""
     if isinstance(tensor.spec, PackedWeight):
         return tensor
     if not jnp.issubdtype(tensor.spec.dtype, jnp.floating):

@@ -1,6 +1,5 @@
 """The application: the protocols' routes, the server's own, and the middleware around them."""
 
-from importlib import resources
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -8,7 +7,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
-from starlette.responses import HTMLResponse, Response
+from starlette.responses import Response
 
 from jaxq.errors import HostLostError, JaxqError
 from jaxq.image.model import ImageModel
@@ -18,14 +17,11 @@ from jaxq.serve.errors import ApiError
 from jaxq.serve.guards import Access, Guards
 from jaxq.serve.images import Run, image_router
 from jaxq.serve.metrics import CountResponses, Metrics
+from jaxq.serve.page import add_page
 from jaxq.serve.protocols import PROTOCOLS
 from jaxq.serve.routes import Routes
 
 _FORESEEN = (ApiError, JaxqError, HostLostError, HTTPException, ClientDisconnect, FloatingPointError)
-_PAGE_POLICY = (
-    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; "
-    "img-src data:; frame-ancestors 'none'"
-)
 
 
 def create_app(
@@ -39,7 +35,7 @@ def create_app(
     for protocol in PROTOCOLS:
         protocol.add_routes(routes)
     _add_own_routes(app, catalogue, metrics)
-    _add_page(app)
+    add_page(app)
     app.include_router(image_router(lambda name: catalogue.find(name, ImageModel), run_image))
     for error_type in (*_FORESEEN, Exception):
         app.add_exception_handler(error_type, _error_response)
@@ -70,14 +66,6 @@ def _add_own_routes(app: FastAPI, catalogue: Catalogue, metrics: Metrics) -> Non
     @app.get("/metrics")
     async def prometheus() -> Response:
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
-
-
-def _add_page(app: FastAPI) -> None:
-    page = (resources.files("jaxq.serve") / "page.html").read_text(encoding="utf-8")
-
-    @app.get("/")
-    async def home() -> Response:
-        return HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})
 
 
 async def _error_response(request: Request, error: Exception) -> Response:

@@ -9,8 +9,9 @@ from typing import Any
 from jaxq.image.model import ImageModel
 from jaxq.serve.errors import ApiError
 from jaxq.serve.worker import Worker
+from jaxq.text.embeddings.model import EmbeddingModel
 
-Served = Worker | ImageModel
+Served = Worker | EmbeddingModel | ImageModel
 
 
 class Catalogue:
@@ -57,7 +58,12 @@ class Catalogue:
             entry["alias_of"] = next(key for key, served in self.models.items() if served is model)
         if isinstance(model, Worker):
             return entry | {"kind": "language", "context": model.engine.context}
-        return entry | {"kind": "image"}
+        if isinstance(model, EmbeddingModel):
+            return entry | {"kind": "embedding", "context": model.context, "dimensions": model.width}
+        assert isinstance(model, ImageModel)
+        usual = model.pipeline.defaults(())
+        entry |= {"kind": "image", "size": f"{usual.width}x{usual.height}", "steps": usual.steps}
+        return entry | {"size_multiple": model.pipeline.size_multiple}
 
     def _aliased(self, name: str, first: str) -> str:
         patterns = (alias for alias in self._aliases if fnmatch.fnmatchcase(name[:1000], alias))

@@ -14,6 +14,7 @@ MAX_BODY_BYTES = 4 * 2**20
 MAX_UPLOAD_BYTES = 64 * 2**20
 
 _OPEN_PATHS = ("/", "/health")
+_PAGE_FILES = "/page/"
 _UPLOAD_PATH = "/v1/images/edits"
 
 
@@ -46,7 +47,7 @@ class Guards:
 
         if not self._allows_origin(headers):
             refusal = ApiError(403, f"requests from {headers['origin']} are not allowed: see --allow-origin")
-        elif scope["path"] not in _OPEN_PATHS and not self._has_key(headers):
+        elif not _is_open(scope["path"]) and not self._has_key(headers):
             refusal = ApiError(401, "the API key is missing or wrong", "invalid_api_key")
         elif int(headers.get("content-length", 0)) > limit:
             refusal = too_large
@@ -71,6 +72,10 @@ class Guards:
             return False
         # Any site can point its own name at this machine, and so seem to be the same origin.
         return not is_loopback(self._access.host) or _names_loopback(origin)
+
+
+def _is_open(path: str) -> bool:
+    return path in _OPEN_PATHS or path.startswith(_PAGE_FILES)
 
 
 def is_loopback(host: str) -> bool:

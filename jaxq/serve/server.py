@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
@@ -20,6 +21,7 @@ from jaxq.serve.images import run_here
 from jaxq.serve.metrics import Metrics
 from jaxq.serve.pod.leader import Leader, Models
 from jaxq.serve.worker import Worker
+from jaxq.text.embeddings.model import EmbeddingModel
 from jaxq.text.model import LanguageModel
 from jaxq.text.options import publisher_sampling
 
@@ -111,7 +113,10 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _prepared(models: Models, settings: Settings, metrics: Metrics) -> dict[str, Served]:
+def _prepared(models: Mapping[str, Any], settings: Settings, metrics: Metrics) -> dict[str, Served]:
+    for model in models.values():
+        if isinstance(model, EmbeddingModel) and settings.warm_up:
+            model.network.warm_up()
     return {
         name: _worker(name, model, settings, metrics) if isinstance(model, LanguageModel) else model
         for name, model in models.items()
@@ -152,6 +157,8 @@ def _announce(listener: socket.socket, models: Mapping[str, Served], access: Acc
         if isinstance(model, Worker):
             dialect = model.conversation.dialect.name
             print(f"{name}: context {model.engine.context}, dialect {dialect}", file=sys.stderr)
+        elif isinstance(model, EmbeddingModel):
+            print(f"{name}: embeddings of {model.width}, context {model.context}", file=sys.stderr)
         else:
             print(f"{name}: images", file=sys.stderr)
     print(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}", file=sys.stderr, flush=True)

@@ -15,14 +15,28 @@ from tests.serve.process import Endpoint, wait_for
 
 
 class ScriptedServer(Endpoint):
-    """It serves `model` under the name "m"."""
+    """It serves `model` under the name "m", beside `others` of other kinds."""
 
-    def __init__(self, model, *, key=None, aliases=None, strict=False, max_queue=8, drain=0, sampling=None):
+    def __init__(
+        self,
+        model,
+        *,
+        key=None,
+        aliases=None,
+        strict=False,
+        max_queue=8,
+        drain=0,
+        sampling=None,
+        others=None,
+        run_image=run_here,
+        port=0,
+    ):
         self.key, self.engine, self.tokenizer = key, model.engine, model.tokenizer
         catalogue, metrics = Catalogue(aliases), Metrics()
         self.worker = catalogue.models["m"] = Worker("m", model, max_queue, metrics, sampling=sampling)
-        app = create_app(catalogue, metrics, Access(api_key=key), run_here, strict_fields=strict)
-        self.http, listener = HttpServer(app, drain), socket.create_server(("127.0.0.1", 0))
+        catalogue.models |= others or {}
+        app = create_app(catalogue, metrics, Access(api_key=key), run_image, strict_fields=strict)
+        self.http, listener = HttpServer(app, drain), socket.create_server(("127.0.0.1", port))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # Connections inherit it, and then a client that does not read stalls the server's writes at once.
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**14)

@@ -1,8 +1,7 @@
-"""Keys, limits, several models, the page and the end of the process, on tiny models."""
+"""Keys, limits, several models and the end of the process, on tiny models."""
 
 import concurrent.futures
 import json
-import os
 import shutil
 import signal
 import socket
@@ -10,9 +9,6 @@ from pathlib import Path
 
 import openai
 import pytest
-from selenium import webdriver
-from selenium.webdriver.common.by import By
-from selenium.webdriver.support.select import Select
 
 from tests.serve.process import Server, wait_for
 
@@ -99,66 +95,6 @@ def test_a_long_image_job_does_not_stall_a_stream(several):
             assert list(chunks)[-1].choices[0].finish_reason
         with pytest.raises(BlockingIOError):
             picture.recv(1, socket.MSG_DONTWAIT)
-
-
-@pytest.fixture
-def browser():
-    programs = shutil.which("chromium"), shutil.which("chromedriver")
-    if not all(programs):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium and chromedriver are not installed")
-    options = webdriver.ChromeOptions()
-    options.binary_location = programs[0]
-    quiet = ["gpu", "quic", "background-networking", "component-update", "sync"]
-    for flag in [
-        "headless",
-        "no-first-run",
-        *(f"disable-{name}" for name in quiet),
-        *["no-sandbox"] * (os.geteuid() == 0),
-    ]:
-        options.add_argument(f"--{flag}")
-    with webdriver.Chrome(options, webdriver.ChromeService(programs[1])) as driver:
-        yield driver
-
-
-def test_the_page_chats_draws_and_keeps_text_as_text(several, browser):
-    def element(name):
-        return browser.find_element(By.ID, name)
-
-    def send(text):
-        element("prompt").send_keys(text + "\n")
-        wait_for(lambda: element("send").is_displayed() and browser.find_elements(By.CLASS_NAME, "assistant"))
-
-    # The reply is random, so the page's requests are made short, and its first delta is made markup.
-    markup = "<img src=x><b>bold</b>"
-    browser.get(several.url)
-    browser.execute_script(
-        """const [markup] = arguments, real = fetch;
-        window.fetch = async (url, options) => {
-          if (!url.includes("chat")) return real(url, options);
-          const body = JSON.stringify({...JSON.parse(options.body), max_tokens: 20, ignore_eos: true});
-          const events = await (await real(url, {...options, body})).text();
-          return new Response(events.replace('"content":"', '"content":"' + markup));
-        };""",
-        markup,
-    )
-    wait_for(element("key").is_displayed)
-    element("key").send_keys("secret\t")
-    wait_for(lambda: Select(element("model")).options)
-    send(markup)
-    assert element("log").text.count(markup) == 2 and not browser.find_elements(
-        By.CSS_SELECTOR, "#log img, #log b"
-    )
-    assert element("status").text.startswith("20 tokens, ") and element("status").text.endswith(" tokens/s")
-    element("clear").click()
-    Select(element("model")).select_by_value("flux")
-    element("size").send_keys("32x32")
-    element("steps").send_keys("2")
-    send("a lighthouse")
-    assert browser.find_element(By.CSS_SELECTOR, "#log img").get_property("naturalWidth") == 32
-    fetched = browser.execute_script(
-        "return performance.getEntriesByType('resource').map(entry => entry.name)"
-    )
-    assert all(url.startswith(several.url) for url in fetched)
 
 
 def test_a_busy_port_is_reported_before_the_model_is_looked_at():

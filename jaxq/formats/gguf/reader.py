@@ -2,17 +2,17 @@
 
 from pathlib import Path
 
-from jaxq.formats.checkpoint import Checkpoint
+from jaxq.fields import Fields
+from jaxq.formats.checkpoint import Checkpoint, StoredTensor
 from jaxq.formats.gguf.config import find_family, read_about, read_config
 from jaxq.formats.gguf.names import model_tensors
 from jaxq.formats.gguf.rope import ROPE_TENSORS
-from jaxq.formats.gguf.tensors import open_tensors
 from jaxq.formats.gguf.tokenizer import read_vocabulary
 from jaxq.formats.left_out import language_tensors
 
 
-def open_gguf(path: Path) -> Checkpoint:
-    metadata, stored = open_tensors(path)
+def read_gguf(path: Path, metadata: Fields, stored: dict[str, StoredTensor]) -> Checkpoint:
+    """`metadata` and `stored` are what `open_tensors` gives."""
     family = find_family(metadata)
     config = read_config(metadata, family, stored)
     has_draft_head = f"{family.gguf.architecture}.nextn_predict_layers" in metadata

@@ -4,6 +4,7 @@ import dataclasses
 import os
 from typing import Any
 
+from jaxq.errors import JaxqError
 from jaxq.fields import Fields, brief
 from jaxq.formats.checkpoint import Checkpoint, Vocabulary
 from jaxq.formats.configs import make_config, unknown_architecture
@@ -36,9 +37,13 @@ def to_store(checkpoint: Checkpoint) -> Store:
 
 def open_orbax(path: str | os.PathLike[str]) -> Checkpoint:
     store = open_store(path)
-    description = Fields(store.description, f"{path}/{INDEX}")
     if store.kind != KIND:
-        raise description.error(f"it holds a model of kind {brief(store.kind)}, not a language model")
+        raise JaxqError(f"{path}/{INDEX}: it holds a model of kind {brief(store.kind)}, not a language model")
+    return from_store(store, path)
+
+
+def from_store(store: Store, path: str | os.PathLike[str]) -> Checkpoint:
+    description = Fields(store.description, f"{path}/{INDEX}")
     if (model_type := description.child("config").text("model_type")) not in FAMILIES:
         raise unknown_architecture(description, model_type, FAMILIES)
     try:

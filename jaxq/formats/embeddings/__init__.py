@@ -1,0 +1,1 @@
+"""Embedding models: a BERT encoder or a decoder, and the steps that make one vector of its states."""

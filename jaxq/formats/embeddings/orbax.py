@@ -1,0 +1,63 @@
+"""An embedding model in jaxq's own container."""
+
+import dataclasses
+import os
+
+from jaxq.errors import JaxqError
+from jaxq.fields import Fields
+from jaxq.formats.checkpoint import Vocabulary
+from jaxq.formats.embeddings.bert import bert_config
+from jaxq.formats.embeddings.checkpoint import POOLING_MODES, Dense, EmbeddingCheckpoint, Pipeline
+from jaxq.formats.orbax.model import from_store, to_store
+from jaxq.formats.orbax.store import INDEX, Store, open_store, write_store
+from jaxq.models.bert import MODEL_TYPES, BertConfig
+
+KIND = "embedding"
+
+_TOKENIZER = "tokenizer.json"
+
+
+def require_orbax(format: str, source: object) -> None:
+    if format != "orbax":
+        raise JaxqError(f"{source} is an embedding model, which jaxq writes only as Orbax, not as {format}")
+
+
+def write_orbax(checkpoint: EmbeddingCheckpoint, path: str | os.PathLike[str], overwrite: bool) -> None:
+    if isinstance(checkpoint.config, BertConfig):
+        network = {"config": dataclasses.asdict(checkpoint.config), "about": checkpoint.about}
+        texts = {_TOKENIZER: checkpoint.vocabulary.tokenizer_json} if checkpoint.vocabulary else {}
+    else:
+        decoder = to_store(checkpoint.decoder())
+        network, texts = dict(decoder.description), dict(decoder.texts)
+    description = {**network, "pipeline": dataclasses.asdict(checkpoint.pipeline)}
+    store = Store(kind=KIND, description=description, texts=texts, tensors=checkpoint.tensors)
+    write_store(path, store, overwrite, [checkpoint.path])
+
+
+def open_orbax(path: str | os.PathLike[str]) -> EmbeddingCheckpoint:
+    store = open_store(path)
+    description = Fields(store.description, f"{path}/{INDEX}")
+    config, pipeline = description.child("config"), _pipeline(description.child("pipeline"))
+    if config.text("model_type") not in MODEL_TYPES:
+        return EmbeddingCheckpoint.of_decoder(from_store(store, path), pipeline)
+    return EmbeddingCheckpoint(
+        format="orbax",
+        path=str(path),
+        config=bert_config(config),
+        vocabulary=Vocabulary(tokenizer_json=store.texts.get(_TOKENIZER, "")),
+        tensors=store.tensors,
+        pipeline=pipeline,
+        about=description.child("about").values,
+    )
+
+
+def _pipeline(fields: Fields) -> Pipeline:
+    unknown = fields.error("it has a setting that this jaxq does not know; upgrade jaxq")
+    pooling = tuple(fields.items("pooling", str))
+    if not set(pooling) <= set(POOLING_MODES):
+        raise unknown
+    try:
+        dense = tuple(Dense(**layer.values) for layer in fields.children("dense"))
+        return Pipeline(**{**fields.values, "pooling": pooling, "dense": dense})
+    except TypeError:
+        raise unknown from None

@@ -1,0 +1,89 @@
+"""An embedding model in a Hugging Face folder or a GGUF file."""
+
+import dataclasses
+import warnings
+from pathlib import Path
+
+from jaxq.errors import JaxqWarning
+from jaxq.fields import Fields, brief
+from jaxq.formats.checkpoint import HEAD, Checkpoint
+from jaxq.formats.embeddings import sentence_transformers
+from jaxq.formats.embeddings.bert import bert_config, bert_tensors, bert_vocabulary
+from jaxq.formats.embeddings.checkpoint import EmbeddingCheckpoint, Pipeline
+from jaxq.formats.files import read_fields
+from jaxq.formats.hf.config import decoder_config
+from jaxq.formats.hf.names import model_tensors
+from jaxq.formats.hf.vocabulary import read_vocabulary
+from jaxq.formats.hf.weights import open_weights
+from jaxq.formats.left_out import language_tensors
+from jaxq.models.bert import MODEL_TYPES
+
+# GGUF's `pooling_type`. 0 is no pooling, and 4 a reranker's.
+_GGUF_POOLINGS = {1: "mean", 2: "cls", 3: "lasttoken"}
+
+
+def holds_embedding_model(folder: Path) -> bool:
+    config = read_fields(folder / "config.json")
+    return config.values.get("model_type") in MODEL_TYPES or sentence_transformers.names_pooling(folder)
+
+
+def open_folder(path: Path) -> EmbeddingCheckpoint:
+    """Opens a folder, or one of its safetensors files."""
+    folder = path if path.is_dir() else path.parent
+    fields = read_fields(folder / "config.json")
+    if "AutoModel" in fields.child("auto_map", {}):
+        raise fields.error("auto_map names the publisher's own code for the model, which jaxq never runs")
+    open_network = _open_bert if fields.text("model_type") in MODEL_TYPES else _open_decoder
+    if (folder / sentence_transformers.MODULES).exists():
+        pipeline, dense_tensors = sentence_transformers.read_pipeline(folder)
+        return open_network(path, folder, fields, pipeline).with_tensors(dense_tensors)
+    checkpoint = open_network(path, folder, fields, Pipeline(pooling=("mean",)))
+    message = f"{folder} has no modules.json to name its pooling, so its embedding is the mean of its states"
+    warnings.warn(message, JaxqWarning, stacklevel=2)
+    return checkpoint
+
+
+def gguf_pipeline(metadata: Fields) -> Pipeline | None:
+    """None for a language model. GGUF has no key for normalising, which llama.cpp does by default."""
+    keys = metadata.under(f"{metadata.text('general.architecture')}.")
+    mode = _GGUF_POOLINGS.get(keys.count("pooling_type", 0))
+    return Pipeline(pooling=(mode,), normalize=True) if mode else None
+
+
+def _open_bert(path: Path, folder: Path, fields: Fields, pipeline: Pipeline) -> EmbeddingCheckpoint:
+    config = bert_config(fields)
+    format, stored = open_weights(path, fields)
+    return EmbeddingCheckpoint(
+        format=format,
+        path=str(path),
+        config=config,
+        vocabulary=bert_vocabulary(folder, fields),
+        tensors=bert_tensors(stored),
+        pipeline=pipeline,
+        about={},
+    )
+
+
+def _open_decoder(path: Path, folder: Path, fields: Fields, pipeline: Pipeline) -> EmbeddingCheckpoint:
+    fields.require("is_causal", True)
+    if (model_type := fields.text("model_type")) not in ("qwen2", "qwen3", "llama", "mistral"):
+        raise fields.error(
+            f"embeddings from {brief(model_type)} are not supported, only from "
+            f"{', '.join(MODEL_TYPES)}, qwen2, qwen3, llama and mistral"
+        )
+    config = dataclasses.replace(decoder_config(fields), tie_word_embeddings=True)
+    format, stored = open_weights(path, fields)
+    # A model that was saved without its head has no `model.` before its tensors' names.
+    named = {
+        name if name.startswith("model.") else f"model.{name}": tensor
+        for name, tensor in language_tensors(stored, path).items()
+        if name != HEAD
+    }
+    decoder = Checkpoint(
+        format=format,
+        path=str(path),
+        config=config,
+        vocabulary=read_vocabulary(folder, fields, config.vocab_size),
+        tensors=model_tensors(named, config),
+    )
+    return EmbeddingCheckpoint.of_decoder(decoder, pipeline)

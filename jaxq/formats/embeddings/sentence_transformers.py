@@ -1,0 +1,154 @@
+"""sentence-transformers' files: `modules.json`, and the settings of each module that it lists."""
+
+from pathlib import Path
+
+from jaxq.fields import Fields, brief
+from jaxq.formats.checkpoint import StoredTensor
+from jaxq.formats.embeddings.checkpoint import POOLING_MODES, Dense, Pipeline, dense_name
+from jaxq.formats.files import inside, parse_json, read_fields, read_text
+from jaxq.formats.hf import mlx
+
+MODULES = "modules.json"
+
+# Files from before version 5.4 have a flag for each mode.
+_MODE_FLAGS = {
+    "pooling_mode_cls_token": "cls",
+    "pooling_mode_max_tokens": "max",
+    "pooling_mode_mean_tokens": "mean",
+    "pooling_mode_mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "pooling_mode_weightedmean_tokens": "weightedmean",
+    "pooling_mode_lasttoken": "lasttoken",
+}
+_TANH = ("torch.nn.modules.activation.Tanh", "torch.nn.Tanh")
+_IDENTITY = ("torch.nn.modules.linear.Identity", "torch.nn.Identity")
+_PLAIN_TEXT = {"text": {"method": "forward", "method_output_name": "last_hidden_state"}}
+_ARGUMENTS = (
+    "model_args",
+    "model_kwargs",
+    "config_args",
+    "config_kwargs",
+    "tokenizer_args",
+    "processor_kwargs",
+)
+
+
+def names_pooling(folder: Path) -> bool:
+    """Rerankers have a `modules.json` too, with no pooling."""
+    return (folder / MODULES).exists() and any(_kind(module) == "Pooling" for module in _modules(folder))
+
+
+def read_pipeline(folder: Path) -> tuple[Pipeline, dict[str, StoredTensor]]:
+    """The pipeline, and the tensors of its dense layers."""
+    transformer, pooling_module, *dense_modules = _checked_modules(folder)
+    transformer.require("path", "", ".")
+    normalize = bool(dense_modules) and _kind(dense_modules[-1]) == "Normalize"
+    if normalize:
+        _require_on_pooled(read_fields(_folder(folder, dense_modules.pop()) / "config.json", optional=True))
+    dense, tensors = [], {}
+    for index, module in enumerate(dense_modules):
+        own = _folder(folder, module)
+        dense.append(_dense(read_fields(own / "config.json")))
+        for name, tensor in mlx.open_tensors(own).items():
+            tensors[dense_name(index, name.removeprefix("linear."))] = tensor
+
+    general = read_fields(folder / "config_sentence_transformers.json", optional=True)
+    general.require("model_type", "SentenceTransformer")
+    pooling, settings = read_fields(_folder(folder, pooling_module) / "config.json"), _settings(folder)
+    if prompt := _default_prompt(general):
+        pooling.require("include_prompt", True)
+    pipeline = Pipeline(
+        prompt=prompt,
+        lowercase=settings.flag("do_lower_case"),
+        max_tokens=settings.size("max_seq_length", None) or _tokenizer_limit(folder),
+        pooling=_modes(pooling),
+        dense=tuple(dense),
+        normalize=normalize,
+        truncate_dim=general.size("truncate_dim", None),
+    )
+    return pipeline, tensors
+
+
+def _modules(folder: Path) -> list[Fields]:
+    path = folder / MODULES
+    return Fields({"modules": parse_json(read_text(path), path)}, str(path)).children("modules")
+
+
+def _checked_modules(folder: Path) -> list[Fields]:
+    modules = [module for module in _modules(folder) if _kind(module) != "Dropout"]
+    for index, module in enumerate(modules):
+        allowed = [("Transformer",), ("Pooling",), ("Dense",)][min(index, 2)]
+        is_last_step = 2 <= index == len(modules) - 1
+        if _kind(module) not in allowed and not (is_last_step and _kind(module) == "Normalize"):
+            raise module.error(
+                f"the module {brief(module.text('type'))} is not supported here: "
+                "jaxq runs a Transformer, a Pooling, any Dense and a Normalize, in that order"
+            )
+    return modules
+
+
+def _kind(module: Fields) -> str:
+    """The name of one of the library's own classes, which its versions keep in different packages."""
+    name = module.text("type")
+    return name.rpartition(".")[2] if name.startswith("sentence_transformers.") else f"custom {name}"
+
+
+def _folder(folder: Path, module: Fields) -> Path:
+    return inside(folder, module.text("path"), module.where)
+
+
+def _settings(folder: Path) -> Fields:
+    settings = read_fields(folder / "sentence_bert_config.json", optional=True)
+    settings.require("transformer_task", "feature-extraction")
+    settings.require("module_output_name", "token_embeddings")
+    settings.require("modality_config", _PLAIN_TEXT)
+    settings.require("tokenizer_name_or_path")
+    for key in ("processing_kwargs", *_ARGUMENTS):
+        settings.require(key, {})
+    return settings
+
+
+def _tokenizer_limit(folder: Path) -> int | None:
+    """transformers writes a huge number where there is no limit."""
+    limit = read_fields(folder / "tokenizer_config.json", optional=True).values.get("model_max_length")
+    return limit if type(limit) is int and 0 < limit < 2**31 else None
+
+
+def _default_prompt(general: Fields) -> str:
+    name = general.text("default_prompt_name", None)
+    return "" if name is None else general.child("prompts").text(name)
+
+
+def _modes(pooling: Fields) -> tuple[str, ...]:
+    if "pooling_mode" not in pooling:
+        modes = [mode for flag, mode in _MODE_FLAGS.items() if pooling.flag(flag)]
+    elif isinstance(pooling.values["pooling_mode"], list):
+        modes = pooling.items("pooling_mode", str)
+    else:
+        modes = [pooling.text("pooling_mode")]
+    unknown = [mode for mode in modes if mode not in POOLING_MODES]
+    unknown += [key for key in pooling.unread() if pooling.values[key] and _is_unknown_flag(key)]
+    if unknown:
+        raise pooling.error(
+            f"the pooling {brief(unknown[0])} is not supported, only {', '.join(POOLING_MODES)}"
+        )
+    return tuple(modes) or ("mean",)
+
+
+def _is_unknown_flag(key: str) -> bool:
+    return key.startswith("pooling_mode_") and key not in _MODE_FLAGS
+
+
+def _dense(settings: Fields) -> Dense:
+    _require_on_pooled(settings)
+    settings.require("use_residual", False)
+    settings.require("activation_function", *_TANH, *_IDENTITY)
+    return Dense(
+        out_features=settings.size("out_features"),
+        bias=settings.flag("bias", True),
+        tanh=settings.text("activation_function", _TANH[0]) in _TANH,
+    )
+
+
+def _require_on_pooled(settings: Fields) -> None:
+    for key in ("module_input_name", "module_output_name"):
+        settings.require(key, "sentence_embedding")

@@ -1,0 +1,71 @@
+// The list of models, and the banner that says when the server is away, is loading or wants a key.
+
+import {call} from "./api.js";
+import {byId, setText} from "./dom.js";
+import {change, settings} from "./settings.js";
+
+const RETRY_MS = 1000;
+const TIMEOUT_MS = 10_000;
+
+/** It sends "models" when the list or the choice changes, and "connected" when the server is back. */
+export const connection = new EventTarget();
+
+let models = [], retrying, checks = 0, wasAway = false;
+
+/** The chosen entry of /v1/models, if there is one yet. */
+export const chosenModel = () => models.find(model => model.id === byId("model").value);
+
+/** A model's name, without its owner or its folders. */
+export const shortName = id => id.split("/").filter(Boolean).at(-1) ?? id;
+
+export async function checkServer() {
+  clearTimeout(retrying);
+  const check = ++checks;
+  try {
+    const {data} = await (await call("v1/models", null, AbortSignal.timeout(TIMEOUT_MS))).json();
+    if (check !== checks) return;
+    listModels(data.filter(model => model.kind !== "embedding" && !model.alias_of));
+    showBanner(models.length ? "" : "This server has only embedding models, which answer at /v1/embeddings.");
+    if (wasAway) connection.dispatchEvent(new Event("connected"));
+    wasAway = false;
+  } catch (error) {
+    if (check !== checks) return;
+    wasAway = true;
+    if (error.status === 401) return showBanner(error.message, {needsKey: true});
+    showBanner(`${error.message} This page will connect by itself when it is ready.`);
+    retrying = setTimeout(checkServer, RETRY_MS);
+  }
+}
+
+function listModels(listed) {
+  if (JSON.stringify(listed) === JSON.stringify(models)) return;
+  models = listed;
+  const areDistinct = new Set(models.map(({id}) => shortName(id))).size === models.length;
+  const options = models.map(({id}) => new Option(areDistinct ? shortName(id) : id, id, false, id === settings.model));
+  byId("model").replaceChildren(...options);
+  connection.dispatchEvent(new Event("models"));
+}
+
+function showBanner(text, {needsKey = false} = {}) {
+  const form = byId("key-form");
+  const [wasAsking, hadFocus] = [!form.hidden, form.contains(document.activeElement)];
+  byId("banner").hidden = !text;
+  setText(byId("connection"), text);
+  form.hidden = !needsKey;
+  if (needsKey && !wasAsking) byId("key").focus();
+  if (!needsKey && hadFocus) byId("prompt").focus();
+}
+
+export function setUpConnection() {
+  byId("model").onchange = () => {
+    change({model: byId("model").value});
+    connection.dispatchEvent(new Event("models"));
+  };
+  byId("key-form").onsubmit = event => {
+    event.preventDefault();
+    change({key: byId("key").value});
+    checkServer();
+  };
+  addEventListener("focus", checkServer);
+  checkServer();
+}

@@ -1,0 +1,50 @@
+// The size, steps and seed of a picture.
+
+import {chosenModel} from "./connection.js";
+import {announce, byId} from "./dom.js";
+
+const SIZE = /^(\d{1,5})(?:\s*[x×*,]\s*(\d{1,5}))?$/i;
+
+class FieldError extends Error {
+  constructor(id, message) {
+    super(message);
+    this.field = byId(id);
+  }
+}
+
+export function showDefaults(model) {
+  byId("size").placeholder = model.size;
+  byId("steps").placeholder = model.steps;
+}
+
+/** The request's fields; or null, after pointing at the one that is wrong. */
+export function pictureOptions() {
+  for (const field of byId("picture-options").querySelectorAll("input")) field.ariaInvalid = null;
+  try {
+    return {size: size(), steps: wholeNumber("steps", 1), seed: wholeNumber("seed", 0)};
+  } catch (error) {
+    if (!(error instanceof FieldError)) throw error;
+    announce(error.message, {isError: true});
+    error.field.ariaInvalid = "true";
+    error.field.focus();
+    return null;
+  }
+}
+
+function size() {
+  const text = byId("size").value.trim(), {size: usual, size_multiple: multiple} = chosenModel();
+  if (!text) return null;
+  const [, width, height = width] = SIZE.exec(text) ?? [];
+  if (!width) throw new FieldError("size", `The size is "${text}": give a width and a height, as in ${usual}.`);
+  const sides = [width, height].map(Number);
+  const nearest = sides.map(side => Math.max(Math.round(side / multiple), 1) * multiple).join("x");
+  if (nearest === sides.join("x")) return nearest;
+  throw new FieldError("size", `The size is "${text}": each side must be a multiple of ${multiple}, as in ${nearest}.`);
+}
+
+function wholeNumber(id, least) {
+  const text = byId(id).value.trim();
+  if (!text) return null;
+  if (/^\d{1,15}$/.test(text) && Number(text) >= least) return Number(text);
+  throw new FieldError(id, `The ${id} field has "${text}": give a whole number from ${least}, or leave it empty.`);
+}

@@ -1,0 +1,116 @@
+// Asking a model for a reply or a picture, and recording how that ends.
+
+import {ApiError, call, events} from "./api.js";
+import {addMessage, history} from "./chat.js";
+import {checkServer, chosenModel} from "./connection.js";
+import {announce} from "./dom.js";
+import {pictureOptions} from "./pictures.js";
+import {sampling} from "./settings.js";
+import {changed, keep, save, store} from "./store.js";
+
+const SAVE_EVERY_MS = 1000;
+
+/** Adds the user's message after `parent`, and answers it. False if it must first be put right. */
+export function send(chat, parent, content) {
+  if (!isReady(chat)) return false;
+  keep(chat);
+  answer(chat, addMessage(chat, parent, {role: "user", content, unsent: true}));
+  return true;
+}
+
+export function answer(chat, question) {
+  if (!isReady(chat)) return;
+  const model = chosenModel(), draws = model?.kind === "image";
+  run(chat, {question, draws}, job => {
+    if (!model) throw new ApiError("No model is ready yet.", 0);
+    return (draws ? draw : write)(chat, job, model.id);
+  });
+}
+
+/** Goes on with a reply that was cut short. */
+export function resume(chat, reply) {
+  if (isReady(chat)) run(chat, {reply}, job => write(chat, job, reply.model));
+}
+
+export function stop(chat) {
+  store.running.get(chat.id)?.controller.abort();
+}
+
+function isReady(chat) {
+  if (!store.running.has(chat.id)) return chosenModel()?.kind !== "image" || Boolean(pictureOptions());
+  announce("A reply is still being made: wait for it, or stop it.");
+  return false;
+}
+
+async function run(chat, job, work) {
+  job.controller = new AbortController();
+  store.running.set(chat.id, job);
+  delete (job.reply ?? job.question).error;
+  announce("");
+  save(chat);
+  const saving = setInterval(() => save(chat), SAVE_EVERY_MS);
+  try {
+    await work(job);
+  } catch (error) {
+    if (error.name === "AbortError") {
+      if (job.reply) job.reply.finish = "stopped";
+    } else {
+      const cause = error instanceof ApiError ? error.message : "The connection to the server was lost.";
+      (job.reply ?? job.question).error = cause;
+      checkServer();
+    }
+  }
+  clearInterval(saving);
+  store.running.delete(chat.id);
+  save(chat);
+}
+
+/** The server has accepted the question, so it counts as sent and gets its reply. */
+function accept(chat, job, fields) {
+  delete job.question.unsent;
+  job.reply = addMessage(chat, job.question.id, {role: "assistant", ...fields});
+}
+
+async function write(chat, job, model) {
+  const isResumed = !job.question;
+  const body = {
+    model,
+    messages: history(chat, job.question ?? job.reply),
+    ...sampling(),
+    continue_final_message: isResumed,
+    stream: true,
+    stream_options: {include_usage: true},
+  };
+  const response = await call("v1/chat/completions", body, job.controller.signal);
+  if (!isResumed) accept(chat, job, {model, reasoning: "", tokens: 0});
+  const {reply} = job, earlier = reply.tokens;
+  delete reply.finish;
+  save(chat);
+  let start, tokens = 0;
+  for await (const {error, usage, choices} of events(response)) {
+    if (error) throw new ApiError(`The reply failed: ${error.message}.`, 500);
+    const {delta, finish_reason: finish} = choices[0] ?? {};
+    reply.reasoning += delta?.reasoning_content ?? "";
+    reply.content += delta?.content ?? "";
+    if (finish) reply.finish = finish;
+    // Until the usage arrives, each piece counts as a token. The clock starts after the prompt is read.
+    if (delta?.content || delta?.reasoning_content) tokens++;
+    if (tokens) start ??= performance.now();
+    tokens = usage?.completion_tokens ?? tokens;
+    const seconds = (performance.now() - start) / 1000;
+    if (tokens > 1 && seconds) reply.speed = (tokens - 1) / seconds;
+    reply.tokens = earlier + tokens;
+    changed();
+  }
+  if (!reply.finish) throw new ApiError("The connection to the server was lost.", 0);
+}
+
+async function draw(chat, job, model) {
+  const start = performance.now();
+  const body = {model, prompt: job.question.content, ...pictureOptions()};
+  const response = await call("v1/images/generations", body, job.controller.signal);
+  const {data: [made], size, warnings} = await response.json();
+  const bytes = Uint8Array.from(atob(made.b64_json), character => character.charCodeAt(0));
+  const picture = new Blob([bytes], {type: "image/png"}), seconds = (performance.now() - start) / 1000;
+  accept(chat, job, {model, picture, size, seed: made.seed, seconds, warnings, finish: "stop"});
+}
