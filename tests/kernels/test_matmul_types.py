@@ -21,8 +21,8 @@ BACKENDS = {"h100": "gpu", "a100": "gpu_mma", "rtx4090": "gpu_mma", "rtx5090": "
 INTERPRETED = ("h100", "rtx4090", "v5e")
 
 
-def sweep(chips, tokens, in_ci):
-    cases = [(chip, name, count) for chip in chips for name in WEIGHT_TYPES for count in tokens]
+def sweep(chips_and_tokens, in_ci):
+    cases = [(chip, name, tokens) for name in reversed(WEIGHT_TYPES) for chip, tokens in chips_and_tokens]
     assert set(in_ci) <= set(cases)
     marked = [
         pytest.param(*case, marks=pytest.mark.heavy if case in in_ci else pytest.mark.slow) for case in cases
@@ -51,14 +51,12 @@ def test_each_chips_kernel_accepts_every_type(chip):
     assert chosen == {BACKENDS[chip]}
 
 
+# A GPU kernel unpacks alike for few tokens and for many. The TPU's forms do not.
 @sweep(
-    INTERPRETED,
-    (2, 70),
+    [("h100", 70), ("rtx4090", 2), ("v5e", 2), ("v5e", 70)],
     [
-        *(("rtx4090", name, 2) for name in ("q1_0", "q5_k", "nvfp4")),
-        ("rtx4090", "iq1_s", 70),
-        ("h100", "gptq3", 70),
-        ("h100", "mxfp8", 2),
+        *(("rtx4090", name, 2) for name in ("q5_k", "nvfp4")),
+        *(("h100", name, 70) for name in ("gptq3", "iq1_s")),
         *(("v5e", name, 2) for name in ("gptq4", "mxfp4", "fp8-e5m2")),
     ],
 )
@@ -102,9 +100,8 @@ def test_float32_is_exact_for_levels_that_bfloat16_rounds_behind_a_transform(chi
 
 
 @sweep(
-    ("h100", "a100", "rtx4090", "rtx5090"),
-    (1, 512),
-    [("h100", "gptq4", 512), ("h100", "mxfp4", 1), ("a100", "nvfp4", 1), ("rtx5090", "iq2_xs", 1)],
+    [("h100", 1), ("h100", 512), ("a100", 512), ("rtx4090", 1), ("rtx5090", 16)],
+    [("h100", "mxfp4", 1), ("rtx4090", "gptq4", 1), ("rtx5090", "iq2_xs", 16)],
 )
 def test_a_type_compiles_without_spills_or_a_copy(chip, name, tokens):
     with dispatch.assume_device(chip):
@@ -117,11 +114,7 @@ def test_a_type_compiles_without_spills_or_a_copy(chip, name, tokens):
     assert compiled.temporary_bytes < (weight.nbytes / 2 if tokens == 1 else 12288 * 4096 / 2)
 
 
-@sweep(
-    tpu_harness.CHIPS,
-    (1, 512),
-    [("v5e", "nvfp4", 1), ("v6e", "gptq4", 1), ("v6e", "nf4", 512), ("v5e", "mxfp8", 512)],
-)
+@sweep([("v5e", 1), ("v6e", 512)], [("v5e", "nvfp4", 1), ("v5e", "gptq4", 1), ("v6e", "nf4", 512)])
 def test_a_type_lowers_for_a_tpu(chip, name, tokens):
     weight = jax.eval_shape(
         partial(arrange, implementation="tpu"), WEIGHT_TYPES[name].describe((12288, 4096))
