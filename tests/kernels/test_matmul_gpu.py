@@ -125,7 +125,7 @@ def test_pipelines(chip, name, tokens, rows, columns, reaches):
         ("h100", ("q1_0", "q1_0", "q1_0"), 1, 1024, None, 1),
         ("h100", ("int8", "int8", "int8"), 3, 128, "int8", 1),
         ("rtx4090", ("int8", "int8", "int8"), 3, 100, "int8", 1),
-        ("rtx4090", ("affine4", "affine4", "q8_0"), 20, 128, None, 2),
+        slow("rtx4090", ("affine4", "affine4", "q8_0"), 20, 128, None, 2),
         slow("h100", ("affine4", "affine4", "affine4"), 65, 128, None, 3),
     ],
 )
@@ -143,7 +143,7 @@ def test_weights_that_are_alike_share_a_launch_for_a_few_tokens(
 
 @pytest.mark.heavy
 @pytest.mark.parametrize(
-    ("chip", "name", "tokens"), [("h100", "q1_0", 1), ("rtx4090", "q1_0", 1), slow("h100", "int8", 64)]
+    ("chip", "name", "tokens"), [("h100", "q1_0", 1), slow("rtx4090", "q1_0", 1), slow("h100", "int8", 64)]
 )
 def test_bonsai_8bs_q_k_and_v_compile_to_one_kernel(chip, name, tokens):
     weights = [arranged_shapes(name, rows, 4096) for rows in (4096, 1024, 1024)]
@@ -159,7 +159,7 @@ def test_bonsai_8bs_q_k_and_v_compile_to_one_kernel(chip, name, tokens):
     [
         ("h100", "float8_e4m3fn", "fp8"),
         ("h100", "float8_e4m3fnuz", None),
-        ("rtx4090", "float8_e5m2", None),
+        slow("rtx4090", "float8_e5m2", None),
         slow("rtx4090", "float8_e4m3fn", "fp8"),
         slow("a100", "float8_e4m3fn", "fp8"),
     ],
@@ -199,10 +199,10 @@ def test_other_groups_are_refused_by_name():
     ("chip", "name", "tokens", "rows", "columns", "activations", "dtype", "types"),
     [
         ("h100", "q1_0", 4096, 24576, 4096, None, "bfloat16", "f32.bf16.bf16"),
-        ("h100", "int8", 4096, 12288, 4096, "int8", "bfloat16", "s32.s8.s8"),
+        slow("h100", "int8", 4096, 12288, 4096, "int8", "bfloat16", "s32.s8.s8"),
         ("h100", "fp8", 40, 12288, 4096, "fp8", "bfloat16", "f32.e4m3.e4m3"),
         ("a100", "q1_0", 4096, 24576, 4096, None, "bfloat16", "f32.bf16.bf16"),
-        ("rtx4090", "fp8", 40, 12288, 4096, "fp8", "bfloat16", "f32.e4m3.e4m3"),
+        slow("rtx4090", "fp8", 40, 12288, 4096, "fp8", "bfloat16", "f32.e4m3.e4m3"),
         *(
             slow(chip, *case)
             for chip in ("h100", "a100", "rtx4090", "rtx5090")

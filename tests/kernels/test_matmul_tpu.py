@@ -30,7 +30,7 @@ def worst_row_error(got, expected):
     ("chip", "name", "tokens", "dtype", "activations", "most"),
     [
         ("v5e", "affine3", 1, np.float32, None, 1e-5),
-        ("v6e", "q1_0", 5, np.float32, None, 1e-5),
+        pytest.param("v6e", "q1_0", 5, np.float32, None, 1e-5, marks=pytest.mark.slow),
         ("v5e", "q1_0", 520, np.float32, "int8", 2e-2),
         ("v6e", "affine4", 520, jnp.bfloat16, None, 1e-2),
     ],

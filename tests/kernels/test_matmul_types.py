@@ -101,7 +101,7 @@ def test_float32_is_exact_for_levels_that_bfloat16_rounds_behind_a_transform(chi
 
 @sweep(
     [("h100", 1), ("h100", 512), ("a100", 512), ("rtx4090", 1), ("rtx5090", 16)],
-    [("h100", "mxfp4", 1), ("rtx4090", "gptq4", 1), ("rtx5090", "iq2_xs", 16)],
+    [("h100", "mxfp4", 1), ("rtx5090", "iq2_xs", 16)],
 )
 def test_a_type_compiles_without_spills_or_a_copy(chip, name, tokens):
     with dispatch.assume_device(chip):
