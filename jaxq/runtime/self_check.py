@@ -6,6 +6,7 @@ off for that variant, such as one type of weight, on all hosts. The next back en
 
 import dataclasses
 import json
+import os
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -105,13 +106,20 @@ def _verdicts(pending: Sequence[Check]) -> list[Verdict]:
 
 def _run(missing: Sequence[Check]) -> Iterator[Verdict]:
     device, environment = jax.local_devices()[0], checks.child_environment()
-    environment["JAX_CUDA_VISIBLE_DEVICES"] = str(device.local_hardware_id)
+    if device.platform == "gpu":
+        environment["CUDA_VISIBLE_DEVICES"] = _card_name(device.local_hardware_id)
     # No second process can open this one's TPU, nor a GPU in exclusive mode.
     if device.platform != "tpu":
         [probe] = isolated(device_kind, [None], checks.SECONDS, environment)
         if probe.yielded == [device.device_kind]:
             return checks.run_isolated(missing, device.platform, environment)
     return map(_run_here, missing)
+
+
+def _card_name(ordinal: int) -> str:
+    """CUDA numbers only the cards that are visible."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",")[ordinal].strip() if visible else str(ordinal)
 
 
 def device_kind(_: None) -> Iterator[str]:

@@ -186,6 +186,13 @@ def test_the_check_sees_a_launch_that_reads_the_wrong_one_of_its_weights(monkeyp
     assert dict(kernels).keys() == {"matmul.gpu"} and error > 0.5
 
 
+def test_the_checks_processes_see_only_this_ones_card(monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert self_check._card_name(1) == "1"
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4, GPU-8f2a")
+    assert self_check._card_name(1) == "GPU-8f2a"
+
+
 def test_a_wrong_setting_is_named(monkeypatch):
     monkeypatch.setenv("JAXQ_KERNELS", "sometimes")
     with pytest.raises(jaxq.JaxqError, match="JAXQ_KERNELS is 'sometimes'"):
