@@ -29,6 +29,11 @@ CASES = [
     *(("bonsai-27b", target) for target in ("h100", "rtx4090")),
     ("qwen3-30b-a3b", "h100-8"),
     *((f"{model} {EIGHT_BITS}", target) for model in IMAGE_MODELS for target in ("v6e-1", "h100")),
+    *(
+        (model, target)
+        for model in ("bonsai-image", "flux1-dev --quantize int4")
+        for target in ("h100", "rtx4090")
+    ),
     *(("flux1-dev", target) for target in ("v6e-4", "v5e-16", "h100-4")),
     *(("qwen-image --quantize int8", target) for target in ("v6e-4", "v5e-16")),
     ("qwen-image", "v5e-1"),

@@ -89,7 +89,9 @@ def test_a_damaged_or_unwritable_cache_only_costs_time(in_this_process, tmp_path
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize(("fault", "last_words"), [("aborts", ""), pytest.param("hangs", "start again", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("fault", "last_words"), [("aborts", ""), pytest.param("hangs", "start again", marks=pytest.mark.slow)]
+)
 def test_where_a_kernel_ends_the_process_the_next_start_does_without_it(
     fault, last_words, in_this_process, tmp_path
 ):
