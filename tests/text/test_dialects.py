@@ -153,6 +153,7 @@ def test_a_rendered_call_parses_back_however_it_is_split(family):
             assert parse(conversation.dialect, start, pieces) == (thought, "", calls), pieces
 
 
+@pytest.mark.heavy
 def test_a_call_cut_anywhere_leaks_no_markup(family):
     conversation = conversation_of(scripted_model(family[0]))
     text, start = written(conversation, [RICH])
@@ -163,6 +164,7 @@ def test_a_call_cut_anywhere_leaks_no_markup(family):
         ]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("markers_are_tokens", [True, False])
 def test_the_grammar_allows_a_rendered_call_and_no_wrong_one(family, markers_are_tokens):
     template, dialect = family
