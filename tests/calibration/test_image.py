@@ -41,7 +41,7 @@ def test_the_search_finds_scales_that_clip_less_on_other_data():
     assert error(other, learned) < 0.7 * error(other, gathered)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_the_better_attention_scales_are_written_and_applied(tmp_path):
     """Gaussian activations hardly clip, so on one held-out prompt either set may win."""
     out = tmp_path / "quant_params.json"

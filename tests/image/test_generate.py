@@ -47,6 +47,7 @@ def test_a_long_list_runs_in_batches_with_one_count_of_steps(monkeypatch):
     assert_within(latent[2:], FLUX.generate(seed=7, output="latent"), 0)
 
 
+@pytest.mark.heavy
 def test_noise_gives_the_size():
     assert_within(FLUX.latent(height=None, width=None), FLUX.expected["latent"], 1e-3)
 
@@ -156,6 +157,7 @@ def test_a_tiled_picture_is_made_of_the_decoders_tiles():
     assert_within(tiled[:, :, :48], np.asarray(first)[:, :, :48], 1e-5)
 
 
+@pytest.mark.heavy
 def test_a_latent_that_is_not_finite_names_its_step():
     with (
         changed("transformer.proj_out.bias", lambda bias: bias * np.inf),

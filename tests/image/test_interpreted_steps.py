@@ -61,7 +61,9 @@ def test_a_quantized_canter_is_near_the_float_one():
 
 
 @pytest.mark.parametrize(
-    ("device", "harness"), [("tpu", tpu_harness), ("gpu", gpu_harness)], ids=["tpu", "gpu"]
+    ("device", "harness"),
+    [pytest.param("tpu", tpu_harness, marks=pytest.mark.slow), ("gpu", gpu_harness)],
+    ids=["tpu", "gpu"],
 )
 @pytest.mark.parametrize(
     "name", [name if name == "flux" else pytest.param(name, marks=pytest.mark.slow) for name in STEPS]

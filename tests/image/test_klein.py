@@ -70,7 +70,7 @@ def test_a_saved_model_gives_the_same_latents(tmp_path):
     assert_within(klein_latent(jaxq.load(tmp_path / "out", dtype="float32")), klein_latent(klein()), 0)
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_calibration_can_run_the_blocks_one_at_a_time():
     model = klein()
     request = model.pipeline.request(KLEIN_PROMPTS, height=64, width=96, **KLEIN_CALL)

@@ -59,7 +59,7 @@ def test_every_pattern_for_sensitive_layers_names_one(tiny):
     assert all(fnmatch.filter(layers, pattern) for pattern, _ in recipe.layers)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_mixed_recipe_computes_with_its_rounded_weights(mixed):
     options, checkpoint = mixed
     packed = loading.load(loading.open_pipeline(EDIT.folder), options)
