@@ -46,12 +46,19 @@ class Fields:
         """A key that is there, even as a null, outranks its default."""
         return Fields({**defaults, **self.values}, self.where, self.prefix)
 
+    def with_values(self, values: Mapping[str, Any]) -> "Fields":
+        return Fields({**self.values, **values}, self.where, self.prefix)
+
     def under(self, prefix: str) -> "Fields":
         """The keys that start with `prefix`, without it. Errors still give their whole names."""
         own = {
             key.removeprefix(prefix): value for key, value in self.values.items() if key.startswith(prefix)
         }
         return Fields(own, self.where, self.prefix + prefix)
+
+    def first_of(self, *keys: str) -> str:
+        """The first of a setting's names that is there, or else the last."""
+        return next((key for key in keys if key in self), keys[-1])
 
     def require(self, key: str, *supported: Any) -> None:
         """Refuses a setting that would change the result, unless it is absent or has one of these values."""

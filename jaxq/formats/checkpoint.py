@@ -58,6 +58,7 @@ class Vocabulary:
     stop_token_ids: tuple[int, ...] = ()
     pad_token_id: int | None = None
     infill_token_ids: tuple[int, ...] = ()  # For filling in the middle: prefix, suffix and middle.
+    suppress_token_ids: tuple[int, ...] = ()  # Generation never picks these.
     sampling: Mapping[str, float] = field(default_factory=dict)
     why_no_tokenizer: str | None = None
 

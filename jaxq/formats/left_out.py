@@ -9,7 +9,7 @@ from jaxq.errors import JaxqWarning
 # By the first part of a tensor's name, in Hugging Face's folders and in GGUF.
 _PARTS = {
     "a vision tower": r"vision_\w+|visual|multi_?modal_\w+|embed_vision|v|mm",
-    "an audio tower": "audio_tower|embed_audio|a",
+    "an audio tower": r"audio_\w+|embed_audio|a",
     "a multi-token head": "mtp",
 }
 

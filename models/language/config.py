@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 
 from jaxq.errors import JaxqError
-from jaxq.models.rope import LongRope, Rope, RopeScaling, Yarn
+from jaxq.models.rope import Divided, Llama3, LongRope, Rope, RopeScaling, Yarn
 
 FULL_ATTENTION = "full_attention"
 SLIDING_ATTENTION = "sliding_attention"
 
 # Far past any real model. They keep a corrupt config from taking minutes to refuse.
 LIMITS = {"num_hidden_layers": 1024, "head_dim": 16384}
+_LARGEST_ROPE_FACTOR = 1e6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,3 +88,21 @@ def _check_rope(rope: Rope) -> None:
             factors = getattr(rope.scaling, name)
             if len(factors) != rope.dim // 2 or not all(0 < factor < 1e38 for factor in factors):
                 raise JaxqError(f"LongRoPE's {name} should be {rope.dim // 2} positive numbers")
+    for name, factor in _factors(rope.scaling).items():
+        if not 1 / _LARGEST_ROPE_FACTOR <= factor <= _LARGEST_ROPE_FACTOR:
+            raise JaxqError(f"RoPE's {name} cannot be {factor:g}")
+
+
+def _factors(scaling: RopeScaling | None) -> dict[str, float]:
+    """Those that would make RoPE overflow if they were absurd."""
+    match scaling:
+        case Yarn():
+            return {"factor": scaling.factor, "attention_factor": scaling.magnitude}
+        case Llama3():
+            return {"factor": scaling.factor}
+        case Divided():
+            return {"factor": min(scaling.factors)}
+        case LongRope():
+            least = {"short_factor": min(scaling.short_factor), "long_factor": min(scaling.long_factor)}
+            return least | {"attention_factor": scaling.attention_factor}
+    return {}

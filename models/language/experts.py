@@ -86,29 +86,28 @@ class SparseMLP(nnx.Module):
         return {}
 
 
-def read_experts(fields: Fields, width_key: str = "moe_intermediate_size") -> Settings:
+def read_experts(
+    fields: Fields, width_key: str = "moe_intermediate_size", chosen_key: str = "num_experts_per_tok"
+) -> Settings:
     """From a `config.json`, which names their number in either of two ways."""
-    count_key = "num_local_experts" if "num_local_experts" in fields else "num_experts"
     return {
-        "num_experts": fields.size(count_key),
-        "num_experts_per_tok": fields.size("num_experts_per_tok"),
+        "num_experts": fields.size(fields.first_of("num_local_experts", "num_experts")),
+        "num_experts_per_tok": fields.size(chosen_key),
         "moe_intermediate_size": fields.size(width_key),
     }
 
 
 def read_gguf_experts(keys: Fields) -> Settings:
     keys.require("expert_gating_func", 1)  # Softmax.
-    keys.require("expert_weights_scale", 1, 0)
+    keys.require("expert_weights_scale", 1)
     for key in ("expert_group_count", "expert_group_used_count"):
         keys.require(key, 0, 1)
-    width_key = (
-        "expert_feed_forward_length" if "expert_feed_forward_length" in keys else "feed_forward_length"
-    )
+    width_key = keys.first_of("expert_feed_forward_length", "feed_forward_length")
     return {
         "num_experts": keys.size("expert_count"),
         "num_experts_per_tok": keys.size("expert_used_count"),
         "moe_intermediate_size": keys.size(width_key),
-        "norm_topk_prob": keys.flag("expert_weights_norm", True),
+        "norm_topk_prob": keys.flag("expert_weights_norm", keys.flag("norm_top_k_prob", True)),  # Ollama's.
     }
 
 

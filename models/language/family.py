@@ -47,6 +47,7 @@ class HuggingFaceForm:
 
     class_name: str
     aliases: tuple[str, ...] = ()
+    multimodal_type: str | None = None  # To be written as its `text_config`, where mlx-lm knows no other.
     defaults: Mapping[str, Any] = field(default_factory=dict)
     read: Callable[[Fields], Settings] = no_settings
     write: Callable[[Any], Settings] = no_settings
@@ -66,17 +67,19 @@ class GgufForm:
 
     `names` has GGUF's name for each layer, with `#` for the block's number. `conversions` go by the first
     pattern that matches the model's name for a tensor. `infer` gives the fields that only the tensors' names
-    tell.
+    tell, and `implied` the keys that some writers leave out or name otherwise, given those that a file has.
     """
 
     architecture: str
+    aliases: tuple[str, ...] = ()  # Other names of the architecture, which are only read.
     names: Mapping[str, str]
     conversions: Mapping[str, Conversion] = field(default_factory=dict)
     read: Callable[[Fields], Settings] = no_settings
     write: Callable[[Any], Settings] = no_settings
     infer: Callable[[Any, Collection[str]], Settings] = no_settings
-    defaults: Mapping[str, Any] = field(default_factory=dict)
+    implied: Callable[[Fields], Settings] = no_settings
     other_names: Mapping[str, str] = field(default_factory=dict)  # Other writers', each with the model's.
+    pre_tokenizer: str | None = None  # For a file under an alias that names none.
     marker: str | None = None  # Where families share an architecture, the key that sets this one apart.
     partial_rotary: bool = False
     optional_tensors: bool = False  # Whether llama.cpp reads RoPE divisors and every layer's bias for it.
@@ -107,6 +110,12 @@ def alternating(layers: int, period: int, usual: str = SLIDING_ATTENTION) -> tup
     return tuple(usual if (layer + 1) % period else FULL_ATTENTION for layer in range(layers))
 
 
+def period_of(config: DecoderConfig) -> int:
+    """The inverse of `alternating`."""
+    layer_types = [*map(config.layer_type, range(config.num_hidden_layers)), FULL_ATTENTION]
+    return layer_types.index(FULL_ATTENTION) + 1
+
+
 def gguf_layers(keys: Fields) -> int:
     """GGUF counts the blocks of a multi-token head with the decoder's."""
     blocks, extra = keys.size("block_count"), keys.count("nextn_predict_layers", 0)
@@ -117,7 +126,8 @@ def gguf_layers(keys: Fields) -> int:
 
 def read_gguf_flags(keys: Fields, key: str) -> list[bool]:
     """A flag for each layer, which llama.cpp takes as booleans or as integers."""
-    is_numeric = any(type(flag) is int for flag in keys.values[key])
+    flags = keys.values[key]
+    is_numeric = isinstance(flags, list) and any(type(flag) is int for flag in flags)
     return list(map(bool, keys.items(key, int if is_numeric else bool)))
 
 

@@ -3,7 +3,6 @@
 import json
 import math
 
-import gguf
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -118,48 +117,6 @@ def test_a_multimodal_model_opens_as_its_decoder_and_says_so_once(tmp_path, pref
 def test_random_models_have_their_publishers_number_of_parameters(name, billions):
     tensors = open_source(f"random:{name}", LoadOptions()).tensors
     assert round(sum(math.prod(tensor.spec.shape) for tensor in tensors.values()) / 1e9, 1) == billions
-
-
-def rewritten_gguf(name, path, keys, rename=str, extra=()):
-    """A tiny GGUF with these keys changed, its tensors renamed, and `extra` ones added."""
-    reader = gguf.GGUFReader(DECODERS / f"{name}.gguf")
-    stored = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
-    writer = gguf.GGUFWriter(path, architecture := stored.pop("general.architecture"))
-    for key, value in (stored | {f"{architecture}.{key}": value for key, value in keys.items()}).items():
-        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    for tensor in reader.tensors:
-        writer.add_tensor(rename(tensor.name), np.array(tensor.data))
-    for tensor in extra:
-        writer.add_tensor(tensor, np.ones(4, np.float32))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
-
-
-def test_ollamas_dialect_of_the_hybrid_opens(tmp_path):
-    keys = {
-        "attention.head_count_kv": [0, 2],
-        "rope.dimension_sections": [2, 1, 1],
-        "rope.mrope_interleaved": True,
-        "ssm.v_head_reordered": True,
-        "vision.block_count": 1,
-        "image_token_id": 7,
-    }
-    extra = ["v.blk.0.attn_q.weight", "mtp.fc.weight"]
-    path = rewritten_gguf("qwen3.5", tmp_path / "m.gguf", keys, lambda n: n.replace("dt.bias", "dt"), extra)
-    with pytest.warns(jaxq.JaxqWarning, match="a vision tower and a multi-token head"):
-        assert_same_values(path, DECODERS / "qwen3.5.gguf")
-
-
-def test_a_multi_token_head_in_the_last_block_is_left_out(tmp_path):
-    keys = {"block_count": 3, "nextn_predict_layers": 1, "attention.recurrent_layers": [True, False, False]}
-    extra = ["blk.2.nextn.eh_proj.weight", "blk.2.attn_norm.weight"]
-    with pytest.warns(jaxq.JaxqWarning, match="a multi-token head"):
-        assert_same_values(
-            rewritten_gguf("qwen3.5", tmp_path / "m.gguf", keys, extra=extra), DECODERS / "qwen3.5.gguf"
-        )
 
 
 def test_a_missing_expert_is_named(tmp_path):

@@ -11,7 +11,8 @@ from jaxq.fields import Fields, brief
 from jaxq.formats.checkpoint import Checkpoint, StoredTensor
 from jaxq.formats.configs import limited_size, make_config, unknown_architecture
 from jaxq.formats.gguf import rope
-from jaxq.formats.gguf.tokenizer import vocabulary_metadata
+from jaxq.formats.gguf.names import model_name
+from jaxq.formats.gguf.tokenizer import text_tokens, vocabulary_metadata
 from jaxq.models.language.config import DecoderConfig
 from jaxq.models.language.families import FAMILIES
 from jaxq.models.language.family import Family, GgufForm, gguf_layers
@@ -36,7 +37,6 @@ _HARMLESS_KEYS = (
     "tensor_data_layout",
     "use_parallel_residual",
     "pooling_type",
-    "rope.scaling.yarn_truncate",  # Without YaRN.
     "attention.layer_norm_epsilon",
     "rope.scaling.finetuned",
     "classifier.*",
@@ -44,6 +44,22 @@ _HARMLESS_KEYS = (
     "audio.*",
     "mm.*",
     "*_token_id",
+    "image_token_index",
+    "spatial_merge_size",
+    "*projector_*",
+)
+
+# Optional keys, for which some writers put a zero where they have no value.
+_ZERO_IF_ABSENT = (
+    "attention.head_count_kv",
+    "expert_feed_forward_length",
+    "expert_gating_func",
+    "expert_weights_scale",
+    "feed_forward_length",
+    "final_logit_softcapping",
+    "rope.scale_linear",
+    "rope.scaling.factor",
+    "rope.scaling.original_context_length",
 )
 
 # Outside the architecture's keys, these namespaces change how the weights are to be used.
@@ -52,16 +68,25 @@ _ARITHMETIC_NAMESPACES = ("prism.", "adapter.")
 
 def find_family(metadata: Fields) -> Family:
     name = metadata.text("general.architecture")
-    sharing = [family for family in FAMILIES.values() if family.gguf.architecture == name]
+    sharing = [
+        family for family in FAMILIES.values() if name in (family.gguf.architecture, *family.gguf.aliases)
+    ]
     if not sharing:
         raise unknown_architecture(metadata, name, (family.gguf.architecture for family in FAMILIES.values()))
     marked = [f for f in sharing if f.gguf.marker and metadata.values.get(f"{name}.{f.gguf.marker}")]
     return marked[-1] if marked else sharing[0]
 
 
+def architecture_keys(metadata: Fields) -> Fields:
+    """The keys after the architecture's name."""
+    keys = metadata.under(f"{metadata.text('general.architecture')}.")
+    return keys.with_values({key: None for key in _ZERO_IF_ABSENT if keys.values.get(key) == 0})
+
+
 def read_config(metadata: Fields, family: Family, tensors: Mapping[str, StoredTensor]) -> DecoderConfig:
     """`tensors` have GGUF's names."""
-    keys = metadata.under(f"{family.gguf.architecture}.").with_defaults(family.gguf.defaults)
+    keys = architecture_keys(metadata)
+    keys = keys.with_defaults(family.gguf.implied(keys))
     if "token_embd.weight" not in tensors:
         raise metadata.error("missing tensor 'token_embd.weight'")
     width, heads = keys.size("embedding_length"), keys.size("attention.head_count")
@@ -69,10 +94,9 @@ def read_config(metadata: Fields, family: Family, tensors: Mapping[str, StoredTe
     rotary_dim = read_rotary_dim(keys, family.gguf, head_dim)
     context = keys.size("context_length")
     limited_size(keys, "block_count", "num_hidden_layers")
-    tokens = metadata.items("tokenizer.ggml.tokens", str, [])
-    blocks = [name for name in tensors if name.startswith("blk.")]
+    biases = [model_name(name, family.gguf) or "" for name in tensors if name.endswith(".bias")]
     settings = {
-        "vocab_size": len(tokens) or tensors["token_embd.weight"].spec.shape[0],
+        "vocab_size": _vocab_size(metadata, rows=tensors["token_embd.weight"].spec.shape[0]),
         "hidden_size": width,
         "intermediate_size": _first_size(keys, "feed_forward_length", "expert_feed_forward_length"),
         "num_hidden_layers": gguf_layers(keys),
@@ -85,8 +109,8 @@ def read_config(metadata: Fields, family: Family, tensors: Mapping[str, StoredTe
         "rope_scaling": rope.read_rope_scaling(keys, tensors, rotary_dim, context),
         "rotary_dim": None if rotary_dim == head_dim else rotary_dim,
         "tie_word_embeddings": "output.weight" not in tensors,
-        "qkv_bias": any(name.endswith((".attn_q.bias", ".attn_qkv.bias")) for name in blocks),
-        "output_bias": any(name.endswith(".attn_output.bias") for name in blocks),
+        "qkv_bias": any(name.endswith((".q_proj.bias", ".qkv_proj.bias")) for name in biases),
+        "output_bias": any(name.endswith(".o_proj.bias") for name in biases),
         "mlp_bias": "blk.0.ffn_up.bias" in tensors,
     }
     config = make_config(family, settings | family.gguf.read(keys), metadata)
@@ -94,10 +118,16 @@ def read_config(metadata: Fields, family: Family, tensors: Mapping[str, StoredTe
     return dataclasses.replace(config, **family.gguf.infer(config, tensors))
 
 
+def _vocab_size(metadata: Fields, rows: int) -> int:
+    """The number of tokens, so that an embedding of another size is refused."""
+    tokens = len(metadata.items("tokenizer.ggml.tokens", str, []))
+    return rows if not tokens or text_tokens(metadata) <= rows < tokens else tokens
+
+
 def _first_size(keys: Fields, key: str, otherwise: str) -> int:
     """Where the layers differ, that of the first which has one. The tensors' shapes check the others."""
-    is_given = key in keys and keys.values[key] != 0
-    return next(filter(None, keys.sizes(otherwise if otherwise in keys and not is_given else key)))
+    sizes = keys.sizes(otherwise if otherwise in keys and key not in keys else key)
+    return next(size for size in sizes if size)
 
 
 def read_rotary_dim(keys: Fields, form: GgufForm, head_dim: int) -> int:
@@ -115,7 +145,7 @@ def refuse_unread(metadata: Fields, keys: Fields) -> None:
     unread = [
         keys.prefix + key
         for key in keys.unread()
-        if keys.values[key] not in (0, [])
+        if keys.values[key] not in (None, 0, [])
         and not any(fnmatchcase(key, harmless) for harmless in _HARMLESS_KEYS)
     ]
     unread += [key for key in metadata.unread() if key.startswith(_ARITHMETIC_NAMESPACES)]

@@ -26,31 +26,37 @@ from jaxq.models.language.family import GgufForm
 
 # llama.cpp needs routers, convolutions and biases in float32.
 _IN_FLOAT32 = r"ffn_gate_inp|ssm_conv1d|\.bias$"
+_NUMBER = re.compile(r"(?<![_0-9])[0-9]+(?=\.)")  # Not those of `conv1d` or `norm_2`.
 
 
 def translate(name: str, names: Mapping[str, str]) -> str | None:
-    """Looks a tensor or its layer up, in a table that has `#` for the block's number."""
-    block = re.search(r"[0-9]+", name)
-    number = block[0] if block else "#"
-    pattern = name.replace(number, "#", 1)
+    """Looks a tensor or its layer up, in a table that has `#` for a block's or an expert's number."""
+    if "#" in name:
+        return None
+    pattern = _NUMBER.sub("#", name)
     layer, _, part = pattern.rpartition(".")
     if pattern in names:
-        return names[pattern].replace("#", number)
-    if layer in names and part in ("weight", "bias"):
-        return f"{names[layer]}.{part}".replace("#", number)
-    return None
+        found = names[pattern]
+    elif layer in names and part in ("weight", "bias"):
+        found = f"{names[layer]}.{part}"
+    else:
+        return None
+    return found.replace("#", "{}").format(*_NUMBER.findall(name))
 
 
 def gguf_name(name: str, form: GgufForm) -> str:
     return translate(name, form.names) or name
 
 
+def model_name(stored_name: str, form: GgufForm) -> str | None:
+    return translate(stored_name, {theirs: ours for ours, theirs in form.names.items()} | dict(form.other_names))
+
+
 def model_tensors(stored: Mapping[str, StoredTensor], config: DecoderConfig, metadata: Fields) -> Tensors:
     form = FAMILIES[config.model_type].gguf
-    names = {theirs: ours for ours, theirs in form.names.items()} | dict(form.other_names)
     tensors: Tensors = {}
     for stored_name, tensor in stored.items():
-        if not (name := translate(stored_name, names)):
+        if not (name := model_name(stored_name, form)):
             raise JaxqError(
                 f"{tensor.file}: unused tensor {brief(stored_name)}: {form.architecture} has no such tensor"
             )

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from jaxq.fields import Fields
 from jaxq.formats.checkpoint import Checkpoint, StoredTensor
-from jaxq.formats.gguf.config import find_family, read_about, read_config
+from jaxq.formats.gguf.config import architecture_keys, find_family, read_about, read_config
 from jaxq.formats.gguf.names import model_tensors
 from jaxq.formats.gguf.rope import ROPE_TENSORS
 from jaxq.formats.gguf.tokenizer import read_vocabulary
@@ -15,14 +15,16 @@ def read_gguf(path: Path, metadata: Fields, stored: dict[str, StoredTensor]) -> 
     """`metadata` and `stored` are what `open_tensors` gives."""
     family = find_family(metadata)
     config = read_config(metadata, family, stored)
-    has_draft_head = f"{family.gguf.architecture}.nextn_predict_layers" in metadata
+    has_draft_head = "nextn_predict_layers" in architecture_keys(metadata)
     stored = language_tensors(stored, path, config.num_hidden_layers if has_draft_head else None)
     weights = {name: tensor for name, tensor in stored.items() if name not in ROPE_TENSORS}
+    is_alias = metadata.text("general.architecture") in family.gguf.aliases
+    usual_pre = family.gguf.pre_tokenizer if is_alias else None
     return Checkpoint(
         format="gguf",
         path=str(path),
         config=config,
-        vocabulary=read_vocabulary(metadata),
+        vocabulary=read_vocabulary(metadata, config.vocab_size, usual_pre),
         tensors=model_tensors(weights, config, metadata),
         about=read_about(metadata),
     )

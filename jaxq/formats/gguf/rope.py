@@ -43,6 +43,7 @@ def read_rope_scaling(
         if divisors:
             raise keys.error(f"{min(divisors)} together with YaRN is not supported")
         return _yarn(keys, factor, original, multiplier)
+    keys.accept(*(key for key in keys.values if key.startswith("rope.scaling.yarn_")))
     factor = factor if kind == "linear" else 1.0
     scaled = {name: tuple((values * factor).tolist()) for name, values in divisors.items()}
     if kind == "longrope" or SHORT_FACTORS in scaled or LONG_FACTORS in scaled:

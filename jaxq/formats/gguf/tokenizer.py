@@ -4,12 +4,13 @@ import json
 import re
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from tokenizers import Tokenizer
 
 from jaxq.errors import JaxqError, JaxqWarning
-from jaxq.fields import Fields, brief
+from jaxq.fields import LARGEST_SIZE, Fields, brief
 from jaxq.formats import pre_tokenizers, publisher_sampling
 from jaxq.formats.checkpoint import Vocabulary
 from jaxq.formats.tokenizer_json import (
@@ -32,6 +33,7 @@ from jaxq.formats.tokenizer_json import (
 _KEY = "tokenizer.ggml."
 _TEMPLATE = "tokenizer.chat_template"
 _MODELS = ("gpt2", "llama", "gemma4")
+_NO_MODELS = ("none", "no_vocab")
 _PHI_3 = re.compile("phi-?3", re.IGNORECASE)
 _INFILL_ROLES, _OLD_INFILL_ROLES = ("fim_pre", "fim_suf", "fim_mid"), ("prefix", "suffix", "middle")
 _ROLES = ("bos", "eos", "eot", "eom", "padding", *_INFILL_ROLES, *_OLD_INFILL_ROLES)
@@ -44,16 +46,28 @@ _STOP_TEXTS = {
 }
 
 
-def read_vocabulary(metadata: Fields) -> Vocabulary | None:
-    """None if the file has none. One of an unknown kind gives no `tokenizer_json`, and says why."""
-    keys = metadata.under(_KEY)
-    if (model := keys.text("model", "none")) in ("none", "no_vocab"):
+def read_vocabulary(
+    metadata: Fields, rows: int = LARGEST_SIZE, usual_pre: str | None = None
+) -> Vocabulary | None:
+    """None if the file has none. One of an unknown kind gives no `tokenizer_json`, and says why.
+
+    `rows` are the embedding's, and `usual_pre` is the family's pre-tokenizer, for a file that names none.
+    """
+    keys = _tokenizer_keys(metadata, usual_pre)
+    suppressed = {id for id in keys.items("suppress_tokens", int, []) if 0 <= id < rows}
+    model = keys.text("model", "none")
+    if model in _NO_MODELS and not suppressed:
         return None
-    template, sampling = metadata.text(_TEMPLATE, None), publisher_sampling.from_gguf(metadata)
+    without_tokenizer = Vocabulary(
+        tokenizer_json="",
+        chat_template=metadata.text(_TEMPLATE, None),
+        suppress_token_ids=tuple(sorted(suppressed)),
+        sampling=publisher_sampling.from_gguf(metadata),
+    )
+    if model in _NO_MODELS:
+        return without_tokenizer
     if unsupported := _unsupported(keys, model):
-        return Vocabulary(
-            tokenizer_json="", why_no_tokenizer=unsupported, chat_template=template, sampling=sampling
-        )
+        return replace(without_tokenizer, why_no_tokenizer=unsupported)
     tokens = keys.items("tokens", str)
     types = list(keys.items("token_type", int, [TokenType.NORMAL] * len(tokens)))
     if len(types) != len(tokens) or len(set(tokens)) != len(tokens):
@@ -73,19 +87,35 @@ def read_vocabulary(metadata: Fields) -> Vocabulary | None:
     description["post_processor"] = post_processor(
         end("bos", add_bos), end("eos", keys.flag("add_eos_token"))
     )
-    if keys.items("suppress_tokens", int, []):
-        message = f"{metadata.where}: {_KEY}suppress_tokens is not applied; ban those tokens with logit_bias"
-        warnings.warn(message, JaxqWarning, stacklevel=2)
-    return Vocabulary(
+    stops |= {ids[role] for role in ("eos", "eot", "eom") if role in ids}
+    stops |= {id for id in keys.items("eos_token_ids", int, []) if 0 <= id < len(tokens)}  # Ollama's key.
+    return replace(
+        without_tokenizer,
         tokenizer_json=checked_json(description, metadata.where),
-        chat_template=template,
         bos_token_id=ids.get("bos"),
         eos_token_id=ids.get("eos"),
-        stop_token_ids=tuple(sorted(stops | {ids[role] for role in ("eos", "eot", "eom") if role in ids})),
+        stop_token_ids=tuple(sorted(stops)),
         pad_token_id=ids.get("padding"),
         infill_token_ids=_all_of(ids, _INFILL_ROLES) or _all_of(ids, _OLD_INFILL_ROLES),
-        sampling=sampling,
     )
+
+
+def text_tokens(metadata: Fields) -> int:
+    """How many tokens need a row of the embedding. Markers for pictures may follow them, with no row."""
+    keys = metadata.under(_KEY)
+    count, types = len(keys.items("tokens", str, [])), keys.items("token_type", int, [])
+    while 0 < count <= len(types) and types[count - 1] != TokenType.NORMAL:
+        count -= 1
+    return count
+
+
+def _tokenizer_keys(metadata: Fields, usual_pre: str | None) -> Fields:
+    """Ollama's files call Gemma 4's tokenizer `llama`, and leave others' pre-tokenizer at `default`."""
+    keys = metadata.under(_KEY)
+    pre = keys.text("pre", "default")
+    if pre == "gemma4":
+        return keys.with_values({"model": "gemma4"})
+    return keys.with_values({"pre": usual_pre}) if usual_pre and pre == "default" else keys
 
 
 def _unsupported(keys: Fields, model: str) -> str | None:
@@ -148,8 +178,10 @@ def _read_model(keys: Fields, model: str, tokens: TokenList) -> tuple[Descriptio
 
 def vocabulary_metadata(vocabulary: Vocabulary | None, rows: int, source: str) -> dict[str, Any]:
     """The `tokenizer.*` and `general.sampling.*` keys, for an embedding of so many rows."""
+    suppressed = list(vocabulary.suppress_token_ids) if vocabulary else []
+    suppression = {_KEY + "suppress_tokens": suppressed} if suppressed else {}
     if vocabulary is None or not vocabulary.tokenizer_json:
-        return {_KEY + "model": "none"}
+        return {_KEY + "model": "none", **suppression}
     tokenizer = parse_tokenizer(vocabulary.tokenizer_json, source)
     description = json.loads(tokenizer.to_str())
     if (size := len(description["model"]["vocab"])) > rows:
@@ -185,7 +217,7 @@ def vocabulary_metadata(vocabulary: Vocabulary | None, rows: int, source: str) -
         "add_eos_token": add_eos,
     }
     metadata = {_KEY + key: value for key, value in values.items()} | {_TEMPLATE: vocabulary.chat_template}
-    metadata |= publisher_sampling.to_gguf(vocabulary.sampling)
+    metadata |= suppression | publisher_sampling.to_gguf(vocabulary.sampling)
     return {key: value for key, value in metadata.items() if value is not None}
 
 

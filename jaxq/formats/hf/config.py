@@ -7,7 +7,7 @@ from jaxq.errors import JaxqError
 from jaxq.fields import Fields
 from jaxq.formats.configs import limited_size, make_config, unknown_architecture
 from jaxq.formats.hf.rope import read_rope, rope_json
-from jaxq.models.language.config import DecoderConfig
+from jaxq.models.language.config import FULL_ATTENTION, DecoderConfig
 from jaxq.models.language.families import FAMILIES
 from jaxq.models.language.family import Family
 
@@ -33,6 +33,7 @@ def decoder_config(fields: Fields) -> DecoderConfig:
     family = _family(fields)
     fields = fields.with_defaults(family.hf.defaults)
     heads, width = fields.size("num_attention_heads"), fields.size("hidden_size")
+    usual_head_dim = family.hf.defaults.get("head_dim", width // heads)
     settings: dict[str, Any] = {
         "vocab_size": fields.size("vocab_size"),
         "hidden_size": width,
@@ -40,7 +41,7 @@ def decoder_config(fields: Fields) -> DecoderConfig:
         "num_hidden_layers": limited_size(fields, "num_hidden_layers", "num_hidden_layers"),
         "num_attention_heads": heads,
         "num_key_value_heads": fields.size("num_key_value_heads", heads),
-        "head_dim": limited_size(fields, "head_dim", "head_dim", width // heads),
+        "head_dim": limited_size(fields, "head_dim", "head_dim", usual_head_dim),
         "max_position_embeddings": fields.size(
             "max_position_embeddings", family.hf.defaults["max_position_embeddings"]
         ),
@@ -60,6 +61,10 @@ def config_json(config: DecoderConfig, source: str) -> dict[str, Any]:
         **rope_json(config, source),
         **form.write(config),
     }
+    if FULL_ATTENTION in values.get("rope_parameters", ()):
+        del values["rope_scaling"]  # transformers would put it in place of those of all layer types.
+    elif "rope_parameters" in values:
+        values["rope_parameters"] |= values["rope_scaling"] or {"rope_type": "default"}
     # A scaling may come back in another form, which `rope_json` has checked.
     written = dataclasses.replace(decoder_config(Fields(values, source)), rope_scaling=config.rope_scaling)
     for name, value in vars(config).items():
@@ -67,16 +72,23 @@ def config_json(config: DecoderConfig, source: str) -> dict[str, Any]:
             raise JaxqError(
                 f"{source}: config.json cannot say that its {name} is {value}; use --format orbax"
             )
+    if form.multimodal_type:
+        outer = {key: values[key] for key in ("architectures", "tie_word_embeddings")}
+        return outer | {"model_type": form.multimodal_type, "text_config": values}
     return values
 
 
 def _text_config(fields: Fields) -> Fields:
-    """A multimodal model keeps its decoder's settings apart, but for the tying of the head."""
+    """A multimodal model keeps its decoder's settings apart, but may have a few at the top."""
     if "text_config" not in fields:
         return fields
     _family(fields)
-    outer = {key: fields.values[key] for key in ("model_type", "tie_word_embeddings") if key in fields}
-    return fields.child("text_config").with_defaults(outer)
+    shared = ("model_type", "tie_word_embeddings", "vocab_size")
+    text = fields.child("text_config").with_defaults(
+        {key: fields.values[key] for key in shared if key in fields}
+    )
+    # Either place may tie the head. One that is stored apart is used in any case.
+    return text.with_values({"tie_word_embeddings": True}) if fields.flag("tie_word_embeddings") else text
 
 
 def _family(fields: Fields) -> Family:

@@ -48,11 +48,14 @@ def model_tensors(stored: Mapping[str, StoredTensor], config: DecoderConfig) -> 
 def mlx_tensors(checkpoint: Checkpoint) -> dict[str, Written]:
     """The tensors under mlx-lm's names. Apart from those of experts, these are transformers' too."""
     form, written = FAMILIES[checkpoint.config.model_type].hf, {}
+    # mlx-lm looks a layer's quantization up by its own name for it, which has this prefix.
+    is_quantized = any(isinstance(tensor.spec, PackedWeight) for tensor in checkpoint.tensors.values())
+    prefix = "language_model." if form.multimodal_type and is_quantized else ""
     for name, tensor in checkpoint.tensors.items():
         shape = stacked_shape(name, tensor, checkpoint.config)
         if name.endswith("conv1d.weight"):
             shape = (shape[0], 1, shape[1])
-        written[_replaced(name, form.mlx_names)] = Written(name, tensor, shape)
+        written[prefix + _replaced(name, form.mlx_names)] = Written(name, tensor, shape)
     return written
 
 

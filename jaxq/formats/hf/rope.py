@@ -55,26 +55,32 @@ def rope_json(config: DecoderConfig, source: str) -> dict[str, Any]:
 def _rotary_dim(rope: Fields, form: HuggingFaceForm, head_dim: int) -> int:
     if not form.partial_rotary:
         rope.require("partial_rotary_factor", 1)
+    return int(head_dim * _rotary_share(rope, head_dim))
+
+
+def _rotary_share(rope: Fields, head_dim: int) -> float:
     share = rope.number("partial_rotary_factor", 1.0)
     if share > 1 or head_dim * share < 1:
         raise rope.error(f"partial_rotary_factor {share} is no part of heads of {head_dim}")
-    return int(head_dim * share)
+    return share
 
 
 def _rope_fields(fields: Fields) -> Fields:
     """Users add a `rope_scaling` by hand, as model cards tell them to, to configs of either style."""
-    rope = fields.child("rope_parameters", {})
-    if FULL_ATTENTION in rope:
-        rope = rope.child(FULL_ATTENTION)
+    rope, scaling = (_of_full_attention(fields.child(key, {})) for key in ("rope_parameters", "rope_scaling"))
     shared = ("rope_theta", "partial_rotary_factor")
     outer = {key: part.values[key] for part in (fields, rope) for key in shared if key in part}
-    if (scaling := fields.child("rope_scaling", {})).values:
+    if scaling.values:
         rope = scaling
     values = {key: value for key, value in rope.values.items() if value is not None}
     # As in transformers, this key at the top outranks the scaling's own.
     if "original_max_position_embeddings" in fields:
         values["original_max_position_embeddings"] = fields.size("original_max_position_embeddings")
     return Fields(outer | values, rope.where if rope.values else fields.where)
+
+
+def _of_full_attention(rope: Fields) -> Fields:
+    return rope.child(FULL_ATTENTION) if FULL_ATTENTION in rope else rope
 
 
 def _scaling(kind: str, rope: Fields, context: int, dim: int) -> RopeScaling | None:
@@ -86,7 +92,7 @@ def _scaling(kind: str, rope: Fields, context: int, dim: int) -> RopeScaling | N
             return linear_scaling(rope.number("factor"), dim)
         case "proportional":
             rope.require("factor", 1)
-            return Proportional(rope.number("partial_rotary_factor", 1.0))
+            return Proportional(_rotary_share(rope, dim))
         case "llama3":
             low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
             if low >= high:
@@ -143,4 +149,6 @@ def _scaling_json(config: DecoderConfig, source: str) -> dict[str, Any] | None:
         if value is not None
     }
     values["original_max_position_embeddings"] = values.pop("original_context")
+    if isinstance(scaling, LongRope):
+        values["type"] = "longrope"  # mlx-lm's Phi-3 knows only the older key.
     return {"rope_type": _TYPE_NAMES[type(scaling)], **values}

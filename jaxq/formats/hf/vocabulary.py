@@ -1,6 +1,7 @@
 """The tokenizer's files in a Hugging Face folder."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +25,12 @@ def read_vocabulary(folder: Path, config: Fields, rows: int) -> Vocabulary | Non
         read_fields(folder / f"{name}.json", optional=True)
         for name in ("tokenizer_config", "special_tokens_map", "generation_config")
     )
-    template, sampling = (
-        _chat_template(folder, settings),
-        publisher_sampling.from_generation_config(generation),
+    suppressed = {id for id in _listed_tokens(generation, "suppress_tokens") if id < rows}
+    without_tokenizer = Vocabulary(
+        tokenizer_json="",
+        chat_template=_chat_template(folder, settings),
+        suppress_token_ids=tuple(sorted(suppressed)),
+        sampling=publisher_sampling.from_generation_config(generation),
     )
     path = folder / "tokenizer.json"
     if is_published := path.exists():
@@ -35,17 +39,15 @@ def read_vocabulary(folder: Path, config: Fields, rows: int) -> Vocabulary | Non
         try:
             text = from_other_files(folder, settings, config) or ""
         except JaxqError as error:
-            cause = f"it has no tokenizer.json, and {error}"
-            return Vocabulary(
-                tokenizer_json="", why_no_tokenizer=cause, chat_template=template, sampling=sampling
-            )
+            return replace(without_tokenizer, why_no_tokenizer=f"it has no tokenizer.json, and {error}")
         if not text:
-            return None
+            return without_tokenizer if suppressed else None
     tokenizer = parse_tokenizer(text, path)
+    configs = (generation, config, config.child("text_config", {}))
 
     def token_ids(role: str) -> list[int]:
         named = [_named_token(tokenizer, source, f"{role}_token") for source in (settings, special_map)]
-        listed = [id for source in (generation, config) for id in _listed_tokens(source, f"{role}_token_id")]
+        listed = [id for source in configs for id in _listed_tokens(source, f"{role}_token_id")]
         ids = [id for id in named + listed if id is not None]
         if not ids and not is_published:
             ids = [id for name in _USUAL_NAMES[role] if (id := tokenizer.token_to_id(name)) is not None][:1]
@@ -60,14 +62,13 @@ def read_vocabulary(folder: Path, config: Fields, rows: int) -> Vocabulary | Non
         first = bos if settings.flag("add_bos_token") else None
         last = eos if settings.flag("add_eos_token") else None
         text = _surrounding(text, first, last, path)
-    return Vocabulary(
+    return replace(
+        without_tokenizer,
         tokenizer_json=text,
-        chat_template=template,
         bos_token_id=bos,
         eos_token_id=eos,
         stop_token_ids=tuple(sorted(stops)),
         pad_token_id=pad,
-        sampling=sampling,
     )
 
 
@@ -125,7 +126,11 @@ def _chat_template(folder: Path, settings: Fields) -> str | None:
 
 def write_vocabulary(vocabulary: Vocabulary, folder: Path, source: str) -> dict[str, Any]:
     """Gives the token ids that `config.json` repeats."""
+    generation = publisher_sampling.to_generation_config(vocabulary.sampling)
+    if vocabulary.suppress_token_ids:
+        generation["suppress_tokens"] = vocabulary.suppress_token_ids
     if not vocabulary.tokenizer_json:
+        write_json(folder / "generation_config.json", generation)
         return {}
     tokenizer = parse_tokenizer(vocabulary.tokenizer_json, source)
     ids = {"bos": vocabulary.bos_token_id, "eos": vocabulary.eos_token_id, "pad": vocabulary.pad_token_id}
@@ -136,6 +141,5 @@ def write_vocabulary(vocabulary: Vocabulary, folder: Path, source: str) -> dict[
     }
     (folder / "tokenizer.json").write_text(vocabulary.tokenizer_json, encoding="utf-8")
     write_json(folder / "tokenizer_config.json", settings)
-    sampling = publisher_sampling.to_generation_config(vocabulary.sampling)
-    write_json(folder / "generation_config.json", token_ids | sampling)
+    write_json(folder / "generation_config.json", token_ids | generation)
     return token_ids

@@ -19,6 +19,7 @@ from jaxq.models.language.family import (
     HuggingFaceForm,
     Settings,
     alternating,
+    period_of,
     read_gguf_window,
     read_layer_types,
     shifted_norm,
@@ -95,7 +96,8 @@ def read_gemma_config(fields: Fields) -> Settings:
     fields.require("hidden_activation", "gelu_pytorch_tanh")
     fields.require("attn_logit_softcapping")
     fields.require("use_bidirectional_attention", False, "vision")
-    local = fields.child("rope_parameters", {}).child(SLIDING_ATTENTION, {})
+    by_layer_type = fields.child("rope_parameters" if "rope_parameters" in fields else "rope_scaling", {})
+    local = by_layer_type.child(SLIDING_ATTENTION, {})
     local.require("rope_type", "default")
     local.require("partial_rotary_factor", 1)
     period, bias = fields.size("sliding_window_pattern", _PERIOD), fields.flag("attention_bias")
@@ -116,14 +118,12 @@ def _read_config(fields: Fields) -> Settings:
 
 
 def _write_config(config: Gemma3Config) -> Settings:
-    layer_types = [config.layer_type(layer) for layer in range(config.num_hidden_layers)]
-    period = layer_types.index(FULL_ATTENTION) + 1 if FULL_ATTENTION in layer_types else len(layer_types) + 1
     return {
         "hidden_activation": "gelu_pytorch_tanh",
         "attention_bias": config.output_bias,
         "sliding_window": config.sliding_window,
         "layer_types": list(config.layer_types),
-        "sliding_window_pattern": period,  # mlx-lm reads this, and not `layer_types`.
+        "sliding_window_pattern": period_of(config),  # mlx-lm reads this, and not `layer_types`.
         "rope_local_base_freq": config.rope_local_base_freq,
         "query_pre_attn_scalar": round(config.query_pre_attn_scalar),
         "final_logit_softcapping": config.final_logit_softcapping,
@@ -146,13 +146,25 @@ def read_gemma_gguf(keys: Fields) -> Settings:
 
 
 def write_gemma_gguf(config: Any) -> Settings:
-    cap = (
-        {"final_logit_softcapping": config.final_logit_softcapping} if config.final_logit_softcapping else {}
-    )
-    return write_gguf_window(config) | cap | {"rope.freq_base_swa": config.rope_local_base_freq}
+    keys = write_gguf_window(config) | {"rope.freq_base_swa": config.rope_local_base_freq}
+    if config.final_logit_softcapping:
+        keys["final_logit_softcapping"] = config.final_logit_softcapping
+    return keys
+
+
+def _implied_gguf_keys(keys: Fields) -> Settings:
+    """Ollama's files leave out what the published models have in common, and rename RoPE's bases."""
+    implied: Settings = {
+        "attention.layer_norm_rms_epsilon": 1e-6,
+        "rope.freq_base": keys.number("rope.global.freq_base", 1e6),
+        "rope.freq_base_swa": keys.number("rope.local.freq_base", 1e4),
+    }
+    # Only Ollama's hold a vision tower, and every Gemma 3 that has one scales its RoPE.
+    return implied | ({"rope.scaling.factor": 8.0} if "vision.block_count" in keys else {})
 
 
 def _read_gguf(keys: Fields) -> Settings:
+    keys.accept("rope.global.freq_base", "rope.local.freq_base")
     layers, width, heads = map(keys.size, ("block_count", "embedding_length", "attention.head_count"))
     scalar = _scalar_in_gguf(layers, width, heads, keys.size("attention.key_length", width // heads))
     return read_gemma_gguf(keys) | {"query_pre_attn_scalar": scalar}
@@ -201,6 +213,7 @@ GEMMA3 = Family(
             "*.q_norm.weight": Conversion(shifted_norm().read, _write_query_norm),
             "*norm.weight": shifted_norm(),
         },
+        implied=_implied_gguf_keys,
         read=_read_gguf,
         write=write_gemma_gguf,
     ),

@@ -1,7 +1,12 @@
-"""Gemma 4: dense, with experts, and the small E models, with embeddings for each layer and shared KV."""
+"""Gemma 4: Gemma 3's blocks, with wider heads in the global (full attention) layers, and normed values.
+
+Some sizes add to that. The 26B runs experts beside its dense MLP. The large ones use a global layer's keys
+as its values. In the small E models each layer has an embedding of its own, and the last layers have no keys
+or values, but read an earlier layer's. The model comes first, then its `config.json`, then its GGUF.
+"""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -33,16 +38,19 @@ class Gemma4Config(MoeConfig):
     rope_local_base_freq: float
     global_head_dim: int
     num_global_key_value_heads: int
-    attention_k_eq_v: bool = False
-    hidden_size_per_layer_input: int = 0
-    num_kv_shared_layers: int = 0
-    use_double_wide_mlp: bool = False
+    attention_k_eq_v: bool = False  # Whether global layers do without `v_proj`.
+    hidden_size_per_layer_input: int = 0  # The width of each layer's own embedding.
+    num_kv_shared_layers: int = 0  # So many last layers read another's keys and values.
+    use_double_wide_mlp: bool = False  # In those layers.
 
     def kv_shape(self, layer: int) -> tuple[int, int]:
-        is_global = self.layer_type(layer) == FULL_ATTENTION
-        return (
-            (self.num_global_key_value_heads, self.global_head_dim) if is_global else super().kv_shape(layer)
-        )
+        if self.layer_type(layer) == FULL_ATTENTION:
+            return self.num_global_key_value_heads, self.global_head_dim
+        return super().kv_shape(layer)
+
+    def mlp_width(self, layer: int) -> int:
+        is_wide = self.use_double_wide_mlp and layer >= self.layers_with_kv
+        return self.intermediate_size * (2 if is_wide else 1)
 
     def rope(self, layer_type: str = FULL_ATTENTION) -> Rope:
         if layer_type == SLIDING_ATTENTION:
@@ -55,18 +63,17 @@ class Gemma4Config(MoeConfig):
 
     def lends_kv(self, layer: int) -> bool:
         """The layers without keys and values read those of the last layer of their type that has them."""
-        later = self.layer_types[layer + 1 : self.layers_with_kv]
-        return layer < self.layers_with_kv < self.num_hidden_layers and self.layer_type(layer) not in later
+        if not self.num_kv_shared_layers or layer >= self.layers_with_kv:
+            return False
+        return self.layer_type(layer) not in self.layer_types[layer + 1 : self.layers_with_kv]
 
     def check(self) -> None:
         super().check()
-        if (
-            self.num_attention_heads % self.num_global_key_value_heads
-            or self.global_head_dim > LIMITS["head_dim"]
-        ):
-            raise JaxqError(
-                f"global layers cannot have {self.num_global_key_value_heads} heads of {self.global_head_dim}"
-            )
+        heads, kv_heads = self.num_attention_heads, self.num_global_key_value_heads
+        if heads % kv_heads:
+            raise JaxqError(f"num_global_key_value_heads {kv_heads} does not divide {heads} heads")
+        if self.global_head_dim > (limit := LIMITS["head_dim"]):
+            raise JaxqError(f"global_head_dim is {self.global_head_dim}, past the limit of {limit}")
         if set(self.layer_types[: max(self.layers_with_kv, 0)]) != set(self.layer_types):
             raise JaxqError(
                 f"num_kv_shared_layers {self.num_kv_shared_layers} leaves some layers no keys to read"
@@ -74,6 +81,8 @@ class Gemma4Config(MoeConfig):
 
 
 class HandedOn(NamedTuple):
+    """What the blocks of an E model pass along in their `Context`."""
+
     layer: jax.Array  # An array, so that blocks that are alike share a trace.
     layer_inputs: jax.Array | None  # [batch, tokens, layers, width]
     lent: dict[str, Any]  # By layer type, what `SelfAttention.attend` reads.
@@ -95,17 +104,23 @@ class Gemma4Attention(SelfAttention):
 
     def __call__(self, x: jax.Array, context: Context, cache: LayerCache | None) -> tuple[jax.Array, Any]:
         if self.has_kv:
-            # Without a `v_proj` the values are the keys, before their norm and RoPE.
-            layers = [self.q_proj, self.k_proj, *([self.v_proj] if self.has_v_proj else [])]
-            q, k, *v = map(self.split_heads, fused_projections(x, *layers))
-            mixed, state = self.mix(q, k, _normalized(v[0] if v else k, self.epsilon), context, cache)
+            q, k, v = map(self.split_heads, self.project(x))
+            mixed, state = self.mix(q, k, _normalized(v, self.epsilon), context, cache)
         else:
-            assert self.q_norm is not None
-            q = rotate_halves(
-                self.q_norm(self.split_heads(self.q_proj(x))), *context.rotations[self.layer_type]
-            )
-            mixed, state = self.attend(q, context.handed_on.lent[self.layer_type]), None
+            mixed, state = self._attend_to_lent(x, context), None
         return self.o_proj(mixed.reshape(*x.shape[:-1], -1)), state
+
+    def project(self, x: jax.Array) -> Sequence[jax.Array]:
+        if self.has_v_proj:
+            return super().project(x)
+        q, k = fused_projections(x, self.q_proj, self.k_proj)
+        return q, k, k  # The values are the keys, before their norm and RoPE.
+
+    def _attend_to_lent(self, x: jax.Array, context: Context) -> jax.Array:
+        assert self.q_norm is not None
+        q = self.q_norm(self.split_heads(self.q_proj(x)))
+        q = rotate_halves(q, *context.rotations[self.layer_type])
+        return self.attend(q, context.handed_on.lent[self.layer_type])
 
     def sources(self, norm: Source) -> dict[str, Source]:
         """The values are normed, so `o_proj` has no source."""
@@ -113,23 +128,22 @@ class Gemma4Attention(SelfAttention):
 
 
 class Router(nnx.Module):
+    """It norms and scales its input, and scales each chosen expert's weight."""
+
     def __init__(self, config: Gemma4Config) -> None:
         self.config, self.proj = config, experts.router(config)
         self.scale, self.per_expert_scale = described(config.hidden_size), described(config.num_experts)
 
     def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         scale = self.scale[...].astype(x.dtype) * x.shape[-1] ** -0.5
-        chosen, weights = experts.route(
-            self.proj(_normalized(x, self.config.rms_norm_eps) * scale), self.config
-        )
+        logits = self.proj(_normalized(x, self.config.rms_norm_eps) * scale)
+        chosen, weights = experts.route(logits, self.config)
         return chosen, weights * self.per_expert_scale[...][chosen]
 
 
 class Gemma4Block(SandwichBlock):
     def __init__(self, config: Gemma4Config, layer: int) -> None:
-        is_wide = config.use_double_wide_mlp and layer >= config.layers_with_kv
-        inner = config.intermediate_size * (2 if is_wide else 1)
-        super().__init__(config, Gemma4Attention(config, layer), inner, norm_offset=0.0)
+        super().__init__(config, Gemma4Attention(config, layer), config.mlp_width(layer), norm_offset=0.0)
         self.has_experts, self.lends_kv = bool(config.num_experts), config.lends_kv(layer)
         self.input_width, epsilon = config.hidden_size_per_layer_input, config.rms_norm_eps
         self.layer_scalar = described(1)
@@ -165,7 +179,8 @@ class Gemma4Block(SandwichBlock):
             return context
         layer, layer_inputs, lent = context.handed_on
         if self.lends_kv:
-            lent = {**lent, self.self_attn.layer_type: cache._replace(state=state) if cache else state}
+            keys_and_values = cache._replace(state=state) if cache else state
+            lent = {**lent, self.self_attn.layer_type: keys_and_values}
         return context._replace(handed_on=HandedOn(layer + 1, layer_inputs, lent))
 
 
@@ -197,6 +212,7 @@ class Gemma4Trunk(Trunk):
         return x, context._replace(handed_on=HandedOn(jnp.int32(0), layer_inputs, {}))
 
     def _layer_inputs(self, ids: jax.Array, x: jax.Array) -> jax.Array:
+        """Each layer's own input: an embedding of the token, plus a projection of the main one, `x`."""
         width = self.config.hidden_size_per_layer_input
         by_layer = (*ids.shape, -1, width)
         looked_up = self.embed_tokens_per_layer(ids, self.dtype).reshape(by_layer) * math.sqrt(width)
@@ -226,18 +242,13 @@ def _unused(config: Gemma4Config) -> list[str]:
 def _read_config(fields: Fields) -> Settings:
     settings = gemma3.read_gemma_config(fields)
     settings["layer_types"] = (*settings["layer_types"][:-1], FULL_ATTENTION)  # As transformers forces it.
-    # The "unified" models have no such key, and no such embeddings.
-    input_width = fields.count(
-        "hidden_size_per_layer_input", 0 if "unified" in fields.text("model_type") else 256
-    )
+    is_unified = "unified" in fields.text("model_type")  # Those have no embeddings for each layer.
+    input_width = fields.count("hidden_size_per_layer_input", 0 if is_unified else 256)
     if input_width:
         fields.require("vocab_size_per_layer_input", fields.size("vocab_size"))
     if fields.flag("enable_moe_block"):
-        aliased = fields.with_defaults({"num_experts_per_tok": fields.size("top_k_experts")})
-        width_key = (
-            "expert_intermediate_size" if "expert_intermediate_size" in fields else "moe_intermediate_size"
-        )
-        settings |= experts.read_experts(aliased, width_key)
+        width_key = fields.first_of("expert_intermediate_size", "moe_intermediate_size")
+        settings |= experts.read_experts(fields, width_key, chosen_key="top_k_experts")
     kv_heads, head_dim = _global_heads(fields, settings["layer_types"])
     return settings | {
         "global_head_dim": head_dim,
@@ -250,20 +261,22 @@ def _read_config(fields: Fields) -> Settings:
 
 
 def _global_heads(fields: Fields, layer_types: tuple[str, ...]) -> tuple[int, int]:
-    """Older configs have keys for the global layers. Newer ones list each layer that differs."""
-    usual = fields.size("num_key_value_heads"), fields.size("head_dim")
+    """The global layers' number of key/value heads, and their size.
+
+    Published configs have keys for these. Newer ones list each layer that differs, in `per_layer_config`.
+    """
+    kv_heads, head_dim = fields.size("num_key_value_heads"), fields.size("head_dim")
     if "per_layer_config" not in fields:
-        own_heads = (
-            fields.size("num_global_key_value_heads", None) if fields.flag("attention_k_eq_v") else None
-        )
-        return own_heads or usual[0], fields.size("global_head_dim", 512)
-    listed, shapes = fields.child("per_layer_config"), dict[str, tuple[int, int]]()
-    keys = {key.lstrip("0") or "0": key for key in listed.values}
+        if fields.flag("attention_k_eq_v"):
+            kv_heads = fields.size("num_global_key_value_heads", kv_heads)
+        return kv_heads, fields.size("global_head_dim", 512)
+    listed = fields.child("per_layer_config")
+    padded_numbers = {key.lstrip("0") or "0": key for key in listed.values}
+    shapes = {SLIDING_ATTENTION: (kv_heads, head_dim)}
     for layer, layer_type in enumerate(layer_types):
-        own = listed.child(keys.get(str(layer), ""), {})
-        shape = own.size("num_key_value_heads", usual[0]), own.size("head_dim", usual[1])
-        expected = shapes.setdefault(layer_type, shape) if layer_type == FULL_ATTENTION else usual
-        if own.unread() or shape != expected:
+        own = listed.child(padded_numbers.get(str(layer), str(layer)), {})
+        shape = own.size("num_key_value_heads", kv_heads), own.size("head_dim", head_dim)
+        if own.unread() or shape != shapes.setdefault(layer_type, shape):
             raise own.error("only the global layers may differ, all alike, and only in their heads")
     return shapes[FULL_ATTENTION]
 
@@ -308,6 +321,7 @@ def _read_gguf(keys: Fields) -> Settings:
     kv_heads = dict(zip(layer_types, keys.sizes("attention.head_count_kv", len(layer_types)), strict=False))
     if keys.count("expert_count", 0):
         settings |= experts.read_gguf_experts(keys)
+    keys.accept("expert_used_count", "expert_feed_forward_length")  # Idle in a dense model.
     return settings | {
         "head_dim": head_dim,
         "global_head_dim": keys.size("attention.key_length"),
@@ -327,19 +341,17 @@ def _infer_from_gguf(config: Gemma4Config, names: Collection[str]) -> Settings:
 
 def _write_gguf(config: Gemma4Config) -> Settings:
     layers = range(config.num_hidden_layers)
-    is_wide = [config.use_double_wide_mlp and layer >= config.layers_with_kv for layer in layers]
     keys = gemma3.write_gemma_gguf(config) | {
-        "feed_forward_length": [config.intermediate_size * (2 if wide else 1) for wide in is_wide],
+        "feed_forward_length": [config.mlp_width(layer) for layer in layers],
         "attention.head_count_kv": [config.kv_shape(layer)[0] for layer in layers],
         "attention.shared_kv_layers": config.num_kv_shared_layers,
         "embedding_length_per_layer_input": config.hidden_size_per_layer_input,
+        "attention.key_length": config.global_head_dim,
+        "attention.value_length": config.global_head_dim,
+        "attention.key_length_swa": config.head_dim,
+        "attention.value_length_swa": config.head_dim,
         "rope.dimension_count_swa": config.head_dim,
     }
-    for part in ("key", "value"):
-        keys |= {
-            f"attention.{part}_length": config.global_head_dim,
-            f"attention.{part}_length_swa": config.head_dim,
-        }
     return keys | (experts.write_gguf_experts(config) if config.num_experts else {})
 
 
@@ -379,6 +391,9 @@ GEMMA4 = Family(
             "model.layers.#.post_feedforward_layernorm_1": "blk.#.post_ffw_norm_1",
             "model.layers.#.pre_feedforward_layernorm_2": "blk.#.pre_ffw_norm_2",
             "model.layers.#.post_feedforward_layernorm_2": "blk.#.post_ffw_norm_2",
+        },
+        other_names={  # Ollama's.
+            "blk.#.ffn_gate_inp.per_expert_scale": "model.layers.#.router.per_expert_scale"
         },
         read=_read_gguf,
         infer=_infer_from_gguf,

@@ -86,6 +86,12 @@ def _write_config(config: GptOssConfig) -> Settings:
     }
 
 
+def _implied_gguf_keys(keys: Fields) -> Settings:
+    """The published files are older than `yarn_truncate`, and Ollama's give the factor but not its type."""
+    kind = "yarn" if "rope.scaling.factor" in keys else "none"
+    return {"rope.scaling.yarn_truncate": False, "rope.scaling.type": kind}
+
+
 def _read_gguf(keys: Fields) -> Settings:
     keys.require("rope.freq_base_swa", keys.number("rope.freq_base", 10000.0))
     return read_gguf_window(keys, period=2) | experts.read_gguf_experts(keys)
@@ -128,8 +134,14 @@ GPT_OSS = Family(
             "model.layers.#.post_attention_layernorm": "blk.#.post_attention_norm",
             "model.layers.#.self_attn.sinks": "blk.#.attn_sinks.weight",
         },
-        # The published files are older than this key.
-        defaults={"rope.scaling.yarn_truncate": False},
+        other_names={  # Ollama's, like the alias.
+            "blk.#.attn_out": "model.layers.#.self_attn.o_proj",
+            "blk.#.attn_sinks": "model.layers.#.self_attn.sinks",
+            "blk.#.ffn_norm": "model.layers.#.post_attention_layernorm",
+        },
+        aliases=("gptoss",),
+        pre_tokenizer="gpt-4o",
+        implied=_implied_gguf_keys,
         read=_read_gguf,
         write=_write_gguf,
         optional_tensors=True,

@@ -1,7 +1,7 @@
 """Mistral and Ministral: Llama with a sliding window, in every layer or in some."""
 
 from jaxq.fields import Fields
-from jaxq.models.language.config import SLIDING_ATTENTION, DecoderConfig
+from jaxq.models.language.config import FULL_ATTENTION, SLIDING_ATTENTION, DecoderConfig
 from jaxq.models.language.families.llama import GGUF_CONVERSIONS, GGUF_NAMES, require_silu
 from jaxq.models.language.family import (
     SLIDING_WINDOW_KEYS,
@@ -17,16 +17,18 @@ from jaxq.models.language.family import (
 
 def read_config(fields: Fields) -> Settings:
     require_silu(fields)
-    return {"sliding_window": fields.size("sliding_window", None), "layer_types": read_layer_types(fields)}
+    window, layer_types = fields.size("sliding_window", None), read_layer_types(fields)
+    all_slide = window and layer_types == (SLIDING_ATTENTION,) * fields.size("num_hidden_layers")
+    return {"sliding_window": window, "layer_types": () if all_slide else layer_types}
 
 
 def write_config(config: DecoderConfig) -> Settings:
-    settings = {"hidden_act": "silu", "sliding_window": config.sliding_window}
-    if SLIDING_ATTENTION not in config.layer_types:
-        return settings
-    # In transformers only Ministral heeds `layer_types`.
-    ministral = {"model_type": "ministral", "architectures": ["MinistralForCausalLM"]}
-    return {**settings, **ministral, "layer_types": list(config.layer_types)}
+    settings: Settings = {"hidden_act": "silu", "sliding_window": config.sliding_window}
+    if config.sliding_window:  # mlx-lm applies the window only to the layers that are listed.
+        settings["layer_types"] = [config.layer_type(layer) for layer in range(config.num_hidden_layers)]
+    if FULL_ATTENTION in config.layer_types:  # In transformers only Ministral heeds the list.
+        settings |= {"model_type": "ministral", "architectures": ["MinistralForCausalLM"]}
+    return settings
 
 
 MISTRAL = Family(
@@ -38,9 +40,11 @@ MISTRAL = Family(
         read=read_config,
         write=write_config,
     ),
-    # llama.cpp's converter writes Mistral as a Llama, and leaves the window out.
+    # llama.cpp's converter writes Mistral as a Llama (but Small 3.1 and 3.2), and leaves the window out.
     gguf=GgufForm(
         architecture="llama",
+        aliases=("mistral3",),
+        pre_tokenizer="tekken",
         marker="attention.sliding_window",
         names=GGUF_NAMES,
         conversions=GGUF_CONVERSIONS,

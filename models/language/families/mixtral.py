@@ -64,6 +64,11 @@ MIXTRAL = Family(
             **experts.gguf_expert_names(),
             "model.layers.#.mlp.gate": "blk.#.ffn_gate_inp",
         },
+        # Early files have a tensor for each expert.
+        other_names={
+            f"blk.#.ffn_{part}.#": f"model.layers.#.mlp.experts.#.{part}_proj"
+            for part in ("gate", "up", "down")
+        },
         conversions=llama.GGUF_CONVERSIONS,
         read=lambda keys: read_gguf_window(keys) | experts.read_gguf_experts(keys),
         write=lambda config: write_gguf_window(config) | experts.write_gguf_experts(config),

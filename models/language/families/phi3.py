@@ -64,6 +64,11 @@ def _read_config(fields: Fields) -> Settings:
     return {"sliding_window": fields.size("sliding_window", None)}
 
 
+def _write_config(config: DecoderConfig) -> Settings:
+    # The vocabulary may give a padding token. transformers' default may lie outside it.
+    return {"hidden_act": "silu", "sliding_window": config.sliding_window, "pad_token_id": None}
+
+
 PHI3 = Family(
     model_type="phi3",
     trunk=Phi3Trunk,
@@ -75,7 +80,7 @@ PHI3 = Family(
             "rms_norm_eps": 1e-5,
         },
         read=_read_config,
-        write=lambda config: {"hidden_act": "silu", "sliding_window": config.sliding_window},
+        write=_write_config,
         partial_rotary=True,
         rope_aliases={"su": "longrope", "yarn": "longrope"},
     ),

@@ -1,4 +1,8 @@
-"""Qwen3.5, 3.6 and 3.8, dense and with experts: Gated DeltaNet in most layers, else gated attention."""
+"""Qwen3.5, 3.6 and 3.8, dense and with experts: Gated DeltaNet in most layers, else gated attention.
+
+The model comes first, then its `config.json`, then its GGUF. In text, all three sections of the published
+M-RoPE have the same position, which makes it plain RoPE.
+"""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -29,6 +33,7 @@ from jaxq.models.language.family import (
     Settings,
     alternating,
     gguf_layers,
+    period_of,
     read_gguf_flags,
     read_layer_types,
     shifted_norm,
@@ -50,7 +55,13 @@ class Qwen35Config(MoeConfig):
 
     @property
     def delta_net(self) -> DeltaNetSizes:
-        return DeltaNetSizes(*(getattr(self, key) for key in _DELTA_NET_DEFAULTS))
+        return DeltaNetSizes(
+            key_heads=self.linear_num_key_heads,
+            key_dim=self.linear_key_head_dim,
+            value_heads=self.linear_num_value_heads,
+            value_dim=self.linear_value_head_dim,
+            conv_width=self.linear_conv_kernel_dim,
+        )
 
     def check(self) -> None:
         super().check()
@@ -63,7 +74,8 @@ class GatedAttention(SelfAttention):
     """`q_proj` gives each head a query and then a gate for its output."""
 
     def add_projections(self, config: Any, widths: tuple[int, int, int]) -> None:
-        super().add_projections(config, (2 * widths[0], *widths[1:]))
+        queries, keys, values = widths
+        super().add_projections(config, (2 * queries, keys, values))
 
     def __call__(self, x: jax.Array, context: Context, cache: LayerCache | None) -> tuple[jax.Array, Any]:
         q, k, v = self.project(x)
@@ -92,10 +104,10 @@ class HybridBlock(Block):
             self.linear_attn = GatedDeltaNet(self.width, config.delta_net, config.rms_norm_eps)
         else:
             self.self_attn = GatedAttention(config, layer, qk_norm=make_norm)
-        dense = not config.num_experts
-        self.mlp = (
-            GatedMLP(self.width, config.intermediate_size, bias=False) if dense else SharedExpertMLP(config)
-        )
+        if config.num_experts:
+            self.mlp = SharedExpertMLP(config)
+        else:
+            self.mlp = GatedMLP(self.width, config.intermediate_size, bias=False)
 
     @property
     def mixer(self) -> Any:
@@ -115,7 +127,7 @@ class Qwen35Trunk(Trunk):
         return RMSNorm(width, self.config.rms_norm_eps, offset=1.0)
 
 
-# config.json. In text all three sections of M-RoPE have the same position, which makes it plain RoPE.
+# config.json.
 
 _DELTA_NET_DEFAULTS = {
     "linear_num_key_heads": 16,
@@ -130,6 +142,7 @@ _EXPERT_KEYS = (
     "moe_intermediate_size",
     "shared_expert_intermediate_size",
 )
+# GGUF and mlx-lm store a norm's whole gain. DeltaNet's own norm has no offset in any format.
 _NORMS = {"*.linear_attn.norm.weight": UNCHANGED, "*norm.weight": shifted_norm()}
 
 
@@ -153,15 +166,11 @@ def _read_moe_config(fields: Fields) -> Settings:
 
 def _write_config(config: Qwen35Config) -> Settings:
     keys = [*_DELTA_NET_DEFAULTS, *(_EXPERT_KEYS if config.num_experts else ())]
-    types = config.layer_types
     return {key: getattr(config, key) for key in keys} | {
-        "model_type": config.model_type.removesuffix("_text"),  # mlx-lm knows only this name.
         "hidden_act": "silu",
         "attention_bias": config.output_bias,
-        "layer_types": list(types),
-        "full_attention_interval": types.index(FULL_ATTENTION) + 1
-        if FULL_ATTENTION in types
-        else len(types) + 1,
+        "layer_types": list(config.layer_types),
+        "full_attention_interval": period_of(config),  # mlx-lm reads this, and not `layer_types`.
         "rope_parameters": {
             "rope_theta": config.rope_theta,
             "partial_rotary_factor": config.rope().dim / config.head_dim,
@@ -175,13 +184,18 @@ def _mlx_conversions(shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, Conv
     return _NORMS if is_mlx else {}
 
 
-# GGUF.
+# GGUF. It borrows Mamba's keys for DeltaNet's sizes, and has the value heads in another order.
 
 
 def _read_gguf(keys: Fields) -> Settings:
     keys.require("ssm.v_head_reordered", True)
     keys.accept("rope.dimension_sections", "rope.mrope_interleaved", "rope.mrope_section", "mrope_sections")
     layers, value_heads = gguf_layers(keys), keys.size("ssm.time_step_rank")
+    value_width = keys.size("ssm.inner_size")
+    if value_width % value_heads:
+        raise keys.error(
+            f"{keys.prefix}ssm.inner_size {value_width} does not divide into {value_heads} heads"
+        )
     layer_types = alternating(layers, keys.size("full_attention_interval", 4), LINEAR_ATTENTION)
     if "attention.recurrent_layers" in keys:
         flags = read_gguf_flags(keys, "attention.recurrent_layers")[:layers]
@@ -191,7 +205,7 @@ def _read_gguf(keys: Fields) -> Settings:
         "linear_num_key_heads": keys.size("ssm.group_count"),
         "linear_key_head_dim": keys.size("ssm.state_size"),
         "linear_num_value_heads": value_heads,
-        "linear_value_head_dim": keys.size("ssm.inner_size") // value_heads,
+        "linear_value_head_dim": value_width // value_heads,
         "linear_conv_kernel_dim": keys.size("ssm.conv_kernel"),
     }
 
@@ -205,6 +219,7 @@ def _write_gguf(config: Qwen35Config) -> Settings:
     sizes, pairs = config.delta_net, config.rope().dim // 2
     keys = {
         "attention.recurrent_layers": [layer_type == LINEAR_ATTENTION for layer_type in config.layer_types],
+        # llama.cpp requires M-RoPE's sections: time, height, width and a spare one.
         "rope.dimension_sections": [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0],
         "ssm.group_count": sizes.key_heads,
         "ssm.state_size": sizes.key_dim,
@@ -224,10 +239,11 @@ def _value_order(size: int, config: Qwen35Config, to_gguf: bool) -> np.ndarray:
     An axis of this `size` has an element for each value head, or else it ends in the heads' channels.
     """
     sizes = config.delta_net
-    values = size if size == sizes.value_heads else sizes.sections[2]
-    heads = (sizes.key_heads, sizes.value_heads // sizes.key_heads)
-    order = np.arange(size - values, size).reshape(*(heads if to_gguf else heads[::-1]), -1)
-    return np.concatenate([np.arange(size - values), order.swapaxes(0, 1).ravel()])
+    start = 0 if size == sizes.value_heads else size - sizes.value_heads * sizes.value_dim
+    per_key = sizes.value_heads // sizes.key_heads
+    stored_axes = (sizes.key_heads, per_key) if to_gguf else (per_key, sizes.key_heads)
+    moved = np.arange(start, size).reshape(*stored_axes, -1).swapaxes(0, 1)
+    return np.concatenate([np.arange(start), moved.ravel()])
 
 
 def _move_rows(tensor: Any, config: Qwen35Config, to_gguf: bool = False) -> Any:
@@ -239,8 +255,13 @@ def _move_columns(tensor: Any, config: Qwen35Config, to_gguf: bool = False) -> A
 
 
 def _read_decay(rates: np.ndarray, config: Qwen35Config) -> np.ndarray:
+    """GGUF stores `-exp(A_log)`."""
     with np.errstate(invalid="ignore", divide="ignore"):  # The reader refuses what is not finite.
         return np.log(-_move_rows(rates, config))
+
+
+def _write_decay(a_log: np.ndarray, config: Qwen35Config) -> np.ndarray:
+    return -np.exp(np.float32(_move_rows(a_log, config, to_gguf=True)))
 
 
 _GGUF = GgufForm(
@@ -267,9 +288,7 @@ _GGUF = GgufForm(
     other_names={"blk.#.ssm_dt": "model.layers.#.linear_attn.dt_bias"},  # Ollama's.
     conversions={
         **_NORMS,
-        "*.A_log": Conversion(
-            _read_decay, lambda a, config: -np.exp(np.float32(_move_rows(a, config, True)))
-        ),
+        "*.A_log": Conversion(_read_decay, _write_decay),
         "*.out_proj.weight": Conversion(
             _move_columns, partial(_move_columns, to_gguf=True), unless_rotated="prism.hadamard.gdn_v_grouped"
         ),
@@ -283,6 +302,7 @@ _GGUF = GgufForm(
 _HF = HuggingFaceForm(
     class_name="Qwen3_5ForCausalLM",
     aliases=("qwen3_5", "prism_hadamard_qwen35"),
+    multimodal_type="qwen3_5",
     defaults={
         "head_dim": 256,
         "intermediate_size": 12288,
@@ -302,7 +322,11 @@ QWEN3_5_MOE = dataclasses.replace(
     QWEN3_5,
     model_type="qwen3_5_moe_text",
     hf=dataclasses.replace(
-        _HF, class_name="Qwen3_5MoeForCausalLM", aliases=("qwen3_5_moe",), read=_read_moe_config
+        _HF,
+        class_name="Qwen3_5MoeForCausalLM",
+        aliases=("qwen3_5_moe",),
+        multimodal_type="qwen3_5_moe",
+        read=_read_moe_config,
     ),
     gguf=dataclasses.replace(_GGUF, architecture="qwen35moe", read=_read_moe_gguf),
 )
