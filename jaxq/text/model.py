@@ -49,7 +49,9 @@ class LanguageModel:
         self.tokenizer = load_tokenizer(checkpoint)
         ids = list(range(min(64, checkpoint.config.vocab_size)))
         sample = self.tokenizer.encode(_KEY_SAMPLE) if self.tokenizer.has_text else ids
-        self.engine = Engine(Runner(module, plan, sample))
+        self.engine = Engine(
+            Runner(module, plan, sample, suppressed=self.tokenizer.vocabulary.suppress_token_ids)
+        )
         self.prompts = Prompts(self.tokenizer, plan.context)
 
     @property

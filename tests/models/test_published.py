@@ -181,6 +181,19 @@ def test_a_hybrid_is_written_under_the_names_that_mlx_lm_looks_up(tmp_path):
     assert config["quantization"]["language_model.model.layers.0.mlp.gate"]["bits"] == 8
 
 
+@pytest.mark.heavy
+def test_a_suppressed_token_is_never_generated_but_keeps_its_logit(tmp_path):
+    # Phi-3's long models publish such a window, far past their context.
+    folder = tiny.copy_with("mistral", tmp_path, sliding_window=262144)
+    expected = tiny.expected("mistral")
+    ids, logits = expected["ids"][:8], expected["logits"][:8]
+    second, best = np.argsort(logits[-1])[-2:].tolist()
+    (folder / "generation_config.json").write_text(json.dumps({"suppress_tokens": [best]}))
+    model = jaxq.load(folder, dtype="float32")
+    assert model.generate(ids, max_tokens=1) == f"<{second}>"
+    assert tiny.error(model.logits(ids), logits) < 1e-4
+
+
 @pytest.mark.parametrize("format", ["gguf", "mlx"])
 def test_suppressed_tokens_travel_with_the_model(tmp_path, format):
     folder = tiny.copy_with("mistral", tmp_path, sliding_window=None)

@@ -49,7 +49,9 @@ def gguf_name(name: str, form: GgufForm) -> str:
 
 
 def model_name(stored_name: str, form: GgufForm) -> str | None:
-    return translate(stored_name, {theirs: ours for ours, theirs in form.names.items()} | dict(form.other_names))
+    return translate(
+        stored_name, {theirs: ours for ours, theirs in form.names.items()} | dict(form.other_names)
+    )
 
 
 def model_tensors(stored: Mapping[str, StoredTensor], config: DecoderConfig, metadata: Fields) -> Tensors:

@@ -1,7 +1,7 @@
 """Mistral and Ministral: Llama with a sliding window, in every layer or in some."""
 
 from jaxq.fields import Fields
-from jaxq.models.language.config import FULL_ATTENTION, SLIDING_ATTENTION, DecoderConfig
+from jaxq.models.language.config import SLIDING_ATTENTION, DecoderConfig
 from jaxq.models.language.families.llama import GGUF_CONVERSIONS, GGUF_NAMES, require_silu
 from jaxq.models.language.family import (
     SLIDING_WINDOW_KEYS,
@@ -17,18 +17,15 @@ from jaxq.models.language.family import (
 
 def read_config(fields: Fields) -> Settings:
     require_silu(fields)
-    window, layer_types = fields.size("sliding_window", None), read_layer_types(fields)
-    all_slide = window and layer_types == (SLIDING_ATTENTION,) * fields.size("num_hidden_layers")
-    return {"sliding_window": window, "layer_types": () if all_slide else layer_types}
+    return {"sliding_window": fields.size("sliding_window", None), "layer_types": read_layer_types(fields)}
 
 
 def write_config(config: DecoderConfig) -> Settings:
-    settings: Settings = {"hidden_act": "silu", "sliding_window": config.sliding_window}
-    if config.sliding_window:  # mlx-lm applies the window only to the layers that are listed.
-        settings["layer_types"] = [config.layer_type(layer) for layer in range(config.num_hidden_layers)]
-    if FULL_ATTENTION in config.layer_types:  # In transformers only Ministral heeds the list.
-        settings |= {"model_type": "ministral", "architectures": ["MinistralForCausalLM"]}
-    return settings
+    settings = {"hidden_act": "silu", "sliding_window": config.sliding_window}
+    if SLIDING_ATTENTION not in config.layer_types:
+        return settings
+    # transformers takes a `mistral` with `layer_types` for Ministral, a type that mlx-lm does not know.
+    return {**settings, "architectures": ["MinistralForCausalLM"], "layer_types": list(config.layer_types)}
 
 
 MISTRAL = Family(
