@@ -105,7 +105,6 @@ def test_a_reply_is_markdown_that_fits_can_be_copied_and_fetches_nothing(page, s
     assert "wants code" not in page.texts(".body")[1]
     page.find("summary").click()
     page.shows(".reasoning", "The user wants code.")
-    page.shows(".figures", "tokens/s")
     page.press("Copy", ".code")
     page.until(lambda: page.clipboard == CODE)
     page.press("Copy", ".assistant .actions")
@@ -201,6 +200,7 @@ def test_streaming_keeps_the_scroll_position_and_the_selection(page, server):
     gates[1].set()
     page.shows(".assistant", "More")
     assert page.script("return scroller.scrollTop") == 100 and len(page.texts(".body p")) == 62
+    page.shows(".figures", "tokens/s")
     page.press("Jump to the end")
     page.until(lambda: not page.texts("#to-end"))
     assert page.texts("#send") == ["Stop"]
@@ -224,15 +224,27 @@ def test_a_reply_that_the_limit_cuts_is_marked_and_can_go_on(page, server):
     page.until(lambda: not page.texts(".notes"))
 
 
-def test_a_refused_text_stays_and_is_left_out_of_the_chat(page, server):
+def test_a_text_past_one_calls_limit_is_rendered_in_parts(page, server):
     page.open(server.url)
-    page.script("document.getElementById('prompt').value = 'x'.repeat(5000)")
+    counts = page.driver.execute_async_script(
+        """const {MarkdownView} = await import("./page/markdown.js"), target = document.createElement("div");
+        const count = () => arguments[0](["p", "em"].map(tag => target.querySelectorAll(tag).length));
+        new MarkdownView(target, count).show(`*${"\\u{1F642}".repeat(500)}a*\\r\\n\\r\\n`.repeat(100));"""
+    )
+    assert counts == [100, 100]
+
+
+def test_a_refused_file_stays_and_is_left_out_of_the_chat(page, server, tmp_path):
+    page.open(server.url)
+    (tmp_path / "long.txt").write_text("x" * 5000, "utf-8-sig")
+    page.find("#files").send_keys(str(tmp_path / "long.txt"))
+    page.until(lambda: page.find("#prompt").get_property("value"))
     page.send("")
     page.find("#prompt").send_keys("Next")
     page.shows(".unsent .notes", "the context holds 4096")
     server.engine.say()
     page.ask("")
-    page.lists("x" * 5000, "Next", "Hello.")
+    page.lists(f"long.txt:\n```\n{'x' * 5000}\n```", "Next", "Hello.")
     assert "xxx" not in server.engine.prompt
 
 

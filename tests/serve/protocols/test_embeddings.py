@@ -9,6 +9,7 @@ import pytest
 from jaxq.cli.serve import _load_all, _open_all
 from jaxq.runtime.options import LoadOptions
 from jaxq.serve.protocols import embeddings
+from tests.kernels.quick import compiled_quickly
 from tests.serve.in_process import ScriptedServer
 from tests.text.embeddings.cases import DATA, EXPECTED, TEXTS, tiny
 from tests.text.scripted import scripted_model
@@ -18,9 +19,12 @@ pytestmark = pytest.mark.heavy
 
 @pytest.fixture(scope="module")
 def served():
-    with ScriptedServer(
-        scripted_model(), aliases={"text-embedding-*": None}, others={"e": tiny("bert")}
-    ) as running:
+    with (
+        compiled_quickly(),
+        ScriptedServer(
+            scripted_model(), aliases={"text-embedding-*": None}, others={"e": tiny("bert")}
+        ) as running,
+    ):
         yield running
 
 

@@ -9,6 +9,8 @@ import {sampling} from "./settings.js";
 import {changed, keep, save, store} from "./store.js";
 
 const SAVE_EVERY_MS = 1000;
+// Tokens that arrive in one burst say nothing of the speed.
+const LEAST_TIMED_SECONDS = 0.02;
 
 /** Adds the user's message after `parent`, and answers it. False if it must first be put right. */
 export function send(chat, parent, content) {
@@ -98,7 +100,7 @@ async function write(chat, job, model) {
     if (tokens) start ??= performance.now();
     tokens = usage?.completion_tokens ?? tokens;
     const seconds = (performance.now() - start) / 1000;
-    if (tokens > 1 && seconds) reply.speed = (tokens - 1) / seconds;
+    if (tokens > 1 && seconds >= LEAST_TIMED_SECONDS) reply.speed = (tokens - 1) / seconds;
     reply.tokens = earlier + tokens;
     changed();
   }
