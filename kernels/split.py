@@ -136,22 +136,23 @@ class SplitWeight:
         return self._on_each_device(on_device, inputs, *((whole, divided) if by_rows else (divided, whole)))
 
     def multiply_experts(
-        self, x: jax.Array, chosen: jax.Array, multiply: Callable[..., jax.Array]
+        self, x: jax.Array, chosen: jax.Array, shares: jax.Array | None, multiply: Callable[..., jax.Array]
     ) -> jax.Array:
         """The grouped matmul, with `multiply` run on each device's part. Others' experts give it zeros."""
         split, by_rows = self.split, self.split.dimension == "out"
         summed = tuple(axis for axis in (split.expert_axis, None if by_rows else split.axis) if axis)
 
-        def on_device(inputs: tuple[jax.Array, jax.Array], part: Any) -> jax.Array:
-            x, chosen = inputs
+        def on_device(inputs: tuple[jax.Array, jax.Array, jax.Array | None], part: Any) -> jax.Array:
+            x, chosen, shares = inputs
             if split.expert_axis:
                 chosen -= jax.lax.axis_index(split.expert_axis) * split.part_experts
-            return jax.lax.psum(multiply(x, part, chosen, split.part_experts), summed)
+            return jax.lax.psum(multiply(x, part, chosen, shares, split.part_experts), summed)
 
         whole = self._by_token(chosen.shape[:-1])
         divided = P(*whole, None, split.axis)
         x_spec, result = (whole, divided) if by_rows else (divided, whole)
-        y = self._on_each_device(on_device, (self._stored_inputs(x), chosen), (x_spec, whole), result)
+        inputs = self._stored_inputs(x), chosen, shares
+        y = self._on_each_device(on_device, inputs, (x_spec, whole, whole), result)
         return y[..., : self.shape[0] // split.experts]
 
     def look_up(self, ids: jax.Array, look_up: Callable[..., jax.Array], dtype: DTypeLike) -> jax.Array:

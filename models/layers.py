@@ -77,17 +77,28 @@ class ExpertLinear(Linear):
         super().__init__(in_features, experts * out_features, bias=bias, in_axis=in_axis, out_axis=out_axis)
         self.experts = experts
 
-    def __call__(self, x: jax.Array, chosen: jax.Array) -> jax.Array:  # type: ignore[override]
-        """`[..., k or 1, in]` to `[..., k, out]`. An index in `chosen` `[..., k]` that is -1 gives zeros."""
-        weight, multiply = value_of(self.weight), partial(grouped_matmul, activations=self.activations)
+    def __call__(  # type: ignore[override]
+        self, x: jax.Array, chosen: jax.Array, shares: jax.Array | None = None
+    ) -> jax.Array:
+        """`[..., k or 1, in]` to `[..., k, out]`. An index in `chosen` `[..., k]` that is -1 gives zeros.
+
+        With `shares` `[..., k]` it gives their weighted sum `[..., 1, out]`, and a mesh exchanges only that.
+        """
+
+        def multiply(x: jax.Array, weight: Any, chosen: jax.Array, shares: Any, experts: int) -> jax.Array:
+            return _mixed(grouped_matmul(x, weight, chosen, experts, self.activations), shares)
+
+        weight = value_of(self.weight)
         if isinstance(weight, SplitWeight):
-            y = weight.multiply_experts(x, chosen, multiply)
+            y = weight.multiply_experts(x, chosen, shares, multiply)
         else:
-            y = multiply(x, weight, chosen, self.experts)
+            y = multiply(x, weight, chosen, shares, self.experts)
         if self.bias is None:
             return y
         biases = self.bias[...].reshape(self.experts, -1).astype(y.dtype)
-        return y + biases.at[chosen].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        return y + _mixed(
+            biases.at[chosen].get(mode="fill", fill_value=0, wrap_negative_indices=False), shares
+        )
 
 
 class Embedding(nnx.Module):
@@ -163,6 +174,12 @@ def packable_layers(module: nnx.Module) -> list[str]:
         for path, layer in nnx.iter_modules(module)
         if isinstance(layer, Linear | Embedding) and layer.roundable
     ]
+
+
+def _mixed(outputs: jax.Array, shares: jax.Array | None) -> jax.Array:
+    if shares is None:
+        return outputs
+    return (outputs * shares[..., None]).sum(-2, keepdims=True).astype(outputs.dtype)
 
 
 def _project(x: jax.Array, weight: Any, activations: Activations | None) -> jax.Array:

@@ -16,9 +16,10 @@ ROOT = Path(__file__).parents[1]
 def test_the_core_imports_with_jax_and_flax_alone(tmp_path):
     core = "jaxq.kernels, jaxq.models.language.decoder, jaxq.engine.engine, benchmarks.accelerator"
     # The commands also need typer, and `bench` opens checkpoints.
-    commands = "del sys.modules['typer'], sys.modules['jinja2']; import jaxq.cli.doctor, jaxq.cli.bench"
-    program = f"import sys, {core}; {commands}"
-    environment = bare_machine.environment(tmp_path, also_absent=["typer", "jinja2"])
+    doctor = "del sys.modules['typer']; import jaxq.cli.doctor"
+    bench = "del sys.modules['tokenizers']; import jaxq.cli.bench"
+    program = f"import sys, {core}; {doctor}; {bench}"
+    environment = bare_machine.environment(tmp_path, also_absent=["typer", "jinja2", "tokenizers"])
     result = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 

@@ -70,8 +70,8 @@ class Experts(nnx.Module):
     def __call__(self, x: jax.Array, chosen: jax.Array, weights: jax.Array) -> jax.Array:
         """The sum of the `chosen` experts' outputs for `x` `[..., width]`, by `weights` `[..., k]`."""
         x = x[..., None, :]
-        outputs = self.down_proj(self.gating(self.gate_proj(x, chosen), self.up_proj(x, chosen)), chosen)
-        return (outputs * weights[..., None]).sum(-2).astype(x.dtype)
+        inner = self.gating(self.gate_proj(x, chosen), self.up_proj(x, chosen))
+        return self.down_proj(inner, chosen, weights)[..., 0, :]
 
 
 class SparseMLP(nnx.Module):

@@ -115,7 +115,11 @@ def read_config(metadata: Fields, family: Family, tensors: Mapping[str, StoredTe
     }
     config = make_config(family, settings | family.gguf.read(keys), metadata)
     refuse_unread(metadata, keys)
-    return dataclasses.replace(config, **family.gguf.infer(config, tensors))
+    try:
+        inferred = family.gguf.infer(config, tensors)
+    except JaxqError as error:
+        raise metadata.error(str(error)) from None
+    return dataclasses.replace(config, **inferred)
 
 
 def _vocab_size(metadata: Fields, rows: int) -> int:

@@ -334,6 +334,8 @@ def _read_gguf(keys: Fields) -> Settings:
 
 
 def _infer_from_gguf(config: Gemma4Config, names: Collection[str]) -> Settings:
+    if config.rope_scaling is None:
+        raise JaxqError("missing tensor 'rope_freqs.weight', which says how much of a global head RoPE turns")
     layers = [layer for layer, layer_type in enumerate(config.layer_types) if layer_type == FULL_ATTENTION]
     has_values = any(f"blk.{layer}.attn_{part}.weight" in names for layer in layers for part in ("v", "qkv"))
     return {"attention_k_eq_v": not has_values}
