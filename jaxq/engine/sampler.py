@@ -112,6 +112,7 @@ def _sums(vectors: list[jax.Array]) -> list[jax.Array]:
 
 def _locate(weights: jax.Array, position: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The last non-empty entry that starts at or before `position`, and how far into it that lies."""
-    starts = jnp.cumsum(jnp.pad(weights[:-1], (1, 0)))
+    # Without the barrier, XLA fuses this with a sum of few weights into a GPU kernel that it cannot compile.
+    starts = jnp.cumsum(jax.lax.optimization_barrier(jnp.pad(weights[:-1], (1, 0))))
     index = jnp.where((weights > 0) & (starts <= position), jnp.arange(len(weights)), 0).max()
     return index, position - starts[index]
