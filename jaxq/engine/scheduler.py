@@ -160,6 +160,7 @@ class Scheduler:
         if sequence.cached_tokens is None:
             sequence.cached_tokens = start
         self.waiting.remove(sequence)
+        self.waiting.end_turn(sequence.group)
         self.running[sequence] = None
         self._shares[sequence.group] += 1
         return True
@@ -207,6 +208,8 @@ class Scheduler:
         youngest = next(one for one in reversed(self.running) if self._shares[one.group] == largest)
         self.remove(youngest)
         self.waiting.prepend(youngest)
+        if youngest.group in self._shares:
+            self.waiting.end_turn(youngest.group)
         self.preemptions += 1
 
 

@@ -45,7 +45,7 @@ class Span(NamedTuple):
 
 
 class FairQueue:
-    """Waiting sequences: in order within each group, and the groups in the order of their arrival."""
+    """Waiting sequences: in order within each group, and the groups take turns."""
 
     def __init__(self) -> None:
         self._groups: OrderedDict[Hashable, deque[SequenceState]] = OrderedDict()
@@ -62,6 +62,11 @@ class FairQueue:
         self._groups.setdefault(sequence.group, deque()).appendleft(sequence)
         self._groups.move_to_end(sequence.group, last=False)
         self._length += 1
+
+    def end_turn(self, group: Hashable) -> None:
+        """Puts what the group still has waiting behind all other groups."""
+        if group in self._groups:
+            self._groups.move_to_end(group)
 
     def remove(self, sequence: SequenceState) -> None:
         self._groups[sequence.group].remove(sequence)
