@@ -11,6 +11,7 @@ from jaxq import formats
 from jaxq.errors import JaxqError, JaxqWarning
 from jaxq.formats.embeddings.checkpoint import EmbeddingCheckpoint
 from jaxq.formats.embeddings.orbax import require_orbax, write_orbax
+from jaxq.formats.embeddings.writing import write_with_pooling
 from jaxq.formats.opening import only_embeds, open_text_model
 from jaxq.runtime.compilation_cache import keep_compilations
 from jaxq.runtime.hosts import compile_alike
@@ -150,7 +151,7 @@ def convert(source: Source, out: Source, format: str, options: LoadOptions, over
             warnings.warn(
                 f"{source} is converted without a tokenizer, because {cause}", JaxqWarning, stacklevel=2
             )
-        formats.write_checkpoint(text.quantized_checkpoint(checkpoint, options), out, format, overwrite)
+        write_with_pooling(text.quantized_checkpoint(checkpoint, options), out, format, overwrite)
         return
     if format != "orbax":
         raise JaxqError(f"{source} is an image model, which {format} cannot hold: use --format orbax")

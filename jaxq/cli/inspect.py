@@ -11,6 +11,7 @@ from jaxq import formats
 from jaxq.cli.flags import Json, print_figures
 from jaxq.formats.checkpoint import StoredTensor, read_each
 from jaxq.formats.embeddings.checkpoint import EmbeddingCheckpoint
+from jaxq.formats.embeddings.pooled import PooledCheckpoint
 from jaxq.formats.files import opened
 from jaxq.formats.hf import mlx
 from jaxq.formats.hf.safetensors import is_safetensors
@@ -74,8 +75,14 @@ def _language_model(checkpoint: formats.Checkpoint) -> Summary:
         "why_no_tokenizer": vocabulary and vocabulary.why_no_tokenizer,
         "chat_template": bool(vocabulary and vocabulary.chat_template),
         "sampling": dict(vocabulary.sampling) if vocabulary and vocabulary.sampling else None,
+        **(_pooling(checkpoint) if isinstance(checkpoint, PooledCheckpoint) else {}),
         "checked": _CHECKED,
     }
+
+
+def _pooling(checkpoint: PooledCheckpoint) -> Summary:
+    pooling = checkpoint.pipeline and ", ".join(checkpoint.pipeline.pooling)
+    return {"pooling": pooling, "why_no_embeddings": checkpoint.why_no_pipeline}
 
 
 def _image_file(path: Any, source: str) -> Summary | None:

@@ -14,6 +14,8 @@ from jaxq.formats.checkpoint import Checkpoint, StoredTensor, Tensor, check_tens
 from jaxq.formats.embeddings import orbax as embeddings_orbax
 from jaxq.formats.embeddings import readers as embeddings
 from jaxq.formats.embeddings.checkpoint import EmbeddingCheckpoint
+from jaxq.formats.embeddings.pooled import from_pooled_store, with_pooling
+from jaxq.formats.embeddings.sentence_transformers import MODULES
 from jaxq.formats.files import opened, read_fields
 from jaxq.formats.gguf import header as gguf_header
 from jaxq.formats.gguf.names import gguf_name
@@ -119,19 +121,36 @@ def _reader(path: Path) -> Callable[[Path], Opened]:
 
 
 def _open_store(path: str | os.PathLike[str]) -> Opened:
-    embeds = orbax_store.read_index(path).text("kind") == embeddings_orbax.KIND
-    return embeddings_orbax.open_orbax(path) if embeds else open_orbax(path)
+    if orbax_store.read_index(path).text("kind") == embeddings_orbax.KIND:
+        return embeddings_orbax.open_orbax(path)
+    store = orbax_store.open_store(path)
+    return from_pooled_store(store, path) if "pipeline" in store.description else open_orbax(path)
 
 
 def _open_safetensors(path: Path) -> Opened:
-    embeds = embeddings.holds_embedding_model(path if path.is_dir() else path.parent)
-    return embeddings.open_folder(path) if embeds else open_huggingface(path)
+    """What can be a language model is one. Only an encoder, or a decoder with no head, just embeds."""
+    folder = path if path.is_dir() else path.parent
+    try:
+        decoder = open_huggingface(path)
+        if not (folder / MODULES).exists():
+            return decoder
+        check_decoder(decoder)
+    except JaxqError:
+        if not embeddings.holds_embedding_model(folder):
+            raise
+    else:
+        return with_pooling(decoder, partial(embeddings.open_folder, path))
+    return embeddings.open_folder(path)
 
 
 def _open_gguf(path: Path) -> Opened:
     metadata, stored = open_tensors(path)
-    decoder, pipeline = read_gguf(path, metadata, stored), embeddings.gguf_pipeline(metadata)
-    return EmbeddingCheckpoint.of_decoder(decoder, pipeline) if pipeline else decoder
+    decoder = read_gguf(path, metadata, stored)
+    if not embeddings.gguf_names_pooling(metadata):
+        return decoder
+    return with_pooling(
+        decoder, lambda: EmbeddingCheckpoint.of_decoder(decoder, embeddings.gguf_pipeline(metadata))
+    )
 
 
 def _is_holo(manifest: Path) -> bool:

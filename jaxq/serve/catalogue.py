@@ -32,13 +32,17 @@ class Catalogue:
 
     def find[T](self, name: str | None, kind: type[T]) -> T:
         """The model of that name. A request may leave the name out if only one model can answer it."""
-        fitting = {key: model for key, model in self.ready().items() if isinstance(model, kind)}
+        return self.find_named(name, kind)[1]
+
+    def find_named[T](self, name: str | None, kind: type[T]) -> tuple[str, T]:
+        """As `find`, with the model's own name."""
+        fitting = {key: one for key, model in self.ready().items() if (one := _as_kind(model, kind))}
         if name is None and len(fitting) == 1:
             [name] = fitting
         elif name is not None and name not in self.models:
             name = self._aliased(name, next(iter(fitting), name))
-        if name in fitting:
-            return fitting[name]
+        if name is not None and name in fitting:
+            return name, fitting[name]
         choices = ", ".join(fitting) or "none is loaded"
         if name is None or name in self.models:
             raise ApiError(400, f"this route needs the name of one of its models: {choices}", param="model")
@@ -50,13 +54,14 @@ class Catalogue:
 
     def describe(self, name: str) -> dict[str, Any]:
         """With the fields of both OpenAI's and Anthropic's lists."""
-        model = self.find(name, object)
+        own_name, model = self.find_named(name, object)
         entry = {"id": name, "object": "model", "created": self._created, "owned_by": "jaxq"}
         created_at = datetime.datetime.fromtimestamp(self._created, datetime.UTC).isoformat()
         entry |= {"type": "model", "display_name": name, "created_at": created_at}
         if name not in self.models:
-            entry["alias_of"] = next(key for key, served in self.models.items() if served is model)
+            entry["alias_of"] = own_name
         if isinstance(model, Worker):
+            entry |= {"dimensions": model.embedding_model.width} if model.embedding_model else {}
             return entry | {"kind": "language", "context": model.engine.context}
         if isinstance(model, EmbeddingModel):
             return entry | {"kind": "embedding", "context": model.context, "dimensions": model.width}
@@ -69,3 +74,9 @@ class Catalogue:
         patterns = (alias for alias in self._aliases if fnmatch.fnmatchcase(name[:1000], alias))
         alias = name if name in self._aliases else next(patterns, None)
         return name if alias is None else self._aliases[alias] or first
+
+
+def _as_kind[T](model: Served, kind: type[T]) -> T | None:
+    """A language model that embeds is of two kinds."""
+    forms = (model, model.embedding_model) if isinstance(model, Worker) else (model,)
+    return next((form for form in forms if isinstance(form, kind)), None)

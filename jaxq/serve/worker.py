@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
+import queue
 import threading
 import time
 from collections import deque
@@ -89,6 +90,7 @@ class Worker:
         self.name, self.engine, self.sampling = name, model.engine, dict(sampling or {})
         self.tokenizer, self.prompts = model.tokenizer, model.prompts
         self.conversation = Conversation(model.engine, model.tokenizer, model.prompts, dialect)
+        self.embedding_model = model.embedding_model(self._run_and_wait) if model.embeds else None
         self._max_queue, self._metrics = max_queue, metrics.for_engine(name, self.engine)
         self._running: set[Running] = set()
         self._wake, self._closing = threading.Event(), False
@@ -131,6 +133,28 @@ class Worker:
             yield running
         finally:
             self._running.remove(running)
+            for job in jobs:
+                job.cancelled = True
+
+    def _run_and_wait(self, requests: Sequence[Request]) -> Iterator[tuple[int, Delta]]:
+        """As `Engine.run`, for a thread that leaves the steps to this worker's."""
+        events, group, jobs = queue.SimpleQueue[tuple[int, Delta | Exception]](), object(), []
+        try:
+            for index, request in enumerate(requests):
+                deliver = partial(lambda index, event: events.put((index, event)), index)
+                jobs.append(self.engine.submit(dataclasses.replace(request, group=group), deliver))
+            self._wake.set()
+            unfinished = len(jobs)
+            while unfinished:
+                if self._closing:
+                    raise ApiError(503, "the server is stopping")
+                with contextlib.suppress(queue.Empty):
+                    index, event = events.get(timeout=1)
+                    if isinstance(event, Exception):
+                        raise event
+                    unfinished -= event.finish_reason is not None
+                    yield index, event
+        finally:
             for job in jobs:
                 job.cancelled = True
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,12 +15,16 @@ from jaxq.engine.cache_plan import CachePlan
 from jaxq.engine.engine import Engine
 from jaxq.engine.request import Request, Sampling
 from jaxq.engine.runner import Runner
+from jaxq.formats.embeddings import pooled
+from jaxq.formats.embeddings.writing import write_with_pooling
 from jaxq.formats.writing import format_for
 from jaxq.models.language.decoder import Decoder
 from jaxq.runtime.hosts import agreed_seed, write_on_first_host
 from jaxq.runtime.options import LoadOptions
 from jaxq.runtime.weights import stored_tensors
 from jaxq.text.detokenizer import Detokenizer
+from jaxq.text.embeddings.model import EmbeddingModel, Text
+from jaxq.text.embeddings.networks import DecoderNetwork, Run
 from jaxq.text.events import Reply
 from jaxq.text.options import parse_sampling
 from jaxq.text.prompts import Prompt, Prompts, is_batch, is_conversation, token_ids
@@ -39,13 +43,16 @@ _KEY_SAMPLE = (
 class LanguageModel:
     """`module` is the Flax NNX decoder: call it on ids `[batch, tokens]`, under `jax.jit` or `jax.grad`.
 
-    `engine`, `prompts`, `options` and `to_checkpoint` are for jaxq's own use, and are not public.
+    `engine`, `prompts`, `options`, `embeds`, `embedding_model` and `to_checkpoint` are for jaxq's own use.
     """
+
+    embeds = False
 
     def __init__(
         self, module: Decoder, checkpoint: formats.Checkpoint, plan: CachePlan, options: LoadOptions
     ) -> None:
         self.module, self._checkpoint, self.options = module, checkpoint, options
+        self.embeds = pooled.embeds(checkpoint)
         self.tokenizer = load_tokenizer(checkpoint)
         ids = list(range(min(64, checkpoint.config.vocab_size)))
         sample = self.tokenizer.encode(_KEY_SAMPLE) if self.tokenizer.has_text else ids
@@ -140,6 +147,10 @@ class LanguageModel:
         [(request, reader)] = self._conversation(dialect).turns(chat)
         return Reply.of([event for _, delta in self.engine.run([request]) for event in reader.events(delta)])
 
+    def embed(self, texts: Text | Iterable[Text], *, dimensions: int | None = None) -> np.ndarray:
+        """As `EmbeddingModel.embed`, for a model whose files name a pooling."""
+        return self._embedding_model.embed(texts, dimensions=dimensions)
+
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Writes the module's present weights: as GGUF or holo if `path` ends so, and otherwise as Orbax.
 
@@ -148,7 +159,7 @@ class LanguageModel:
         checkpoint = self.to_checkpoint()
 
         def write(tensors: Mapping[str, formats.StoredTensor]) -> None:
-            formats.write_checkpoint(
+            write_with_pooling(
                 dataclasses.replace(checkpoint, tensors=tensors), path, format_for(path), overwrite
             )
 
@@ -158,6 +169,16 @@ class LanguageModel:
         """The model's checkpoint, with the module's present weights."""
         tensors = stored_tensors(self.module, like=self._checkpoint.tensors)
         return dataclasses.replace(self._checkpoint, tensors=tensors)
+
+    def embedding_model(self, run: Run | None = None) -> EmbeddingModel:
+        """The pooling, over this model's own engine. `run` is as `DecoderNetwork` takes it."""
+        checkpoint = pooled.as_embedding(self._checkpoint)
+        context = min(self.context, self.options.context or checkpoint.context)
+        return EmbeddingModel(DecoderNetwork(self.module, self.engine, context, run), checkpoint)
+
+    @functools.cached_property
+    def _embedding_model(self) -> EmbeddingModel:
+        return self.embedding_model()
 
     @functools.cached_property
     def _conversation(self) -> "Callable[[str | None], Conversation]":

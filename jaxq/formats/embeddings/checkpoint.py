@@ -113,3 +113,7 @@ class EmbeddingCheckpoint:
 
 def dense_name(index: int, parameter: str) -> str:
     return f"{_DENSE}{index}.{parameter}"
+
+
+def dense_tensors(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    return {name: tensor for name, tensor in tensors.items() if name.startswith(_DENSE)}

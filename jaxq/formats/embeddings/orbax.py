@@ -37,7 +37,7 @@ def write_orbax(checkpoint: EmbeddingCheckpoint, path: str | os.PathLike[str], o
 def open_orbax(path: str | os.PathLike[str]) -> EmbeddingCheckpoint:
     store = open_store(path)
     description = Fields(store.description, f"{path}/{INDEX}")
-    config, pipeline = description.child("config"), _pipeline(description.child("pipeline"))
+    config, pipeline = description.child("config"), read_pipeline(store, path)
     if config.text("model_type") not in MODEL_TYPES:
         return EmbeddingCheckpoint.of_decoder(from_store(store, path), pipeline)
     return EmbeddingCheckpoint(
@@ -51,7 +51,8 @@ def open_orbax(path: str | os.PathLike[str]) -> EmbeddingCheckpoint:
     )
 
 
-def _pipeline(fields: Fields) -> Pipeline:
+def read_pipeline(store: Store, path: str | os.PathLike[str]) -> Pipeline:
+    fields = Fields(store.description, f"{path}/{INDEX}").child("pipeline")
     unknown = fields.error("it has a setting that this jaxq does not know; upgrade jaxq")
     pooling = tuple(fields.items("pooling", str))
     if not set(pooling) <= set(POOLING_MODES):

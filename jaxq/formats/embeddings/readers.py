@@ -43,11 +43,20 @@ def open_folder(path: Path) -> EmbeddingCheckpoint:
     return checkpoint
 
 
-def gguf_pipeline(metadata: Fields) -> Pipeline | None:
-    """None for a language model. GGUF has no key for normalising, which llama.cpp does by default."""
-    keys = metadata.under(f"{metadata.text('general.architecture')}.")
-    mode = _GGUF_POOLINGS.get(keys.count("pooling_type", 0))
-    return Pipeline(pooling=(mode,), normalize=True) if mode else None
+def gguf_names_pooling(metadata: Fields) -> bool:
+    return _pooling_key(metadata) in metadata
+
+
+def gguf_pipeline(metadata: Fields) -> Pipeline:
+    """GGUF has no key for normalising, which llama.cpp does by default."""
+    key = _pooling_key(metadata)
+    if (number := metadata.count(key)) not in _GGUF_POOLINGS:
+        raise metadata.error(f"{key} {number} is not supported, only 1 (mean), 2 (CLS) and 3 (last token)")
+    return Pipeline(pooling=(_GGUF_POOLINGS[number],), normalize=True)
+
+
+def _pooling_key(metadata: Fields) -> str:
+    return f"{metadata.text('general.architecture')}.pooling_type"
 
 
 def _open_bert(path: Path, folder: Path, fields: Fields, pipeline: Pipeline) -> EmbeddingCheckpoint:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from jaxq.errors import JaxqError
 from jaxq.fields import Fields, brief
 from jaxq.formats.checkpoint import StoredTensor
 from jaxq.formats.embeddings.checkpoint import POOLING_MODES, Dense, Pipeline, dense_name
@@ -39,6 +40,8 @@ def names_pooling(folder: Path) -> bool:
 
 def read_pipeline(folder: Path) -> tuple[Pipeline, dict[str, StoredTensor]]:
     """The pipeline, and the tensors of its dense layers."""
+    if not names_pooling(folder):
+        raise JaxqError(f"{folder / MODULES} lists no Pooling module")
     transformer, pooling_module, *dense_modules = _checked_modules(folder)
     transformer.require("path", "", ".")
     normalize = bool(dense_modules) and _kind(dense_modules[-1]) == "Normalize"

@@ -83,13 +83,11 @@ class _Embeddings:
 
     async def _answer(self, data: bytes) -> str:
         body = await self._in_turn(EmbeddingBody.parse, data, self._routes.app.state.strict_fields)
-        catalogue = self._routes.catalogue
-        model = catalogue.find(body.model, EmbeddingModel)
+        name, model = self._routes.catalogue.find_named(body.model, EmbeddingModel)
         rows = await self._in_turn(model.checked, body.input, body.dimensions)
         entries: dict[int, str] = {}
         for group in model.groups(rows):
             entries |= await self._in_turn(_entries, model, rows, group, body)
-        name = next(name for name, served in catalogue.models.items() if served is model)
         tokens = sum(map(len, rows))
         rest = {"object": "list", "model": name, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
         # Entries are written one by one, since one call of the encoder would keep the GIL for seconds.

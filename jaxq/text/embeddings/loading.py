@@ -20,7 +20,8 @@ def load(checkpoint: EmbeddingCheckpoint, options: LoadOptions) -> EmbeddingMode
         return EmbeddingModel(_encoder(checkpoint, checkpoint.config, options), checkpoint)
     if checkpoint.context < checkpoint.config.longest_context:
         options = dataclasses.replace(options, context=options.context or checkpoint.context)
-    return EmbeddingModel(DecoderNetwork(language.load(checkpoint.decoder(), options)), checkpoint)
+    decoder = language.load(checkpoint.decoder(), options)
+    return EmbeddingModel(DecoderNetwork(decoder.module, decoder.engine, decoder.context), checkpoint)
 
 
 def quantized_checkpoint(checkpoint: EmbeddingCheckpoint, options: LoadOptions) -> EmbeddingCheckpoint:

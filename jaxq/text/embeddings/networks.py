@@ -1,14 +1,14 @@
 """The two ways to a text's hidden states: an encoder in padded batches, and a decoder through the engine."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
-from jaxq.engine.request import Request, Sampling
+from jaxq.engine.engine import Engine
+from jaxq.engine.request import Delta, Request, Sampling
 from jaxq.kernels import dispatch
 from jaxq.models.bert import Bert
-from jaxq.text.model import LanguageModel
 
 # The tokens of a full batch. A CPU gains nothing from more, and then wastes more on padding.
 _CPU_BATCH_TOKENS = 512
@@ -16,6 +16,7 @@ _ACCELERATOR_BATCH_TOKENS = 8192
 _SHORTEST_BUCKET = 16
 
 Rows = Sequence[Sequence[int]]
+Run = Callable[[Sequence[Request]], Iterator[tuple[int, Delta]]]
 
 
 class Network(Protocol):
@@ -74,12 +75,13 @@ def batch_shapes(context: int, batch_tokens: int) -> dict[int, list[int]]:
 class DecoderNetwork:
     """The engine takes long texts in chunks, and needs no padding between texts."""
 
-    def __init__(self, model: LanguageModel) -> None:
-        self.module, self.context, self._engine = model.module, model.context, model.engine
+    def __init__(self, module: Any, engine: Engine, context: int, run: Run | None = None) -> None:
+        """`run` stands for `engine.run`, where another thread steps the engine."""
+        self.module, self.context, self._engine, self._run = module, context, engine, run or engine.run
 
     def states(self, rows: Rows) -> Iterator[tuple[int, np.ndarray]]:
         requests = [Request(row, Sampling(max_tokens=0), prompt_output="hidden") for row in rows]
-        for index, delta in self._engine.run(requests):
+        for index, delta in self._run(requests):
             if delta.prompt_hidden is not None:
                 yield index, delta.prompt_hidden
 

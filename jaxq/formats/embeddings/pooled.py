@@ -1,0 +1,64 @@
+"""A language model whose files also name a pooling. It generates as any other does, and it embeds."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from jaxq.errors import JaxqError
+from jaxq.formats.checkpoint import Checkpoint, StoredTensor, check_tensors, require_finite
+from jaxq.formats.embeddings.checkpoint import EmbeddingCheckpoint, Pipeline, dense_tensors
+from jaxq.formats.embeddings.orbax import read_pipeline
+from jaxq.formats.orbax.model import from_store
+from jaxq.formats.orbax.store import Store
+
+
+@dataclass(frozen=True, kw_only=True)
+class PooledCheckpoint(Checkpoint):
+    """`dense` has the pipeline's tensors. Where jaxq cannot honour the files, `why_no_pipeline` says why."""
+
+    pipeline: Pipeline | None = None
+    dense: Mapping[str, StoredTensor] = field(default_factory=dict)
+    why_no_pipeline: str | None = None
+
+
+def with_pooling(decoder: Checkpoint, open_embedding: Callable[[], EmbeddingCheckpoint]) -> PooledCheckpoint:
+    """Nothing that is wrong with the same files as an embedding model keeps the decoder from loading."""
+    try:
+        embedding = open_embedding()
+        check_tensors(embedding.shapes(), embedding.tensors, embedding.path)
+        dense = dense_tensors(embedding.tensors)
+        for name, tensor in dense.items():
+            require_finite(tensor.read(), tensor.file, name)
+    except (JaxqError, OSError) as error:
+        return PooledCheckpoint(**vars(decoder), why_no_pipeline=str(error))
+    return PooledCheckpoint(**vars(decoder), pipeline=embedding.pipeline, dense=dense)
+
+
+def embeds(checkpoint: Checkpoint) -> bool:
+    return isinstance(checkpoint, PooledCheckpoint) and checkpoint.pipeline is not None
+
+
+def as_embedding(checkpoint: Checkpoint) -> EmbeddingCheckpoint:
+    """Raises, with the reason, unless the language model embeds."""
+    cause: str | None = "its files name no pooling"
+    if isinstance(checkpoint, PooledCheckpoint):
+        if checkpoint.pipeline:
+            return EmbeddingCheckpoint.of_decoder(checkpoint, checkpoint.pipeline).with_tensors(
+                checkpoint.dense
+            )
+        cause = checkpoint.why_no_pipeline
+    raise JaxqError(
+        f"{checkpoint.path} cannot embed ({cause}): "
+        "load an embedding model, such as sentence-transformers/all-MiniLM-L6-v2"
+    )
+
+
+def from_pooled_store(store: Store, path: str | os.PathLike[str]) -> PooledCheckpoint:
+    dense = dense_tensors(store.tensors)
+    own = {name: tensor for name, tensor in store.tensors.items() if name not in dense}
+    decoder = from_store(dataclasses.replace(store, tensors=own), path)
+    return with_pooling(
+        decoder,
+        lambda: EmbeddingCheckpoint.of_decoder(decoder, read_pipeline(store, path)).with_tensors(dense),
+    )

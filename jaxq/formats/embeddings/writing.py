@@ -1,0 +1,34 @@
+"""Writing a language model that may have a pooling."""
+
+import dataclasses
+import os
+import warnings
+
+from jaxq.errors import JaxqWarning
+from jaxq.formats.checkpoint import Checkpoint
+from jaxq.formats.embeddings.pooled import PooledCheckpoint
+from jaxq.formats.opening import check_decoder
+from jaxq.formats.orbax.model import to_store
+from jaxq.formats.orbax.store import write_store
+from jaxq.formats.writing import write_checkpoint
+
+
+def write_with_pooling(
+    checkpoint: Checkpoint, path: str | os.PathLike[str], format: str, overwrite: bool
+) -> None:
+    """As `write_checkpoint`. Orbax keeps a pooling, and any other format leaves it out with a warning."""
+    if not isinstance(checkpoint, PooledCheckpoint) or checkpoint.pipeline is None:
+        write_checkpoint(checkpoint, path, format, overwrite)
+    elif format == "orbax":
+        check_decoder(checkpoint)
+        store = to_store(checkpoint)
+        description = {**store.description, "pipeline": dataclasses.asdict(checkpoint.pipeline)}
+        store = dataclasses.replace(
+            store, description=description, tensors={**store.tensors, **checkpoint.dense}
+        )
+        write_store(path, store, overwrite, [checkpoint.path])
+    else:
+        write_checkpoint(checkpoint, path, format, overwrite)
+        warnings.warn(
+            f"{path} will not embed: jaxq writes a pooling only to Orbax", JaxqWarning, stacklevel=3
+        )
