@@ -9,6 +9,7 @@ from starlette.responses import JSONResponse
 from starlette.types import Scope
 
 from jaxq.errors import ContextLengthError, HostLostError, JaxqError
+from jaxq.text.errors import FieldError
 
 _log = logging.getLogger("jaxq.serve")
 
@@ -28,6 +29,8 @@ class ApiError(Exception):
             return cls(400, "the client left before it had sent its request")
         if isinstance(error, HostLostError):
             return cls(503, "a host of the pod has failed, and the server is stopping", "host_lost")
+        if isinstance(error, FieldError):
+            return cls(400, str(error), param=error.field)
         if isinstance(error, JaxqError):
             return cls(
                 400, str(error), "context_length_exceeded" if isinstance(error, ContextLengthError) else None

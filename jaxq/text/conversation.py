@@ -12,6 +12,7 @@ from jaxq.engine.request import MAX_TOP_LOGPROBS, Constraint, Request, Sampling
 from jaxq.errors import JaxqError
 from jaxq.fields import brief
 from jaxq.text.dialects import Start, choose_dialect
+from jaxq.text.errors import FieldError
 from jaxq.text.grammar import Format, GrammarConstraint, Grammars
 from jaxq.text.history import RoleRules, parse_messages
 from jaxq.text.prompts import Prompts
@@ -102,7 +103,7 @@ class Conversation:
     def turns(self, chat: Chat) -> list[Turn]:
         """Raises unless `chat` can be answered. It may take long: it renders, tokenizes and compiles."""
         if chat.sampling.max_tokens == 0:
-            raise JaxqError("max_tokens is 0: a reply needs at least 1")
+            raise FieldError("max_tokens is 0: a reply needs at least 1", "max_tokens")
         if chat.top_logprobs not in (None, *range(MAX_TOP_LOGPROBS + 1)):
             raise JaxqError(f"logprobs is {brief(chat.top_logprobs)}: give 0 to {MAX_TOP_LOGPROBS}")
         tools, rendered = _callable_tools(chat), self.render(chat)
@@ -170,7 +171,10 @@ class Conversation:
     def _variables(self, chat: Chat) -> dict[str, Any]:
         variables = dict(chat.template_variables)
         if own := [name for name in _OWN_VARIABLES if name in variables]:
-            raise JaxqError(f"chat_template_kwargs cannot set {own[0]}, which the request and the model give")
+            raise FieldError(
+                f"chat_template_kwargs cannot set {own[0]}, which the request and the model give",
+                "chat_template_kwargs",
+            )
         if chat.effort is not None:
             if chat.effort not in get_args(Effort):
                 raise JaxqError(
@@ -178,7 +182,9 @@ class Conversation:
                 )
             thinks = chat.effort != "none"
             if variables.setdefault("enable_thinking", thinks) != thinks:
-                raise JaxqError("reasoning_effort and enable_thinking disagree: give one")
+                raise FieldError(
+                    "reasoning_effort and enable_thinking disagree: give one", "reasoning_effort"
+                )
             variables.setdefault("reasoning_effort", _NEAREST_EFFORT.get(chat.effort, chat.effort))
         if _counts_on_enable_thinking(self._template.source):
             variables.setdefault("enable_thinking", True)
@@ -191,7 +197,7 @@ class Conversation:
         if not tools and chat.format is None:
             return None
         if chat.sampling.ignore_eos:
-            raise JaxqError("ignore_eos cannot be used with tools or a format for the answer")
+            raise FieldError("ignore_eos cannot be used with tools or a format for the answer", "ignore_eos")
         choice = chat.tool_choice
         begun = rendered.begun if chat.format else ""
         return self.grammars.for_reply(
@@ -212,12 +218,12 @@ class Conversation:
 def _callable_tools(chat: Chat) -> list[Tool]:
     choice, offered = chat.tool_choice, {tool.name: tool for tool in chat.tools}
     if len(offered) < len(chat.tools):
-        raise JaxqError("two tools have the same name")
+        raise FieldError("two tools have the same name", "tools")
     names = list(offered if choice.names is None else dict.fromkeys(choice.names))
     if missing := [name for name in names if name not in offered]:
-        raise JaxqError(f"tool_choice names {brief(missing[0])}, which is not in tools")
+        raise FieldError(f"tool_choice names {brief(missing[0])}, which is not in tools", "tool_choice")
     if choice.mode == "required" and not names:
-        raise JaxqError("tool_choice is required, but there are no tools")
+        raise FieldError("tool_choice is required, but there are no tools", "tool_choice")
     return [] if choice.mode == "none" else [offered[name] for name in names]
 
 

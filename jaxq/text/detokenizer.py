@@ -18,6 +18,7 @@ class Detokenizer:
 
     Control tokens stay out of the text, but for those in `shown`, and yet a stop string may name them.
     `after` is the prompt that the text continues, and `end_ids` replace the model's end-of-text tokens.
+    `token_stops` are stop strings that match no text, only the control tokens that begin with them.
     """
 
     def __init__(
@@ -28,6 +29,7 @@ class Detokenizer:
         *,
         end_ids: Collection[int] | None = None,
         shown: Collection[str] = _ALWAYS_SHOWN,
+        token_stops: Collection[str] = (),
     ) -> None:
         ends = tokenizer.stop_ids if end_ids is None else end_ids
         self.stop_tokens = frozenset([*(() if sampling.ignore_eos else ends), *sampling.stop_token_ids])
@@ -36,8 +38,10 @@ class Detokenizer:
         self._decoder = tokenizer.decode_stream(after=after)
         self._stops = {stop: stop for stop in sampling.stops}
         self._stand_ins: dict[str, str] = {}
-        for stop in sampling.stops:
+        for stop in (*sampling.stops, *token_stops):
             self._add_stand_ins(stop)
+        for stop in token_stops:
+            self._stops.pop(stop, None)
         self._text = TextStream(self._stops)
 
     @property
@@ -69,7 +73,7 @@ class Detokenizer:
     def _add_stand_ins(self, stop: str) -> None:
         """Adds the forms that `stop` takes when the model writes the control tokens that it mentions."""
         names = [
-            name for name in self._tokenizer.control_ids if mentions(stop, name) and name not in self._shown
+            name for name in self._tokenizer.control_ids if _mentions(stop, name) and name not in self._shown
         ]
         whole = stop
         for name in names:
@@ -83,6 +87,6 @@ class Detokenizer:
         self._stops[whole] = stop
 
 
-def mentions(stop: str, name: str) -> bool:
+def _mentions(stop: str, name: str) -> bool:
     """Whether a stop string holds a token's name, or is its beginning, as `<|` is."""
     return name in stop or (len(stop) > 1 and name.startswith(stop))

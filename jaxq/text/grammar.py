@@ -1,5 +1,6 @@
 """What a reply may be, as a grammar that llguidance enforces token by token."""
 
+import dataclasses
 import functools
 import json
 from collections.abc import Collection, Mapping, Sequence
@@ -87,16 +88,26 @@ class Grammars:
         added = self._tokenizer.added_ids
         rules = Rules({marker: added[marker] for marker in self._dialect.markers if marker in added})
         answer = _format_rule(format, rules) if format else None
-        shape = ReplyShape(
-            start=start, answer=answer, tools=tools, must_call=must_call, many_calls=many_calls
-        )
         try:
+            tools = [self._strict_if_possible(tool) for tool in tools] if must_call else tools
+            shape = ReplyShape(
+                start=start, answer=answer, tools=tools, must_call=must_call, many_calls=many_calls
+            )
             grammar = rules.grammar(self._dialect.reply_rule(rules, shape))
         except RecursionError:
             raise JaxqError(
                 "a tool's schema refers too deeply from one part to the next: simplify it"
             ) from None
         return self._compile(grammar, format, begun)
+
+    def _strict_if_possible(self, tool: Tool) -> Tool:
+        """A forced call stands for a structured answer, so its whole schema is enforced where it can be."""
+        strict = dataclasses.replace(tool, strict=True)
+        try:
+            self._dialect.call_rule(Rules({}), strict)
+        except JaxqError:
+            return tool
+        return strict
 
     def _compile(self, lark: str, format: Format | None, begun: str = "") -> GrammarConstraint:
         grammars = [{"lark_grammar": lark}]

@@ -12,6 +12,8 @@ ANY_TEXT = "TEXT"
 
 _MAX_CHARACTERS = 2**23
 _PARAMETER_BITS = 64
+# Of a regular expression: an escape, a class of characters, or one character.
+_ATOM = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]?|.", re.DOTALL)
 
 
 class Rules:
@@ -95,6 +97,22 @@ def quoted(text: str) -> str:
 def regex(pattern: str) -> str:
     """The expression for text that matches `pattern` from end to end."""
     return f"/{llguidance.regex_to_lark(pattern, 'dw')}/" if pattern else '""'
+
+
+def unanchored(pattern: str, elsewhere: str) -> str:
+    """`pattern` without its anchors. Each alternative gets `elsewhere` at any end that had none."""
+    alternatives: list[list[str]] = [[]]
+    depth = 0
+    for atom in _ATOM.findall(pattern):
+        depth += (atom == "(") - (atom == ")")
+        if atom == "|" and not depth:
+            alternatives.append([])
+        else:
+            alternatives[-1].append(atom)
+    for atoms in alternatives:
+        atoms[:] = atoms[1:] if atoms[:1] == ["^"] else [elsewhere, *atoms]
+        atoms[:] = atoms[:-1] if atoms[-1:] == ["$"] else [*atoms, elsewhere]
+    return "|".join(map("".join, alternatives))
 
 
 def summary(error: str) -> str:

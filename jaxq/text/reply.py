@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from jaxq.engine.request import Delta, Sampling
-from jaxq.text.detokenizer import Detokenizer, mentions
+from jaxq.text.detokenizer import Detokenizer
 from jaxq.text.dialects import Dialect, Start
 from jaxq.text.events import Content, Done, Event, FinishReason, Part, ToolCall, Usage
 from jaxq.text.grammar import GrammarConstraint
@@ -47,7 +47,8 @@ class ReplyParser:
 class ReplyReader:
     """The `TokenReader` of one reply. The engine feeds it, and any thread then asks for each delta's events.
 
-    A stop string applies to the answer alone, unless it names a marker or a control token.
+    A stop string applies to the answer alone, unless it names a marker or a control token. One that
+    only begins a control token, as `<|` does, also stops at those that are not the dialect's markers.
     """
 
     def __init__(
@@ -62,10 +63,13 @@ class ReplyReader:
         continues: bool,
     ) -> None:
         names = [*markers, *tokenizer.control_ids]
-        anywhere = [stop for stop in sampling.stops if any(mentions(stop, name) for name in names)]
+        anywhere = [stop for stop in sampling.stops if any(name in stop for name in names)]
+        in_answer = [stop for stop in sampling.stops if stop not in anywhere]
         raw = dataclasses.replace(sampling, stop=anywhere)
-        self._text = Detokenizer(tokenizer, raw, prompt if continues else (), end_ids=end_ids, shown=markers)
-        self._answer = TextStream([stop for stop in sampling.stops if stop not in anywhere])
+        self._text = Detokenizer(
+            tokenizer, raw, prompt if continues else (), end_ids=end_ids, shown=markers, token_stops=in_answer
+        )
+        self._answer = TextStream(in_answer)
         self.parser, self.stop_tokens = parser, self._text.stop_tokens
         self.reasoning_tokens = 0
         # Each part with the number of tokens that made it certain: the engine may be ahead of the reader.

@@ -28,7 +28,7 @@ class Scanner:
     def __init__(self, tools: Mapping[str, Tool]) -> None:
         self.tools = tools
         self.parts: list[Part] = []
-        self.reasoning = False
+        self.reasoning = self._has_content = False
         self._text, self._at = "", 0
         self._ended = self._cut_short = False
         self._call_text: list[str] | None = None
@@ -85,16 +85,22 @@ class Scanner:
                 raise BrokenCallError
             yield
 
-    def stream(self, kind: type[Content | Reasoning], *markers: str) -> Reading[str | None]:
-        """Reports text as it comes, up to a marker or the end. White space before a marker is dropped."""
+    def stream(self, kind: type[Content | Reasoning], *markers: str, gap: str = "") -> Reading[str | None]:
+        """Reports text as it comes, up to a marker or the end. White space before a marker is dropped.
+
+        `gap` stands between this text and any of the answer that came before.
+        """
         self.reasoning, space = kind is Reasoning, ""
+        gap = gap if kind is Content and self._has_content else ""
         while True:
             piece, found = self._advance(markers)
             text = space + piece
             certain = text.rstrip() if found or (markers and not self._ended) else text
             space = text[len(certain) :]
             if certain:
-                self.parts.append(kind(certain))
+                self.parts.append(kind(gap + certain))
+                self._has_content |= kind is Content
+                gap = ""
             if found or self._ended:
                 self.reasoning = False
                 return found

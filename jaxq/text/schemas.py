@@ -28,6 +28,8 @@ _OTHER_MEMBERS = ("additionalProperties", "items", "prefixItems", "additionalIte
 _DEFINITIONS = ("$defs", "definitions")
 _OPEN_ON_PURPOSE = {"additionalProperties", "patternProperties", "unevaluatedProperties"}
 _MAX_VARIANTS = 1000
+# References let a small schema have exponentially many parts.
+_MAX_VISITS = 4000
 _TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 
 
@@ -71,7 +73,7 @@ def variants(schema: Any, root: Schema) -> list[Schema]:
     A schema whose parts cannot be merged so simply is its own only variant.
     """
     try:
-        found = list(itertools.islice(_variants(schema, root, depth=0), _MAX_VARIANTS + 1))
+        found = list(itertools.islice(_variants(schema, root, 0, itertools.count()), _MAX_VARIANTS + 1))
     except _TangledError:
         return [schema]
     return found if 0 < len(found) <= _MAX_VARIANTS else [schema if isinstance(schema, dict) else {}]
@@ -100,11 +102,11 @@ class _TangledError(Exception):
     pass
 
 
-def _variants(schema: Any, root: Schema, depth: int) -> Iterator[Schema]:
+def _variants(schema: Any, root: Schema, depth: int, visits: Iterator[int]) -> Iterator[Schema]:
     if not isinstance(schema, dict):
         yield {}
         return
-    if depth > 16:
+    if depth > 16 or next(visits) > _MAX_VISITS:
         raise _TangledError
     keyword = next((key for key in ("$ref", *_COMBINATORS) if key in schema), None)
     rest = {key: value for key, value in schema.items() if key != keyword}
@@ -113,17 +115,19 @@ def _variants(schema: Any, root: Schema, depth: int) -> Iterator[Schema]:
     elif keyword == "$ref":
         if (target := _resolve(schema["$ref"], root)) is None:
             raise _TangledError
-        yield from _variants(_merged(target, rest), root, depth + 1)
+        yield from _variants(_merged(target, rest), root, depth + 1, visits)
     elif keyword == "allOf":
-        choices = [itertools.islice(_variants(p, root, depth + 1), 2) for p in _listed(schema["allOf"])]
+        choices = [
+            itertools.islice(_variants(p, root, depth + 1, visits), 2) for p in _listed(schema["allOf"])
+        ]
         for parts in map(list, choices):
             if len(parts) != 1:
                 raise _TangledError
             rest = _merged(rest, parts[0])
-        yield from _variants(rest, root, depth + 1)
+        yield from _variants(rest, root, depth + 1, visits)
     else:
         for part in _listed(schema[keyword]):
-            yield from _variants(_merged(part, rest), root, depth + 1)
+            yield from _variants(_merged(part, rest), root, depth + 1, visits)
 
 
 def _by_type(schema: Schema) -> Iterator[Schema]:
@@ -166,20 +170,36 @@ def _close_objects(nodes: list[Schema], root: Schema) -> None:
     """Where several schemas describe one object, it is closed once, around the keys of them all."""
     groups = {id(node): _same_value(node, root) for node in nodes if _has_several_sources(node)}
     members = {id(part) for group in groups.values() for part in group[1:]}
+    # Such a member stays open, so a plain reference to it is closed in its place.
+    for node in nodes:
+        if id(node) not in groups and id(_resolve(node.get("$ref"), root)) in members:
+            groups[id(node)] = _same_value(node, root)
     for node in nodes:
         group = groups.get(id(node), [node])
         if id(node) in members or any(_OPEN_ON_PURPOSE.intersection(part) for part in group):
             continue
         # Inside another value, an empty list of properties is how many tools say "any object".
         if any(map(properties, group)) or (node is root and "properties" in node):
-            names = [name for part in group for name in (*properties(part), *required(part))]
+            names = [name for part in group for name in _named_keys(part)]
             node["properties"] = {name: properties(node).get(name, True) for name in names}
             node["additionalProperties"] = False
 
 
+def _named_keys(schema: Schema) -> list[str]:
+    dependent = [name for one in _dependents(schema) if isinstance(one, list) for name in one]
+    return [*properties(schema), *required(schema), *(name for name in dependent if isinstance(name, str))]
+
+
+def _dependents(schema: Schema) -> list[Any]:
+    """The schemas, and the lists of keys, that apply only under a condition."""
+    tables = map(schema.get, ("dependentSchemas", "dependentRequired", "dependencies"))
+    by_key = [one for table in tables if isinstance(table, dict) for one in table.values()]
+    return [*by_key, *(schema[key] for key in ("then", "else") if key in schema)]
+
+
 def _has_several_sources(node: Schema) -> bool:
     keys = ("properties", "$ref", "anyOf", "oneOf")
-    return sum(key in node for key in keys) + len(_listed(node.get("allOf"))) > 1
+    return sum(key in node for key in keys) + len(_listed(node.get("allOf"))) + len(_dependents(node)) > 1
 
 
 def _same_value(node: Schema, root: Schema) -> list[Schema]:
@@ -187,7 +207,7 @@ def _same_value(node: Schema, root: Schema) -> list[Schema]:
     found, seen = [node], {id(node)}
     for schema in found:
         combined = (part for key in _COMBINATORS for part in _listed(schema.get(key)))
-        for part in (*combined, _resolve(schema.get("$ref"), root)):
+        for part in (*combined, *_dependents(schema), _resolve(schema.get("$ref"), root)):
             if isinstance(part, dict) and id(part) not in seen:
                 seen.add(id(part))
                 found.append(part)

@@ -9,6 +9,8 @@ from typing import Any, Literal
 from jaxq.errors import JaxqError
 from jaxq.fields import brief
 from jaxq.text import schemas
+from jaxq.text.errors import FieldError
+from jaxq.text.lark import unanchored
 from jaxq.text.regular import lark_as_regex
 
 # The one argument of a custom tool, since models know only calls with named arguments.
@@ -30,9 +32,11 @@ class Tool:
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not re.fullmatch(r"[a-zA-Z0-9_.-]{1,128}", self.name):
-            raise JaxqError(f"a tool's name is {brief(self.name)}: use up to 128 letters, digits, _, . and -")
+            raise FieldError(
+                f"a tool's name is {brief(self.name)}: use up to 128 letters, digits, _, . and -", "tools"
+            )
         if not isinstance(self.parameters or {}, Mapping) or self._parameters["type"] != "object":
-            raise JaxqError(f"the parameters of {self.name} must be a schema of type object")
+            raise FieldError(f"the parameters of {self.name} must be a schema of type object", "tools")
 
     @classmethod
     def parse(cls, tool: Any) -> "Tool":
@@ -61,7 +65,7 @@ class Tool:
         pattern = grammar if syntax == "regex" else lark_as_regex(grammar)
         if pattern is None:
             return cls(name, description, shown)
-        bare = pattern.removeprefix("^").removesuffix("$")
+        bare = unanchored(pattern, elsewhere="")
         return cls(name, description, shown, enforced=parameters(pattern=f"^(?:{bare})$"))
 
     @functools.cached_property

@@ -13,13 +13,15 @@ import llguidance
 
 from jaxq.errors import JaxqError
 from jaxq.text import schemas
-from jaxq.text.lark import ANY_TEXT, Rules, quoted, regex, summary
+from jaxq.text.lark import ANY_TEXT, Rules, quoted, regex, summary, unanchored
 from jaxq.text.schemas import KEYWORDS, Schema
 from jaxq.text.tools import Tool
 
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 _ARRAY_KEYWORDS = {"type", "items", "minItems", "maxItems"}
 _JSON_STRING = r'/"([^"\\\x00-\x1f]|\\["\\bfnrt])*"/'
+# JSON's own numbers can overflow a float, and then the call could not be sent.
+_FINITE_NUMBER = r"/-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE](-[0-9]{1,3}|\+?[01]?[0-9]{1,2}))?/"
 # Free white space lets a small model write it for ever.
 _STYLE = {"item_separator": ", ?", "key_separator": ": ?", "whitespace_flexible": False}
 
@@ -106,6 +108,8 @@ class Values:
 
     def leaf(self, schema: Schema) -> str:
         """llguidance's own rule. Unless the tool is strict, what it cannot enforce is left out."""
+        if schema.get("type") == "number" and KEYWORDS.intersection(schema) == {"type"}:
+            return self.rules.terminal(_FINITE_NUMBER)
         text = self._json(schema)
         if not self.tool.strict:
             without_pattern = {key: value for key, value in schema.items() if key != "pattern"}
@@ -126,9 +130,7 @@ class Values:
         if fewest or most is not None:
             conditions.append(f"/(?s:.){{{fewest},{'' if most is None else most}}}/")
         if isinstance(pattern := schema.get("pattern"), str):
-            head = "" if pattern.startswith("^") else "(?s:.*)"
-            tail = "" if pattern.endswith("$") else "(?s:.*)"
-            whole = regex(f"{head}(?:{pattern.removeprefix('^').removesuffix('$')}){tail}")
+            whole = regex(unanchored(pattern, elsewhere="(?s:.*)"))
             if not (reason := llguidance.LLMatcher.validate_grammar(f"start: {whole}")):
                 conditions.append(whole)
             elif self.tool.strict:

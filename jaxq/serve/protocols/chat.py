@@ -142,7 +142,6 @@ class ChatBody(ChoicesBody, PromptFields):
         **dict.fromkeys(["reasoning", "thinking", "think", "enable_thinking"], "reasoning_effort"),
         "functions": "tools",
         "function_call": "tool_choice",
-        "stop_sequences": "stop",
         "max_output_tokens": "max_tokens",
         "system": "a message with the role system",
     }

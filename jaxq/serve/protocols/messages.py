@@ -165,6 +165,7 @@ class CountBody(SamplingBody):
     harmless = SamplingBody.harmless | {
         *("metadata", "service_tier", "speed", "inference_geo", "context_management", "diagnostics"),
         *("betas", "anthropic_beta", "anthropic_version", "user_profile_id", "workspace_id"),
+        "stop_sequences",  # To a count of tokens.
     }
     refused = {**SamplingBody.refused, "container": (), "compaction": (), "thread": ()}
     instead = {**SamplingBody.instead, "response_format": "output_config.format"}

@@ -41,14 +41,30 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
     "repeat_penalty": (1,),
     "n_predict": (-1,),
     "n": (1,),
+    "reasoning_budget": (-1,),
+    # Some routes have these, and a route's own fields come first.
+    **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar", "json_schema"], ()),
+    **dict.fromkeys(["structured_outputs", "response_format", "regex", "ebnf", "reasoning_effort"], ()),
+    "grammar": ("",),
+    "stop_sequences": ([],),
+    "tools": ([],),
 }
 
 _INSTEAD = {
     **dict.fromkeys(
-        ["max_new_tokens", "n_predict", "num_predict", "max_length"], "the protocol's token limit"
+        [
+            "max_new_tokens",
+            "n_predict",
+            "num_predict",
+            "max_length",
+            "max_completion_tokens",
+            "max_output_tokens",
+        ],
+        "the protocol's token limit",
     ),
     "min_new_tokens": "min_tokens",
     "repeat_penalty": "repetition_penalty",
+    "stop_sequences": "stop",
     "do_sample": "temperature",
     "options": "top-level fields",
 }

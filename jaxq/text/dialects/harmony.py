@@ -16,6 +16,7 @@ from jaxq.text.dialects.base import (
     one_call_a_message,
     text_before_calls_as_reasoning,
 )
+from jaxq.text.errors import FieldError
 from jaxq.text.events import Content, Reasoning
 from jaxq.text.lark import ANY_TEXT, Rules
 from jaxq.text.scanner import BrokenCallError, Reading, Scanner
@@ -69,7 +70,7 @@ class Harmony(Dialect):
             if recipient := _RECIPIENT.search(header):
                 yield from text.attempt(f"{recipient[0]} ", self.read_call(text, recipient[1]))
             kind = Reasoning if f"{CHANNEL}analysis" in header else Content
-            yield from text.stream(kind, END)
+            yield from text.stream(kind, END, gap="\n\n")
         yield from text.stream(Content)
 
     def read_call(self, text: Scanner, name: str = "") -> Reading[None]:
@@ -87,6 +88,10 @@ class Harmony(Dialect):
         """A call ends the reply, so there is at most one."""
         answer = shape.answer or ANY_TEXT
         if shape.start == "answer":
+            if shape.must_call:
+                raise FieldError(
+                    "this model cannot call a tool in a message that it continues", "tool_choice"
+                )
             return answer
         rest = f"{rules.until(END)} {rules.literal(NEXT_TURN)}"
         channels = ["analysis", "commentary"] if shape.may_talk else ["analysis"]

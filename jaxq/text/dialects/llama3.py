@@ -4,6 +4,7 @@
 """
 
 import re
+from collections.abc import Sequence
 
 from jaxq.text.dialects.base import Dialect, Json, ReplyShape, one_call_a_message
 from jaxq.text.events import Content
@@ -14,6 +15,8 @@ from jaxq.text.values import Values
 
 # The models often repeat the type from the tools' definitions.
 _OPENINGS = ('{"name"', '{"type": "function"', '{"type":"function"')
+_BRACE = r"\s*(?:<\|python_tag\|>\s*)?\{"
+_GAP = r"\s{0,8}"
 
 
 class Llama3(Dialect):
@@ -60,15 +63,21 @@ class Llama3(Dialect):
             tagged = f"{rules.literal(self.call)}? {call}"
             return rules.either([tagged] if shape.must_call else [shape.answer or ANY_TEXT, tagged])
         # Text turns into a call only once it has named a tool, so that an answer may still be JSON.
-        heads = [_head(tool.name) for tool in shape.tools]
-        calls = (
-            f'{regex(head + " ?")} {Values(rules, tool).arguments()} "}}"'
-            for head, tool in zip(heads, shape.tools, strict=True)
+        call = rules.either(
+            f'{regex(_head(tool.name))} {Values(rules, tool).arguments()} "}}"' for tool in shape.tools
         )
-        call = rules.either(calls)
-        talk = rules.terminal(f"{ANY_TEXT} & ~{regex(f'(?:{"|".join(heads)})(?s:.*)')}")
+        talk = rules.terminal(f"{ANY_TEXT} & ~{regex(_any_call([tool.name for tool in shape.tools]))}")
         return rules.either([talk, call, f"{rules.literal(self.call)} {call}"])
 
 
 def _head(name: str) -> str:
-    return rf'\n?\{{(?:"type": ?"function", ?)?"name": ?"{re.escape(name)}", ?"parameters":'
+    """A call up to its arguments, in the spellings that the models use."""
+    kind = rf'(?:"type": ?"function",{_GAP})?'
+    return rf'{_BRACE}{kind}"name"{_GAP}:{_GAP}"{re.escape(name)}",{_GAP}"(?:parameters|arguments)":{_GAP}'
+
+
+def _any_call(names: Sequence[str]) -> str:
+    """The text that the parser could take for a call, however its keys are spaced and ordered."""
+    named = rf'"name"\s*:\s*"(?:{"|".join(map(re.escape, names))})"'
+    name_first = rf'{named}\s*,\s*"(?:parameters|arguments|type)"'
+    return rf'{_BRACE}(?:{name_first}|"type": ?"function"(?s:.*){named})(?s:.*)'
