@@ -4,7 +4,7 @@ import functools
 import json
 import re
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import tokenizers
@@ -112,7 +112,7 @@ class Tokenizer:
     def decode_stream(self, after: Sequence[int] = ()) -> DecodeStream:
         """A decoder for one sequence. A text's first word may lose its space; one `after` others does not."""
         if self._decoder_steps == ["ByteLevel"] or not self.has_text:
-            return ByteStream(self.token_bytes)
+            return ByteStream(self._cached_token_bytes)
         return WindowStream(self._decode, after)
 
     def token_bytes(self, token: int) -> bytes:
@@ -128,6 +128,11 @@ class Tokenizer:
             return bytes.fromhex(byte[1])
         decoder = self._tokenizer.decoder
         return (decoder.decode(["a", piece]).removeprefix("a") if decoder else f" {piece}").encode()
+
+    @functools.cached_property
+    def _cached_token_bytes(self) -> Callable[[int], bytes]:
+        """A step asks once for each of its sequences, and the library's look-up is slow."""
+        return functools.cache(self.token_bytes)
 
     @functools.cached_property
     def infill_ids(self) -> tuple[int, ...] | None:
