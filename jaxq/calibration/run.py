@@ -16,6 +16,7 @@ from jaxq.calibration.language import LanguageCalibration
 from jaxq.calibration.report import Report
 from jaxq.calibration.settings import ATTENTION_SCALES, Settings
 from jaxq.errors import JaxqError
+from jaxq.formats.embeddings.writing import write_with_pooling
 from jaxq.formats.hf.brevitas import write_quant_params
 from jaxq.formats.hub import is_remote
 from jaxq.formats.staging import staged
@@ -131,7 +132,7 @@ def _language(
         output.rehearse(rounded.path, lambda path: formats.write_checkpoint(rounded, path, format))
     checkpoint, report = calibration.run(output.journal if output else None)
     if output:
-        formats.write_checkpoint(checkpoint, output.path, format, output.overwrite)
+        write_with_pooling(checkpoint, output.path, format, output.overwrite)
     return lambda: text.load(checkpoint, options), report
 
 

@@ -7,8 +7,9 @@ import typer
 
 from jaxq import sources
 from jaxq.cli.flags import Model, load_flags
+from jaxq.formats.embeddings.writing import write_with_pooling
 from jaxq.formats.repack import with_float16_scales
-from jaxq.formats.writing import format_for, write_checkpoint
+from jaxq.formats.writing import format_for
 from jaxq.runtime.options import LoadOptions
 from jaxq.text.loading import quantized_checkpoint
 
@@ -34,7 +35,7 @@ def convert(
     if round_scales:
         checkpoint = quantized_checkpoint(sources.open_language_model(model, options), options)
         tensors = {name: with_float16_scales(name, tensor) for name, tensor in checkpoint.tensors.items()}
-        write_checkpoint(
+        write_with_pooling(
             dataclasses.replace(checkpoint, tensors=tensors), out, format_for(out, format), overwrite
         )
     else:

@@ -9,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 import jaxq
 from jaxq import JaxqError, JaxqWarning, sources
+from jaxq.cli import main
 from jaxq.formats import open_checkpoint
 from jaxq.formats.embeddings.pooled import as_embedding
 from jaxq.formats.gguf import writer
@@ -50,6 +51,9 @@ def test_it_converts_to_any_format_and_orbax_keeps_the_pooling(folder, tmp_path)
     stored = open_checkpoint(tmp_path / "orbax")
     assert "lm_head.weight" in stored.tensors
     assert as_embedding(stored).pipeline == open_checkpoint(folder).pipeline
+    with pytest.raises(SystemExit, match="0"):
+        main(["convert", str(folder), str(tmp_path / "rounded"), "--round-scales"])
+    assert open_checkpoint(tmp_path / "rounded").pipeline == stored.pipeline
     with pytest.warns(JaxqWarning, match="will not embed"):
         sources.convert(folder, tmp_path / "model.gguf", "gguf", LoadOptions(), False)
     with pytest.raises(JaxqError, match=r"name no pooling.*all-MiniLM-L6-v2"):
