@@ -40,7 +40,7 @@ _CLIENT_LEFT = 499
 
 
 class ImageBody(Body):
-    harmless = ("moderation",)
+    harmless = ("moderation", "priority", "request_id", "keep_alive")
     refused: ClassVar = {
         **dict.fromkeys(("mask", "style", "input_fidelity", "strength", "lora"), ()),
         "output_compression": (100,),
