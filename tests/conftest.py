@@ -24,11 +24,10 @@ from tests.kernels.quick import compiled_quickly
 
 # Their programs are tiny, and compiling them takes far longer than running them.
 COMPILED_QUICKLY = (
-    "calibration/test_language",
+    "calibration",
     "formats",
     "image",
-    "models/test_configs",
-    "models/test_families",
+    "models",
     "plan",
     "runtime/test_sharding",
     "serve/test_pod",

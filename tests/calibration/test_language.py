@@ -14,6 +14,8 @@ from jaxq.calibration import blocks, distillation, journal, offsets
 from jaxq.cli import main
 from tests.calibration import tiny
 
+pytestmark = pytest.mark.heavy
+
 TEXT = [tiny.text(1500)]
 SETTINGS = {"context": 32, "samples": 32, "block_steps": 10, "steps": 20}
 UNSEEN = np.frombuffer(tiny.text(200, seed=1).encode()[:512], np.uint8).reshape(-1, 32)

@@ -147,7 +147,7 @@ def test_moving_scale_from_a_source_to_its_readers_changes_nothing(name):
     assert error(whole_pass(model, expected["ids"]), expected["logits"]) < 1e-4
 
 
-@each_family(in_ci=["gemma3"])
+@each_family(in_ci=[])
 def test_calibration_beats_rounding(name, tmp_path):
     checkpoint = formats.open_checkpoint(DECODERS / name)
     formats.write_checkpoint(

@@ -30,6 +30,7 @@ def expected(one_bit_tiny):
     return load_file(one_bit_tiny / "expected.safetensors")
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", ["model-Q1_0.gguf", "holo", "mlx"])
 def test_one_bit_logits_from_every_format_and_after_orbax(name, one_bit_tiny, expected, tmp_path):
     jaxq.load(one_bit_tiny / name).save(tmp_path / "my model")
@@ -51,6 +52,7 @@ def test_biases_tying_and_rope_scaling(name):
     assert error(uncached[0], stored["logits"]) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "harness"), [("tpu", tpu_harness), ("gpu", gpu_harness)])
 def test_a_whole_model_runs_through_the_interpreters(name, harness, one_bit_tiny, expected):
     with harness.interpreted():
@@ -61,6 +63,7 @@ def test_a_whole_model_runs_through_the_interpreters(name, harness, one_bit_tiny
         assert error(model.logits(ids), expected["logits"][:20]) < 3e-2
 
 
+@pytest.mark.heavy
 def test_training_the_module_changes_what_the_model_says_and_saves(one_bit_tiny, expected, tmp_path):
     model, ids = jaxq.load(one_bit_tiny / "mlx", dtype="float32", context=64), expected["ids"][:41]
 
@@ -83,6 +86,7 @@ def test_saving_keeps_the_stored_type(tmp_path):
     assert {tensor.spec.dtype.name for tensor in tensors.values()} == {"bfloat16"}
 
 
+@pytest.mark.heavy
 def test_smollm2_has_transformers_perplexity(smollm2, shared):
     model = jaxq.load(smollm2, dtype="float32", context=512)
     text = evaluation.read_text(shared / "data" / "wikitext" / "evaluation.txt")

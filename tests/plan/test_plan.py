@@ -49,7 +49,7 @@ def test_what_does_not_fit_gets_a_suggestion_that_does():
     assert (cramped.fits, cramped.temporary_bytes, cramped.suggestion) == (False, None, "--target h100-2")
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_pictures_step_is_planned_with_its_tokens_divided():
     options = LoadOptions.parse("int8", attention="int8")
     plan = planner.plan(DATA / "flux-tiny", options, targets.find_target("h100-2"))
