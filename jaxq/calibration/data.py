@@ -1,11 +1,13 @@
 """Calibration data: from a file or a list, or sampled from the model itself."""
 
+from typing import Any
+
 import numpy as np
 
 from jaxq import progress
 from jaxq.engine.request import Request, Sampling
 from jaxq.errors import JaxqError
-from jaxq.text.corpus import Corpus, Data, as_chunks, text_of
+from jaxq.text.corpus import Corpus, Data, as_chunks
 from jaxq.text.model import LanguageModel
 
 
@@ -44,10 +46,17 @@ def read_prompts(data: Data | None, fewest: int) -> list[str]:
     if data is None:
         raise JaxqError("an image model cannot make its own data: give --data, a file with one prompt a line")
     corpus = Corpus(data)
-    texts = (text_of(item, where).strip() for where, item in corpus.items())
+    texts = (_prompt_of(item, where).strip() for where, item in corpus.items())
     prompts = list(dict.fromkeys(filter(None, texts)))
     if len(prompts) < fewest:
         raise JaxqError(
             f"{corpus.name} has {len(prompts)} distinct prompts: give at least {fewest}, one a line"
         )
     return prompts
+
+
+def _prompt_of(item: Any, where: str) -> str:
+    text = item.get("text", item.get("prompt")) if isinstance(item, dict) else item
+    if not isinstance(text, str):
+        raise JaxqError(f'{where} has no text: give {{"text": "..."}} or {{"prompt": "..."}}')
+    return text

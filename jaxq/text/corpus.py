@@ -12,9 +12,10 @@ import numpy as np
 from jaxq.errors import JaxqError
 from jaxq.formats.files import parse_json
 from jaxq.text.model import LanguageModel
+from jaxq.text.records import ChatRecord, parse_record
 from jaxq.text.tokenizer import Tokenizer
 
-# A file, or its items: texts, or records with `text` or `messages`.
+# A file, or its items: texts, or rows as `parse_record` reads them.
 Data = str | os.PathLike[str] | Sequence[Any]
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -57,18 +58,14 @@ class Corpus:
         if self.is_plain_text:
             yield from itertools.chain(encode_blocks(tokenizer.encode_literally, self.blocks), end)
             return
+        encode_chat = None
         for where, item in self.items():
-            if isinstance(item, dict) and "messages" in item and "text" not in item:
-                yield from _conversation(model, item["messages"], where)
-            elif (text := text_of(item, where)).strip():
-                yield from itertools.chain(encode_blocks(tokenizer.encode_literally, blocks_of(text)), end)
-
-
-def text_of(item: Any, where: str) -> str:
-    text = item.get("text") if isinstance(item, dict) else item
-    if not isinstance(text, str):
-        raise JaxqError(f'{where} has no text: give {{"text": "..."}} or {{"messages": [...]}}')
-    return text
+            record = parse_record(item, where, has_chat_template=bool(tokenizer.vocabulary.chat_template))
+            if isinstance(record, ChatRecord):
+                encode_chat = encode_chat or _chat_encoder(model)
+                yield from encode_chat(record, where)
+            elif record.strip():
+                yield from itertools.chain(encode_blocks(tokenizer.encode_literally, blocks_of(record)), end)
 
 
 def blocks_of(text: str) -> Iterator[str]:
@@ -142,11 +139,19 @@ def _lines(blocks: Iterable[str]) -> Iterator[str]:
     yield "".join(unfinished)
 
 
-def _conversation(model: LanguageModel, messages: Any, where: str) -> list[int]:
-    if not isinstance(messages, list):
-        raise JaxqError(f"{where}: messages is {type(messages).__name__}; give a list")
-    template = model.prompts.template
-    try:
-        return template.encode(template.render(messages, add_generation_prompt=False))
-    except JaxqError as error:
-        raise JaxqError(f"{where}: {error}") from None
+def _chat_encoder(model: LanguageModel) -> Callable[[ChatRecord, str], list[int]]:
+    """Gives a chat the tokens that it would have in the server."""
+    # Imported here, so that plain text needs no llguidance.
+    from jaxq.text.conversation import Chat, Conversation, Tool
+
+    conversation = Conversation(model.engine, model.tokenizer, model.prompts)
+
+    def encode(record: ChatRecord, where: str) -> list[int]:
+        try:
+            tools = [Tool.parse(tool) for tool in record.tools]
+            chat = Chat(messages=record.messages, tools=tools, add_generation_prompt=False)
+            return model.prompts.template.encode(conversation.render(chat).text)
+        except JaxqError as error:
+            raise JaxqError(f"{where}: {error}") from None
+
+    return encode
