@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 from pathlib import Path
 
@@ -37,6 +38,10 @@ COMPILED_QUICKLY = (
     "quantize",
     "release",
 )
+
+
+def pytest_configure():
+    gc.set_threshold(50_000)  # Tracing makes many objects and little garbage.
 
 
 def pytest_addoption(parser):

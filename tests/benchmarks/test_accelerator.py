@@ -60,7 +60,7 @@ def test_it_checks_the_kernels_and_then_times_them(chip, groups, kernels, tmp_pa
     assert f"{len(kernels)} of {len(kernels)} checks passed" in (tmp_path / "out" / "report.md").read_text()
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_an_abort_and_a_wrong_result_each_cost_one_row(tmp_path):
     process, rows = run(tmp_path, "--rehearse", "h100", "matmul", faults=FAULTS)
     assert process.returncode == 1 and [row["ok"] for row in rows] == [False, False, True, True, True]

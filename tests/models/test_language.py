@@ -87,11 +87,14 @@ def test_saving_keeps_the_stored_type(tmp_path):
 
 
 @pytest.mark.heavy
-def test_smollm2_has_transformers_perplexity(smollm2, shared):
+@pytest.mark.parametrize(
+    ("chunks", "perplexity"), [(2, 10.4561), pytest.param(12, 18.2985, marks=pytest.mark.slow)]
+)
+def test_smollm2_has_transformers_perplexity(chunks, perplexity, smollm2, shared):
     model = jaxq.load(smollm2, dtype="float32", context=512)
     text = evaluation.read_text(shared / "data" / "wikitext" / "evaluation.txt")
-    quality = evaluation.evaluate(model, evaluation.split_into_chunks(model.tokenizer, text, 512, 12))
-    assert (quality.tokens, quality.perplexity) == (12 * 255, pytest.approx(18.2985, abs=0.002))
+    quality = evaluation.evaluate(model, evaluation.split_into_chunks(model.tokenizer, text, 512, chunks))
+    assert (quality.tokens, quality.perplexity) == (chunks * 255, pytest.approx(perplexity, abs=0.002))
 
 
 def test_the_default_cache_fits_the_memory_there_is(monkeypatch):

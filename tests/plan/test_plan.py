@@ -40,7 +40,7 @@ def test_bonsais_layers_divide_over_sixteen_chips_and_no_weight_is_gathered(monk
     assert max(states) <= 16 * 4096 * 4 < 1024 * 4096 // 8 and logits < 16 * 152_000 * 4
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_what_does_not_fit_gets_a_suggestion_that_does():
     options, target = LoadOptions(context=64, max_batch=8), targets.find_target("h100")
     roomy = planner.plan(TINY, options, target)
