@@ -33,6 +33,7 @@ def latents(model, prompts=PROMPTS, **options):
     return np.asarray(model.generate(prompts, output="latent", **SMALL | options))
 
 
+@pytest.mark.slow
 def test_a_pictures_settings_make_it_again_in_any_batch(model):
     options = {"solver": "er_sde", "pdg": "three_quarter", "pdg_window": [0, 1], "decoder_steps": 2}
     first, second = model.generate(PROMPTS, **SMALL | options | {"steps": 3})

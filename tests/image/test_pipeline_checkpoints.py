@@ -85,7 +85,7 @@ def test_convert_writes_what_loading_would_round(mixed, tmp_path):
     assert_same_tensors(stored.tensors, checkpoint.tensors)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_saved_snapshot_keeps_its_bits_and_any_training(tmp_path):
     loaded, name = jaxq.load(QWEN.folder, dtype="float32"), "vae.decoder.conv_out.weight"
     trained = named_parameters(loaded.module)[name] * (1 + 2**-20)

@@ -77,7 +77,7 @@ def test_the_kernels_and_the_int8_cache_run_on_a_mesh(unsharded):
     assert bytes_per_device(model.module) < 0.4 * bytes_per_device(unsharded["1-bit"].module)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_gradients_on_a_mesh_are_those_on_one_device(unsharded):
     @nnx.jit
     def norm_gradient(module):
