@@ -21,7 +21,12 @@ FAILURE = "build-failure.txt"
 # Without contraction the arithmetic is as written, and so the same for any number of tokens.
 FLAGS = ["-std=c++17", "-O3", "-DNDEBUG", "-fPIC", "-pthread", "-fvisibility=hidden", "-ffp-contract=off"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-X86_INSTRUCTION_SETS = {"avx2": AVX2, "avx512": [*AVX2, "-mavx512f", "-mavx512bw"]}
+ARM = {"neon_dotprod": ["-march=armv8.2-a+dotprod", "-DJAXQ_NEON_DOTPROD"]}
+INSTRUCTION_SETS = {
+    "x86_64": {"avx2": AVX2, "avx512": [*AVX2, "-mavx512f", "-mavx512bw"]},
+    "aarch64": ARM,
+    "arm64": ARM,
+}
 
 
 class NativeBuildHook(BuildHookInterface):
@@ -29,7 +34,9 @@ class NativeBuildHook(BuildHookInterface):
         self._scratch = tempfile.TemporaryDirectory(prefix=".build-", dir=self.root)
         product = Path(self._scratch.name, LIBRARY)
         try:
-            compile_library(Path(self.root, KERNELS), product)
+            compile_library(
+                Path(self.root, KERNELS), product, os.environ.get("CXX") or "c++", platform.machine()
+            )
         except (OSError, subprocess.CalledProcessError) as error:
             reason = _first_error(error)
             self.app.display_warning(f"jaxq: building without the CPU kernels: {reason}")
@@ -52,14 +59,14 @@ class NativeBuildHook(BuildHookInterface):
         self._scratch.cleanup()
 
 
-def compile_library(kernels: Path, library: Path) -> None:
+def compile_library(kernels: Path, library: Path, command: str, machine: str) -> None:
     """Compiles every `native/*.cc`, a `kernels.cc` once for each instruction set, beside `library`."""
     jaxlib = importlib.util.find_spec("jaxlib")
     if jaxlib is None or jaxlib.origin is None:
         raise FileNotFoundError("jaxlib, which has XLA's headers, is not in the build environment")
-    compiler = [*shlex.split(os.environ.get("CXX") or "c++"), *FLAGS]
+    compiler = [*shlex.split(command), *FLAGS]
     includes = ["-I", str(kernels), "-isystem", str(Path(jaxlib.origin).parent / "include")]
-    instruction_sets = {"portable": [], **(X86_INSTRUCTION_SETS if platform.machine() == "x86_64" else {})}
+    instruction_sets = {"portable": [], **INSTRUCTION_SETS.get(machine, {})}
     variants = [[f"-DJAXQ_KERNEL={name}_kernel", *flags] for name, flags in instruction_sets.items()]
     units = [
         [str(source), *flags]

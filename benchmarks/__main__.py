@@ -5,11 +5,12 @@ With an accelerator, this is `benchmarks.accelerator`.
 
 import argparse
 import importlib.util
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import accelerator
+from benchmarks import accelerator, ik_peer
 from benchmarks.rows import Row, plot, table
 from jaxq.runtime.checks import SECONDS
 from jaxq.runtime.isolation import isolated
@@ -20,13 +21,15 @@ Group = Callable[[], tuple[list[Row], str]]
 
 
 def available_groups() -> dict[str, Group]:
-    if importlib.util.find_spec("llama_cpp") is None:
+    if importlib.util.find_spec("llama_cpp") is None or ik_peer.VARIABLE not in os.environ:
         sys.exit(
-            "JAX finds no accelerator, and the CPU groups need their peer: uv pip install llama-cpp-python"
+            "JAX finds no accelerator, and the CPU groups need their peers: uv pip install llama-cpp-python, "
+            f"and set {ik_peer.VARIABLE} to the path of ik_llama.cpp's llama-bench"
         )
     from benchmarks import cpu
 
-    return {"bonsai": cpu.bonsai, "smollm2": cpu.smollm2, "growth": cpu.growth}
+    groups = cpu.bonsai, cpu.ternary, cpu.q4_k_m, cpu.smollm2, cpu.long_context, cpu.growth
+    return {group.__name__: group for group in groups}
 
 
 def main() -> None:

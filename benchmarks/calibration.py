@@ -1,9 +1,10 @@
 """What calibration gains: on SmolLM2-135M-Instruct, and for the FP8 scales of the tests' tiny FLUX.1.
 
-python -m benchmarks.calibration q4_0|sizes CALIBRATION_TEXT EVALUATION_TEXT
+python -m benchmarks.calibration gguf|low-bits|mixed CALIBRATION_TEXT EVALUATION_TEXT
 python -m benchmarks.calibration scales
 
-Calibrated models are kept in `--out`, so a second run only scores them.
+Calibrated models are kept in `--out`, so a second run only scores them. `gguf` needs llama-cpp-python, and
+llama.cpp's `llama-imatrix` and `llama-quantize` on the path.
 """
 
 import argparse
@@ -11,6 +12,8 @@ import functools
 import inspect
 import itertools
 import json
+import subprocess
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +22,25 @@ from scipy.special import log_softmax
 
 import jaxq
 from benchmarks.rows import markdown
-from jaxq.calibration.plot import Line, log_plot
 from jaxq.progress import showing_progress
-from jaxq.text.evaluation import evaluate, read_text, split_into_chunks
+from jaxq.text.corpus import Corpus
+from jaxq.text.evaluation import evaluate, read_chunks, read_text, split_into_chunks
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FLUX_TINY = Path(__file__).parents[1] / "tests" / "data" / "flux-tiny"
 CONTEXT, CHUNKS, FEW_CHUNKS = 512, 12, 4
-SHORT = {"samples": 16, "context": 128, "block_steps": 0, "steps": 8}
-BUDGETS = {"int4": SHORT | {"block_steps": 12, "steps": 16}} | dict.fromkeys(("int3", "int2", "1bit"), SHORT)
+CLOSED_FORM = {"samples": 32, "steps": 0}
+MINUTES = 45
+QUESTIONS = (
+    "How do I make a good cup of tea?",
+    "Write a short letter to thank a neighbour for watering my plants.",
+    "What is the difference between a list and a tuple in Python?",
+    "Plan a rainy day for two small children.",
+    "I can't sleep before exams. What should I try?",
+    "Explain why the sky is blue to a six-year-old.",
+    "Suggest a name and a slogan for a bicycle repair shop.",
+    "What should I ask before I rent a flat?",
+)
 
 SUBJECTS = ("a red fox", "an old lighthouse", "two children", "a bowl of plums")
 MANNERS = ("at dawn, oil on canvas", "in heavy rain, a photograph")
@@ -67,42 +80,86 @@ def llama_cpp_perplexity(path: Path, chunks: np.ndarray) -> float:
     return float(np.exp(np.mean(surprises, dtype=float)))
 
 
-def q4_0(folder: Path, calibration: Path, evaluation: Path) -> str:
-    import llama_cpp  # noqa: F401 (its absence should show before the long work)
-
+def gguf(folder: Path, calibration: Path, evaluation: Path) -> str:
+    """Against llama.cpp's importance matrix, from as many tokens of the same text."""
     from benchmarks import inputs
 
-    original, out = Original(), folder / "q4_0.gguf"
-    report = calibrated(original.model, "q4_0", calibration, out)
+    original, source, matrix = Original(), inputs.smollm2("F16"), folder / "imatrix.gguf"
     prose = original.chunks(read_text(evaluation), CHUNKS)
-    code = original.chunks(inspect.getsource(argparse), FEW_CHUNKS)
+    folder.mkdir(exist_ok=True)
+    run_unless_there(
+        matrix, "llama-imatrix", "-m", source, "-f", calibration, "--chunks", 16, "--no-ppl", "-o", matrix
+    )
+    base, lines = llama_cpp_perplexity(source, prose), []
+    for recipe in ("q4_k_m", "q3_k_m"):
+        theirs, rounded, ours = (
+            folder / f"{recipe}-{way}.gguf" for way in ("imatrix", "rounded", "calibrated")
+        )
+        run_unless_there(theirs, "llama-quantize", "--imatrix", matrix, source, theirs, recipe)
+        run_unless_there(
+            rounded, sys.executable, "-m", "jaxq", "convert", SMOLLM2, rounded, f"--quantize={recipe}"
+        )
+        calibrated(original.model, recipe, calibration, ours, **CLOSED_FORM)
+        for path in (rounded, theirs, ours):
+            perplexity = llama_cpp_perplexity(path, prose)
+            lines.append(
+                [path.stem, f"{path.stat().st_size:,}", f"{perplexity:.2f}", f"{perplexity - base:.2f}"]
+            )
+    return f"{markdown(['', 'bytes', 'perplexity in llama.cpp', 'lost'], lines)}\n\nF16: {base:.2f}"
+
+
+def run_unless_there(product: Path, *command: object) -> None:
+    if not product.exists():
+        subprocess.run(list(map(str, command)), check=True, capture_output=True)
+
+
+def low_bits(folder: Path, calibration: Path, evaluation: Path) -> str:
+    """Each run beside its own closed form, which has the same samples and no steps."""
+    original, runs = Original(), {}
+    for recipe in ("int3", "int2"):
+        timed = calibrated(original.model, recipe, calibration, folder / recipe, minutes=MINUTES)
+        closed = {"samples": timed["settings"]["samples"], "steps": 0}
+        runs[f"{recipe}-closed"] = calibrated(
+            original.model, recipe, calibration, folder / f"{recipe}-closed", **closed
+        )
+        runs[recipe] = timed
+    return scored(original, folder, runs, evaluation)
+
+
+def mixed(folder: Path, calibration: Path, evaluation: Path) -> str:
+    """The plain split has 4 bits in the embedding and in the last blocks, and is no smaller."""
+    original, split = Original(), folder / "split.toml"
+    folder.mkdir(exist_ok=True)
+    wide = ["*embed_tokens", *(f"model.layers.{index}.*" for index in range(19, 30))]
+    split.write_text('default = "int3"\n[layers]\n' + "".join(f'"{pattern}" = "int4"\n' for pattern in wide))
+    recipes = {"3.5bit": "3.5bit", "split": str(split)}
+    runs = {
+        name: calibrated(original.model, one, calibration, folder / name, **CLOSED_FORM)
+        for name, one in recipes.items()
+    }
+    return scored(original, folder, runs, evaluation)
+
+
+def scored(original: Original, folder: Path, reports: dict[str, Any], evaluation: Path) -> str:
+    """The chats are the original's own answers."""
+    asked = [[{"role": "user", "content": question}] for question in QUESTIONS]
+    answers = original.model.generate(asked, max_tokens=256, temperature=0.8, seed=0)
+    chats = [[*one, {"role": "assistant", "content": text}] for one, text in zip(asked, answers, strict=True)]
+    texts = [
+        original.chunks(read_text(evaluation), CHUNKS),
+        original.chunks(inspect.getsource(argparse), FEW_CHUNKS),
+        read_chunks(original.model, Corpus([{"messages": chat} for chat in chats]), CONTEXT // 2, FEW_CHUNKS),
+    ]
     lines = []
-    for name, path in {"calibrated": out, "rounded": inputs.smollm2("Q4_0")}.items():
-        model = jaxq.load(path, context=CONTEXT)
-        perplexities = llama_cpp_perplexity(path, prose), evaluate(model, prose).perplexity
-        figures = [*(f"{one:.2f}" for one in perplexities), f"{evaluate(model, code, original).kl:.3f}"]
-        lines.append([name, f"{path.stat().st_size / 1e6:.2f}", *figures])
-    header = ["Q4_0", "MB", "perplexity in llama.cpp", "in jaxq", "KL on Python code"]
-    return f"{markdown(header, lines)}\n\n{report['settings']}: {report['seconds'] / 60:.0f} minutes"
-
-
-def sizes(folder: Path, calibration: Path, evaluation: Path) -> str:
-    original, lines = Original(), []
-    prose = original.chunks(read_text(evaluation), FEW_CHUNKS)
-    points: dict[str, list[tuple[float, float]]] = {"rounded": [], "calibrated": []}
-    for recipe, budget in BUDGETS.items():
-        size = calibrated(original.model, recipe, calibration, folder / recipe, **budget)["bytes"] / 1e6
-        sources = {"rounded": (SMOLLM2, recipe), "calibrated": (folder / recipe,)}
-        qualities = [evaluate(jaxq.load(*one, context=CONTEXT), prose, original) for one in sources.values()]
-        for name, quality in zip(sources, qualities, strict=True):
-            points[name].append((size, quality.perplexity))
-        perplexities = [f"{one.perplexity:,.{1 if one.perplexity < 1000 else 0}f}" for one in qualities]
-        lines.append([f"`{recipe}`", f"{size:.1f}", *perplexities, *(f"{one.kl:.2f}" for one in qualities)])
-        print(*lines[-1], flush=True)
-    plot = log_plot([Line(name, own, list(BUDGETS)) for name, own in points.items()], "MB", "perplexity")
-    (folder / "calibration.svg").write_text(plot, encoding="utf-8")
-    header = ["recipe", "MB", "perplexity, rounded", "calibrated", "KL, rounded", "calibrated"]
-    return f"{markdown(header, lines)}\n\nThe original's perplexity: {qualities[0].reference_perplexity:.2f}"
+    for name, report in reports.items():
+        model = jaxq.load(folder / name, context=CONTEXT)
+        prose, code, chat = (evaluate(model, chunks, original) for chunks in texts)
+        ratio = prose.perplexity / prose.reference_perplexity
+        sizes = report["bytes"] / 1e6, report["settings"]["samples"], report["settings"]["steps"]
+        figures = [f"{sizes[0]:.1f}", *sizes[1:], f"{prose.perplexity:.2f}", f"{ratio:.2f}"]
+        lines.append([name, *figures, *(f"{one.kl:.3f}" for one in (prose, code, chat))])
+    header = ["", "MB", "samples", "steps", "perplexity", "over the original's", "KL: prose", "code", "chat"]
+    return f"{markdown(header, lines)}\n\nThe original's perplexity: {prose.reference_perplexity:.2f}"
 
 
 def scales(folder: Path) -> str:
@@ -126,7 +183,7 @@ def scales(folder: Path) -> str:
 
 
 def main() -> None:
-    parts = {"q4_0": q4_0, "sizes": sizes, "scales": scales}
+    parts = {"gguf": gguf, "low-bits": low_bits, "mixed": mixed, "scales": scales}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.calibration")
     parser.add_argument("part", choices=parts)
     parser.add_argument("texts", nargs="*", type=Path, help="the text to calibrate on, and the one to score")

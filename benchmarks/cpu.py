@@ -1,4 +1,4 @@
-"""Whole models on the CPU, against llama.cpp on the same file and threads."""
+"""Whole models on the CPU, against llama.cpp and ik_llama.cpp on the same threads."""
 
 import contextlib
 import dataclasses
@@ -15,11 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxq
-from benchmarks import inputs
+from benchmarks import ik_peer, inputs
 from benchmarks.llama_cpp_peer import Peer
 from benchmarks.rows import Row, alternate, markdown
 from jaxq.engine.speed import measure_speed
 from jaxq.kernels import PackedWeight
+from jaxq.kernels.matmul import cpu
 from jaxq.models.parameters import named_parameters
 
 CONTEXT = 2048
@@ -28,25 +29,35 @@ CONTEXT = 2048
 def bonsai() -> tuple[list[Row], str]:
     path = inputs.random_bonsai()
     peak = _bench(path, "--context", CONTEXT, "--new-tokens", 4)["peak_resident_bytes"]
-    model, ids = jaxq.load(path, context=CONTEXT), np.random.default_rng(0).integers(151669, size=16).tolist()
+    rows, table = _compare("Bonsai-8B's shapes Q1_0", path, (64, 16), targets=(5, 2.6))
+    ids = np.random.default_rng(0).integers(151669, size=16).tolist()
     with contextlib.closing(Peer(path, CONTEXT)) as peer:
-        ours, theirs = model.logits(ids), peer.logits(ids)
-        rows = _compare("Bonsai-8B's shapes Q1_0", model, peer, (128, 16), targets=(4, 2.5), repeats=3)
+        ours, theirs = jaxq.load(path, context=CONTEXT).logits(ids), peer.logits(ids)
     error = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
     return rows, (
-        f"Bonsai-8B's shapes: the logits of {len(ids)} random tokens are {error:.1e} (relative L2) from "
-        f"llama.cpp's. `jaxq bench --context {CONTEXT}` peaks at {peak / 1e9:.2f} GB resident, "
-        "loading included."
+        f"{table}\n\nThe logits of {len(ids)} random tokens are {error:.1e} (relative L2) from llama.cpp's. "
+        f"`jaxq bench --context {CONTEXT}` peaks at {peak / 1e9:.2f} GB resident, loading included."
     )
 
 
+def ternary() -> tuple[list[Row], str]:
+    path, for_ik = inputs.random_ternary()
+    return _compare("Bonsai-8B's shapes ternary", path, (64, 16), targets=(1, 1), for_ik=for_ik)
+
+
+def q4_k_m() -> tuple[list[Row], str]:
+    path = inputs.smollm2("Q4_K_M", inputs.LARGER_SMOLLM2)
+    return _compare("SmolLM2-1.7B Q4_K_M", path, (256, 32), targets=(1.3, 1.25))
+
+
 def smollm2() -> tuple[list[Row], str]:
-    rows = []
-    for kind in ("Q4_0", "Q8_0"):
-        model = jaxq.load(path := inputs.smollm2(kind), context=CONTEXT)
-        with contextlib.closing(Peer(path, CONTEXT)) as peer:
-            rows += _compare(f"SmolLM2-135M {kind}", model, peer, (128, 64), targets=(1, 1), repeats=7)
-    return rows, ""
+    return _compare("SmolLM2-135M Q4_0", inputs.smollm2("Q4_0"), (512, 192), targets=(1.5, 1.2))
+
+
+def long_context() -> tuple[list[Row], str]:
+    return _compare(
+        "SmolLM2-135M Q4_0 at 6,144", inputs.smollm2("Q4_0"), (6144, 32), targets=(1, 1), repeats=1
+    )
 
 
 def growth() -> tuple[list[Row], str]:
@@ -65,17 +76,24 @@ def growth() -> tuple[list[Row], str]:
 
 def _compare(
     name: str,
-    model: jaxq.LanguageModel,
-    peer: Peer,
+    path: Path,
     tokens: tuple[int, int],
     targets: tuple[float, float],
-    repeats: int,
-) -> list[Row]:
-    def ours() -> tuple[float, ...]:
-        return dataclasses.astuple(measure_speed(model.engine, *tokens))
-
-    ours(), peer.speed(2, 2)  # One compiles, and the other pages its file in.
-    own, theirs = alternate([ours, lambda: peer.speed(*tokens)], repeats)
+    repeats: int = 3,
+    for_ik: Path | None = None,
+) -> tuple[list[Row], str]:
+    """Rows against the faster peer, and a table of all three sides. Each decodes after the same prompt."""
+    context = max(CONTEXT, sum(tokens))
+    model = jaxq.load(path, context=context)
+    with contextlib.closing(Peer(path, context)) as peer:
+        sides = {
+            "jaxq": lambda: dataclasses.astuple(measure_speed(model.engine, *tokens)),
+            "llama.cpp": lambda: peer.speed(*tokens),
+            "ik_llama.cpp": lambda: ik_peer.speed(for_ik or path, *tokens),
+        }
+        # One compiles, and the other pages its file in.
+        measure_speed(model.engine, min(tokens[0], 128), 2), peer.speed(2, 2)
+        rates = dict(zip(sides, alternate(list(sides.values()), repeats, max), strict=True))
     packed = {name: w for name, w in named_parameters(model.module).items() if isinstance(w, PackedWeight)}
     head = packed.get("lm_head.weight") or packed["model.embed_tokens.weight"]
     layers = [weight for name, weight in packed.items() if ".layers." in name]
@@ -85,19 +103,23 @@ def _compare(
         ("prefill", operations / matrix_rate, f"{matrix_rate / 1e9:.0f} GFLOP/s (float32)"),
         ("decode", read / bandwidth, f"{bandwidth / 1e9:.1f} GB/s"),
     ]
-    return [
-        Row(
-            name=f"{name} {phase}",
-            unit="tokens/s",
-            peer_name="llama.cpp",
-            jaxq=own[i],
-            peer=theirs[i],
-            target=targets[i],
-            share=own[i] * floor,
-            limit=limit,
+    rows = []
+    for i, (phase, floor, limit) in enumerate(phases):
+        own, faster = rates["jaxq"][i], max(list(sides)[1:], key=lambda side, i=i: rates[side][i])
+        rows.append(
+            Row(
+                name=f"{name} {phase}",
+                unit="tokens/s",
+                peer_name=faster,
+                jaxq=own,
+                peer=rates[faster][i],
+                target=targets[i],
+                share=own * floor,
+                limit=limit,
+            )
         )
-        for i, (phase, floor, limit) in enumerate(phases)
-    ]
+    lines = [[side, *(f"{rate:.4g}" for rate in own)] for side, own in rates.items()]
+    return rows, markdown([f"{name}, {cpu.instruction_sets()[-1]}", "prefill", "decode"], lines)
 
 
 def _bandwidth() -> float:

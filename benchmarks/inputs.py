@@ -3,6 +3,7 @@
 import json
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import gguf
@@ -15,26 +16,35 @@ from benchmarks import llama_cpp_peer
 from jaxq.runtime.random_weights import named_config
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGER_SMOLLM2 = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _FOLDER = Path(tempfile.gettempdir()) / "jaxq-benchmarks"
 
 
 def random_bonsai() -> Path:
     """Q1_0 in Bonsai-8B's shapes, with random signs and no tokenizer: 1.15 GB."""
-    return _kept("bonsai.gguf", _write_bonsai)
+    return _kept("bonsai.gguf", partial(_write_bonsai, _signs))
 
 
-def smollm2(kind: str) -> Path:
-    """`kind` is F16, Q8_0, Q4_0 or Q4_K_M."""
-    if kind == "Q4_K_M":
-        return _kept(f"smollm2-{kind}.gguf", lambda out: llama_cpp_peer.quantize(smollm2("F16"), out, kind))
-    return _kept(f"smollm2-{kind}.gguf", lambda out: _write_smollm2(out, kind))
+def random_ternary() -> tuple[Path, Path]:
+    """Those shapes with random ternary weights: as TQ2_0, and as IQ2_BN, since ik_llama.cpp has no TQ2_0."""
+    writers = {"ternary.gguf": _tq2_0, "ternary-ik.gguf": _iq2_bn}
+    first, second = (_kept(name, partial(_write_bonsai, blocks)) for name, blocks in writers.items())
+    return first, second
+
+
+def smollm2(kind: str, source: str = SMOLLM2) -> Path:
+    """`kind` is F16, Q8_0, Q4_0, or any other type that llama.cpp's quantizer writes."""
+    name = f"{source.partition('/')[2]}-{kind}.gguf"
+    if kind in ("F16", "Q8_0", "Q4_0"):
+        return _kept(name, lambda out: _write_smollm2(out, kind, source))
+    return _kept(name, lambda out: llama_cpp_peer.quantize(smollm2("F16", source), out, kind))
 
 
 def _kept(name: str, write: Callable[[Path], None]) -> Path:
     if not (path := _FOLDER / name).exists():
         _FOLDER.mkdir(exist_ok=True)
-        write(partial := path.with_suffix(".partial"))
-        partial.rename(path)
+        write(unfinished := path.with_suffix(".partial"))
+        unfinished.rename(path)
     return path
 
 
@@ -59,13 +69,42 @@ def _finish(writer: gguf.GGUFWriter) -> None:
     writer.close()
 
 
-def _write_bonsai(out: Path) -> None:
+def _signs(rng: np.random.Generator, rows: int, columns: int) -> tuple[np.ndarray, int]:
+    """A matrix's blocks, and the number of their type."""
+    blocks = rng.integers(0, 256, (rows, columns // 128, 18), np.uint8)
+    blocks[..., :2] = _scales(rng, blocks, columns, np.float16)
+    return blocks, gguf.GGMLQuantizationType.Q1_0
+
+
+def _tq2_0(rng: np.random.Generator, rows: int, columns: int) -> tuple[np.ndarray, int]:
+    blocks = _trits(rng, (rows, columns // 256, 66))
+    blocks[..., 64:] = _scales(rng, blocks, columns, np.float16)
+    return blocks, gguf.GGMLQuantizationType.TQ2_0
+
+
+def _iq2_bn(rng: np.random.Generator, rows: int, columns: int) -> tuple[np.ndarray, int]:
+    """Each row has one float32 scale before its codes."""
+    blocks = _trits(rng, (rows, 1, 4 + columns // 4))
+    blocks[..., :4] = _scales(rng, blocks, columns, np.float32)
+    return blocks, 135
+
+
+def _trits(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    """Bytes of four 2-bit codes, of which none is 3."""
+    codes = rng.integers(0, 256, shape, np.uint8)
+    return codes & ~(codes >> 1 & 0x55)
+
+
+def _scales(rng: np.random.Generator, blocks: np.ndarray, columns: int, dtype: type) -> np.ndarray:
+    return (columns**-0.5 * rng.uniform(0.5, 1.5, (*blocks.shape[:2], 1))).astype(dtype).view(np.uint8)
+
+
+def _write_bonsai(make_blocks: Callable[..., tuple[np.ndarray, int]], out: Path) -> None:
     config, rng = named_config("bonsai-8b")["config"], np.random.default_rng(0)
     width, inner, head = config["hidden_size"], config["intermediate_size"], config["head_dim"]
     writer = _start(out, "qwen3", config)
     writer.add_key_length(head)
     writer.add_value_length(head)
-    writer.add_file_type(40)
     writer.add_tokenizer_model("none")
     table, keys = (config["vocab_size"], width), (config["num_key_value_heads"] * head, width)
     block = {"attn_norm": (width,), "ffn_norm": (width,), "attn_q_norm": (head,), "attn_k_norm": (head,)}
@@ -77,18 +116,14 @@ def _write_bonsai(out: Path) -> None:
         if len(shape) == 1:
             writer.add_tensor(f"{name}.weight", np.ones(shape, np.float32))
             continue
-        rows, columns = shape
-        blocks = rng.integers(0, 256, (rows, columns // 128, 18), np.uint8)
-        scales = columns**-0.5 * rng.uniform(0.5, 1.5, (rows, columns // 128, 1))
-        blocks[..., :2] = scales.astype(np.float16).view(np.uint8)
-        writer.add_tensor(
-            f"{name}.weight", blocks.reshape(rows, -1), raw_dtype=gguf.GGMLQuantizationType.Q1_0
-        )
+        blocks, kind = make_blocks(rng, *shape)
+        # As signed bytes, the writer takes the shape as it is given.
+        writer.add_tensor(f"{name}.weight", blocks.view(np.int8), raw_shape=shape, raw_dtype=kind)
     _finish(writer)
 
 
-def _write_smollm2(out: Path, kind: str) -> None:
-    folder = Path(snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+def _write_smollm2(out: Path, kind: str, source: str) -> None:
+    folder = Path(snapshot_download(source, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
     config, tokenizer = (
         json.loads((folder / f"{name}.json").read_bytes()) for name in ("config", "tokenizer")
     )

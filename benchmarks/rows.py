@@ -30,10 +30,14 @@ class Row:
         return self.jaxq / self.peer if self.jaxq and self.peer else None
 
 
-def alternate(sides: Sequence[Callable[[], Sequence[float]]], repeats: int) -> list[list[float]]:
-    """The median of each side's figures. Sides take turns, so that a drift of the machine meets all alike."""
+def alternate(
+    sides: Sequence[Callable[[], Sequence[float]]],
+    repeats: int,
+    summary: Callable[[Sequence[float]], float] = statistics.median,
+) -> list[list[float]]:
+    """The `summary` of each side's figures. Sides take turns, so that the machine's drift meets all alike."""
     runs = [[side() for side in sides] for _ in range(repeats)]
-    return [list(map(statistics.median, zip(*side, strict=True))) for side in zip(*runs, strict=True)]
+    return [list(map(summary, zip(*side, strict=True))) for side in zip(*runs, strict=True)]
 
 
 def markdown(header: Sequence[str], lines: Sequence[Sequence[object]]) -> str:

@@ -7,6 +7,7 @@ from jaxq.errors import JaxqError, JaxqWarning
 
 if TYPE_CHECKING:
     from jaxq import kernels
+    from jaxq.calibration.finetuning.run import finetune
     from jaxq.calibration.run import calibrate
     from jaxq.image.model import ImageModel
     from jaxq.sources import load
@@ -22,6 +23,7 @@ __all__ = [
     "JaxqWarning",
     "LanguageModel",
     "calibrate",
+    "finetune",
     "kernels",
     "load",
 ]
@@ -32,6 +34,7 @@ _LAZY_NAMES = {
     "ImageModel": "jaxq.image.model:ImageModel",
     "LanguageModel": "jaxq.text.model:LanguageModel",
     "calibrate": "jaxq.calibration.run:calibrate",
+    "finetune": "jaxq.calibration.finetuning.run:finetune",
     "kernels": "jaxq.kernels",
     "load": "jaxq.sources:load",
 }

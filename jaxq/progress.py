@@ -24,6 +24,11 @@ def showing_progress() -> Iterator[None]:
         _console.reset(token)
 
 
+def say(line: str) -> None:
+    if console := _console.get():
+        console.print(line, soft_wrap=True)
+
+
 @contextmanager
 def task(description: str, total: float | None = None) -> Iterator[Callable[[float], None]]:
     """Gives a function to call with each amount of work done. A log gets lines in place of the bar."""

@@ -46,6 +46,7 @@ def load(
     parts: Mapping[str, Source] | None = None,
     max_batch: int | None = None,
     cache_memory: int | str | None = None,
+    speculate: Source | None = None,
 ) -> Any:
     """The `LanguageModel`, `EmbeddingModel` or `ImageModel` in a file, folder, repository or `random:NAME`.
 
@@ -56,9 +57,10 @@ def load(
     `attention_scales` and `kv_cache` (`"int8"`) name. `context` is the most tokens in one request.
     `mesh` is a `jax.sharding.Mesh` or its sizes, as in `"tensor=4,data=2"`; by default all accelerators.
 
-    `revision` is a hub repository's. An image model takes LoRA `adapters`, one that always applies or several
-    by name, and `parts` that replace its components. A language model runs at most `max_batch` sequences
-    together, in a KV cache of `cache_memory`: bytes, or a size such as `"20GB"`.
+    `revision` is a hub repository's. `adapters` are LoRAs: one that always applies, or several by name. An
+    image model takes `parts` that replace its components. A language model runs at most `max_batch` sequences
+    together, in a KV cache of `cache_memory`: bytes, or a size such as `"20GB"`. It drafts tokens from the
+    text so far with `speculate="ngram"`, or with the smaller model that `speculate` names.
     """
     options = LoadOptions.parse(
         quantize,
@@ -73,6 +75,7 @@ def load(
         parts=parts,
         max_batch=max_batch,
         cache_memory=cache_memory,
+        speculate=speculate,
     )
     return load_opened(open_any(source, options), options)
 
@@ -84,7 +87,7 @@ def load_model(source: Source, options: LoadOptions) -> Any:
 
 def load_opened(checkpoint: AnyCheckpoint, options: LoadOptions) -> AnyModel:
     if isinstance(checkpoint, formats.Checkpoint):
-        return text.load(checkpoint, options)
+        return text.load(checkpoint, options, as_opened=True)
     if isinstance(checkpoint, EmbeddingCheckpoint):
         return embeddings.load(checkpoint, options)
     from jaxq.image import loading as image
@@ -93,7 +96,7 @@ def load_opened(checkpoint: AnyCheckpoint, options: LoadOptions) -> AnyModel:
 
 
 def load_language_model(source: Source, options: LoadOptions) -> "LanguageModel":
-    return text.load(open_language_model(source, options), options)
+    return text.load(open_language_model(source, options), options, as_opened=True)
 
 
 def open_language_model(source: Source, options: LoadOptions) -> formats.Checkpoint:
@@ -151,7 +154,7 @@ def convert(source: Source, out: Source, format: str, options: LoadOptions, over
             warnings.warn(
                 f"{source} is converted without a tokenizer, because {cause}", JaxqWarning, stacklevel=2
             )
-        write_with_pooling(text.quantized_checkpoint(checkpoint, options), out, format, overwrite)
+        write_with_pooling(text.converted_checkpoint(checkpoint, options), out, format, overwrite)
         return
     if format != "orbax":
         raise JaxqError(f"{source} is an image model, which {format} cannot hold: use --format orbax")

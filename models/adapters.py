@@ -32,7 +32,7 @@ class LowRank(nnx.Module):
 class LoRALinear(nnx.Module):
     """The updates are separate terms, since merging them into a packed weight would round them away."""
 
-    def __init__(self, base: Linear, updates: Sequence[LowRank]) -> None:
+    def __init__(self, base: Linear, updates: Sequence[Any]) -> None:
         self.base, self.updates = base, nnx.List(updates)
 
     def __call__(self, x: jax.Array) -> jax.Array:

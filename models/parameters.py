@@ -29,6 +29,11 @@ def named_parameters(module: nnx.Module) -> dict[str, Any]:
     return {name: value_of(getattr(owner, field)) for name, owner, field in parameter_slots(module)}
 
 
+def under[T](prefix: str, named: Mapping[str, T]) -> dict[str, T]:
+    """The entries whose names start with `prefix`, without it."""
+    return {name.removeprefix(prefix): value for name, value in named.items() if name.startswith(prefix)}
+
+
 def assign(module: nnx.Module, values: Mapping[str, Any]) -> None:
     """Gives the named parameters their values: arrays, packed weights, or descriptions of either."""
     slots = {name: (owner, field) for name, owner, field in parameter_slots(module)}

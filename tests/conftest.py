@@ -18,6 +18,8 @@ os.environ.update(
 # Most of a test's time is compiling, so programs are kept between tests, their processes and their runs.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+# A stored program is not traced, and so would not see what a test has patched.
+os.environ["JAXQ_CACHE_LIMIT"] = "0"
 
 import pytest
 

@@ -21,13 +21,15 @@ from jaxq.calibration.closed_form import (
     fit_block,
     watch,
 )
+from jaxq.calibration.curvature import OUTPUT
 from jaxq.calibration.devices import Devices
-from jaxq.calibration.grid import Unrounded
 from jaxq.calibration.journal import Journal
+from jaxq.calibration.moments import FISHER_DAMPING, damped
 from jaxq.calibration.taps import with_values
 from jaxq.formats.checkpoint import Spec, StoredTensor, Tensor
 from jaxq.kernels.packed import PackedWeight
 from jaxq.models.parameters import named_parameters
+from jaxq.quantize.grid import Unrounded
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,8 +41,8 @@ class BlockStage:
     held_out: int
     steps_name: str
     steps: int | None
-    default_steps: int
-    share: float
+    default_steps: int = 0
+    share: float = 0.0
 
     def calibrate(
         self,
@@ -49,8 +51,13 @@ class BlockStage:
         block: nnx.Module,
         specs: Mapping[str, Spec],
         batches: Sequence[Batch],
+        fishers: Mapping[str, jax.Array] | None = None,
     ) -> tuple[dict[str, Tensor], list[Batch]]:
-        """The tensors that `specs` describes, and the batches as the next block gets them."""
+        """The tensors that `specs` describes, and the batches as the next block gets them.
+
+        `fishers` say which errors matter, in the outputs of some of its layers and in its own `OUTPUT`.
+        """
+        weighing = {layer: _damped(fisher, FISHER_DAMPING) for layer, fisher in (fishers or {}).items()}
         values = named_parameters(block)
         block = with_values(block, {name: widened(values[name]) for name in specs})
         layers = Layers.find(wiring, block, specs, batches[0])
@@ -59,9 +66,10 @@ class BlockStage:
 
         def fit() -> dict[str, Tensor]:
             examples = [(seen, batch) for (_, seen), batch in zip(watched, batches, strict=True)]
-            fitted = fit_block(wiring, block, specs, layers, examples[self.held_out :])
+            fitted = fit_block(wiring, block, specs, layers, examples[self.held_out :], weighing)
             if self.steps != 0:
-                fitted = self._learn(wiring, block, specs, fitted, list(zip(batches, targets, strict=True)))
+                pairs = list(zip(batches, targets, strict=True))
+                fitted = self._learn(wiring, block, specs, fitted, pairs, weighing.get(OUTPUT))
             return jax.device_get({name: stored(value, specs[name]) for name, value in fitted.items()})
 
         tensors = self.journal.once(name, specs, fit) if layers.groups else {}
@@ -79,12 +87,13 @@ class BlockStage:
         specs: Mapping[str, Spec],
         closed: Fitted,
         examples: Sequence[tuple[Batch, Any]],
+        fisher: jax.Array | None,
     ) -> Fitted:
         """The better of the closed form and what learning makes of it."""
         judging, training = examples[: self.held_out], examples[self.held_out :]
         bits = fewest_bits(specs)
         start = {name: _typed(value, specs[name]) for name, value in closed.items()}
-        step = partial(_step, wiring.run, bits, block, start)
+        step = partial(_step, wiring.run, bits, block, start, fisher)
         state = _new_state(start)
         steps = self.journal.steps(
             self.steps_name,
@@ -99,7 +108,8 @@ class BlockStage:
         def error(fitted: Fitted) -> float:
             quantized = with_values(block, dense_values(fitted))
             outputs = [forward(wiring.run, quantized, batch.quantized, batch.side) for batch, _ in judging]
-            return float(np.mean([relative_error(y, t) for y, (_, t) in zip(outputs, judging, strict=True)]))
+            pairs = zip(outputs, judging, strict=True)
+            return float(np.mean([relative_error(output, target, fisher) for output, (_, target) in pairs]))
 
         return min(closed, _moved(start, state[0], bits), key=error)
 
@@ -110,12 +120,14 @@ def forward(run: Run, block: nnx.Module, state: Any, side: Any) -> Any:
 
 
 @jax.jit
-def relative_error(states: Any, targets: Any) -> jax.Array:
-    """The mean over tokens of the squared error as a share of the target's square."""
+def relative_error(states: Any, targets: Any, fisher: jax.Array | None = None) -> jax.Array:
+    """The mean over tokens of the squared error, weighed by any `fisher`, over the target's square."""
 
     def by_token(state: jax.Array, target: jax.Array) -> jax.Array:
         state, target = state.astype(jnp.float32), target.astype(jnp.float32)
-        return (jnp.square(state - target).sum(-1) / (jnp.square(target).sum(-1) + 1e-20)).reshape(-1)
+        error = state - target
+        weighed = error if fisher is None else error @ (fisher / jnp.diag(fisher).mean())
+        return ((error * weighed).sum(-1) / (jnp.square(target).sum(-1) + 1e-20)).reshape(-1)
 
     return jnp.concatenate(jax.tree.leaves(jax.tree.map(by_token, states, targets))).mean()
 
@@ -134,10 +146,6 @@ def replaced(tensors: Mapping[str, StoredTensor], values: Mapping[str, Tensor]) 
         return StoredTensor(tensor.spec, lambda: value, "the calibrated model")
 
     return {**tensors, **{name: holding(tensors[name], value) for name, value in values.items()}}
-
-
-def under[T](prefix: str, named: Mapping[str, T]) -> dict[str, T]:
-    return {name.removeprefix(prefix): value for name, value in named.items() if name.startswith(prefix)}
 
 
 def has_packed(specs: Mapping[str, Spec]) -> bool:
@@ -171,6 +179,7 @@ def _typed(value: Any, spec: Any) -> Any:
 
 
 _moved = jax.jit(learning.moved, static_argnums=2)
+_damped = jax.jit(damped)
 
 
 @jax.jit
@@ -185,6 +194,7 @@ def _step(
     bits: int,
     block: nnx.Module,
     start: Fitted,
+    fisher: jax.Array | None,
     state: tuple[learning.Offsets, Any],
     batch: Batch,
     target: Any,
@@ -193,7 +203,7 @@ def _step(
     def loss(offsets: learning.Offsets) -> jax.Array:
         quantized = with_values(block, dense_values(learning.moved(start, offsets, bits)))
         # The logarithm makes the gradients alike in size from block to block.
-        return jnp.log(relative_error(run(quantized, batch.quantized, batch.side), target) + 1e-20)
+        return jnp.log(relative_error(run(quantized, batch.quantized, batch.side), target, fisher) + 1e-20)
 
     offsets, optimizer = state
     return learning.descend(offsets, jax.grad(loss)(offsets), optimizer, rate)

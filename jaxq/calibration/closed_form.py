@@ -1,6 +1,5 @@
 """One block's layers, rounded in the order of use so that each corrects those before it."""
 
-import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial, reduce
@@ -12,13 +11,13 @@ import numpy as np
 from flax import nnx
 
 from jaxq.calibration.feedback import round_with_feedback
-from jaxq.calibration.grid import Unrounded, as_stored
 from jaxq.calibration.moments import Moments, Seen, balance, corrected, moments
 from jaxq.calibration.taps import tapped, with_values
 from jaxq.formats.checkpoint import Spec
 from jaxq.kernels.packed import PackedWeight
 from jaxq.models.language.blocks import Source
 from jaxq.models.parameters import named_parameters
+from jaxq.quantize.grid import Unrounded, as_stored
 
 # `run(block, state, side)` gives the next state. Being a static argument, it must be hashable.
 Run = Callable[[Any, Any, Any], Any]
@@ -71,10 +70,11 @@ def fit_block(
     specs: Mapping[str, Spec],
     layers: Layers,
     examples: Sequence[tuple[list[Seen], Batch]],
+    fishers: Mapping[str, jax.Array],
 ) -> Fitted:
     """`block` has dense float32 weights. `specs` describes those parameters that may change, as stored.
 
-    Each batch comes with what `watch` saw of it in the original.
+    Each batch comes with what `watch` saw of it in the original. `fishers` are those of any of the layers.
     """
     values = named_parameters(block)
     fitted: Fitted = {name: values[name] for name, spec in specs.items() if len(spec.shape) == 1}
@@ -94,8 +94,8 @@ def fit_block(
             factors = _divide_source(fitted, source, wanted, specs)
             weight, hessian = _rescaled(weight, hessian, factors[source.channels])
         ends = np.cumsum([specs[name].shape[0] for name in names])
-        for name, rows in zip(names, jnp.split(weight, ends[:-1]), strict=True):
-            fitted[name] = round_with_feedback(rows, hessian, specs[name])
+        for layer, name, rows in zip(group, names, jnp.split(weight, ends[:-1]), strict=True):
+            fitted[name] = round_with_feedback(rows, hessian, specs[name], fishers.get(layer))
     return fitted
 
 
@@ -172,8 +172,7 @@ def _divide_source(
     name, bias = f"{source.name}.weight", f"{source.name}.bias"
     before = fitted[name]
     if isinstance(before, Unrounded):
-        scales, biases = jax.tree.map(lambda x: x / factors[:, None], (before.scales, before.biases))
-        fitted[name] = dataclasses.replace(before, scales=scales, biases=biases)
+        fitted[name] = before.with_rows_divided(factors)
     else:
         gain = before + source.offset
         stored = as_stored(gain / factors - source.offset, specs[name].dtype)  # type: ignore[union-attr]

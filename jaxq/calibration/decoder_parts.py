@@ -6,14 +6,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxq.calibration.blocks import under
 from jaxq.calibration.closed_form import Wiring
 from jaxq.calibration.taps import with_parts, with_values
 from jaxq.models.language.blocks import Block, Context
 from jaxq.models.language.decoder import Decoder
-from jaxq.models.parameters import named_parameters
+from jaxq.models.parameters import named_parameters, under
 
 _BLOCKS = "model.layers."
+
+# What passes from block to block.
+Stream = tuple[jax.Array, Context]
 
 
 class Parts(NamedTuple):
@@ -73,11 +75,14 @@ def run_block(block: Block, x: jax.Array, context: Context) -> jax.Array:
     return block(x, context)[0]
 
 
+def next_stream(block: Block, stream: Stream) -> Stream:
+    x, state = block(*stream)
+    return x, block.next_context(stream[1], state, None)
+
+
 @jax.jit
-def advance(block: Block, x: jax.Array, context: Context) -> tuple[jax.Array, Context]:
-    """The next block's input and context."""
-    x, state = block(x, context)
-    return x, block.next_context(context, state, None)
+def advance(block: Block, x: jax.Array, context: Context) -> Stream:
+    return next_stream(block, (x, context))
 
 
 @jax.jit

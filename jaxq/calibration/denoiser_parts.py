@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 
 from jaxq import progress
-from jaxq.calibration.blocks import forward, relative_error, under
+from jaxq.calibration.blocks import forward, relative_error
 from jaxq.calibration.devices import Devices
 from jaxq.calibration.report import Score
 from jaxq.calibration.taps import with_values
@@ -19,7 +19,7 @@ from jaxq.formats.checkpoint import StoredTensor
 from jaxq.image import loading
 from jaxq.image.checkpoint import PipelineCheckpoint
 from jaxq.kernels.packed import PackedWeight
-from jaxq.models.parameters import named_parameters
+from jaxq.models.parameters import named_parameters, under
 from jaxq.models.submodules import part_of, with_parts
 from jaxq.runtime import weights
 from jaxq.runtime.options import LoadOptions

@@ -26,6 +26,7 @@ from jaxq.image.checkpoint import PipelineCheckpoint
 from jaxq.image.model import ImageModel
 from jaxq.kernels.fp8 import AttentionScales
 from jaxq.models.image.flux import StaticScales
+from jaxq.models.parameters import under
 from jaxq.runtime.options import LoadOptions
 
 _SAMPLES, _STEPS = 16, 40
@@ -56,7 +57,7 @@ class ImageCalibration:
         rounded = loading.prepare(self.checkpoint, options)[1]
         specs = blocks.changing(self.checkpoint.tensors, rounded.tensors)
         parts = Parts(self.checkpoint, self.options, self._devices)
-        if not any(blocks.has_packed(blocks.under(name, specs)) for name in parts.names):
+        if not any(blocks.has_packed(under(name, specs)) for name in parts.names):
             raise JaxqError(
                 f"{options.recipe.name} changes no layer in the denoiser's blocks: load the original, with "
                 "no quantize, and choose a recipe whose groups divide its rows"
@@ -115,7 +116,7 @@ class ImageCalibration:
             for index, name in enumerate(parts.names):
                 block = parts.block(name)
                 batches = [Batch(original.state, rounded.state, original.side) for original, rounded in pairs]
-                own = called_parameters(run_block, block, blocks.under(name, specs), batches[0])
+                own = called_parameters(run_block, block, under(name, specs), batches[0])
                 tensors, batches = stage.calibrate(f"block-{index}", Wiring(run_block), block, own, batches)
                 fitted |= {name + key: tensor for key, tensor in tensors.items()}
                 for (original, rounded), batch in zip(pairs, batches, strict=True):

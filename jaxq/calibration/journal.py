@@ -20,6 +20,7 @@ from jaxq.formats.files import read_fields
 
 _RECORD = "run.json"
 _PREFIX = "saved-"
+_SECONDS_BETWEEN_SAVES = 30
 
 
 class Journal:
@@ -29,7 +30,7 @@ class Journal:
         self._folder, self._started = folder, time.monotonic()
         self._allowed = None if minutes is None else 60 * minutes
         self._identity = json.loads(json.dumps(identity))
-        self._earlier_seconds = 0.0
+        self._earlier_seconds, self._saved = 0.0, self._started
         self.counts: dict[str, int] = {}
         if folder is None:
             return
@@ -68,7 +69,9 @@ class Journal:
         self._save(name, made)
         return made
 
-    def save_step(self, name: str, step: int, state: Any) -> None:
+    def save_now_and_then(self, name: str, step: int, state: Any) -> None:
+        if time.monotonic() - self._saved < _SECONDS_BETWEEN_SAVES:
+            return
         earlier = self._steps_saved(name)
         self._save(f"{name}-{step}", state)
         for path in earlier.values():
@@ -94,6 +97,7 @@ class Journal:
         with ocp.PyTreeCheckpointer() as checkpointer:
             checkpointer.save(self._folder.absolute() / f"{_PREFIX}{name}", leaves)
         self._write_record()
+        self._saved = time.monotonic()
 
     def _resume(self, record: Fields) -> None:
         earlier = record.child("identity").values

@@ -15,6 +15,7 @@ import numpy as np
 from jaxq import progress
 from jaxq.calibration import blocks, decoder_parts
 from jaxq.calibration.closed_form import Batch
+from jaxq.calibration.curvature import Curvature, measure_curvature
 from jaxq.calibration.data import Data, read_chunks, sample_chunks
 from jaxq.calibration.decoder_parts import Parts, divergence, embed, log_probabilities
 from jaxq.calibration.devices import Devices
@@ -24,91 +25,106 @@ from jaxq.calibration.journal import Journal, fingerprint
 from jaxq.calibration.moments import damped
 from jaxq.calibration.report import ORIGINAL, ROUNDED, Report, Score, best_of
 from jaxq.calibration.settings import Settings
+from jaxq.calibration.widths import WidthChoice, sensitivity
 from jaxq.errors import JaxqError
-from jaxq.formats.checkpoint import EMBEDDING, HEAD, Checkpoint, Spec, StoredTensor, Tensor
+from jaxq.formats.checkpoint import Checkpoint, Spec, StoredTensor, Tensor
 from jaxq.kernels.packed import PackedWeight
+from jaxq.kernels.tiles import cdiv
 from jaxq.models.language.decoder import Decoder
+from jaxq.models.layers import packable_layers
 from jaxq.models.parameters import named_parameters
+from jaxq.quantize.recipes import Recipe, mean_bits, read_recipe
 from jaxq.runtime import weights
-from jaxq.runtime.options import LoadOptions
 from jaxq.runtime.self_check import vet_kernels
 from jaxq.text.loading import quantized_checkpoint
 from jaxq.text.model import LanguageModel
 
-_CONTEXT, _BATCH, _SAMPLES, _BLOCK_STEPS = 256, 2, 64, 20
-_BLOCKS_SHARE_OF_TIME = 0.25
+_CONTEXT, _BATCH, _SAMPLES = 256, 2, 64
+# More text gains more than any learning does in the same time, until there is about this much.
+_MOST_SAMPLES = 256
+# The closed form takes about seven forward passes over its text, and may have a third of a time limit.
+_FORWARD_PASSES_SHARE_OF_TIME = 1 / 21
 _MOST_HELD_OUT = 8
 # One batch to judge, one to check each regression, and two to fit.
 _FEWEST_BATCHES = 4
-_HEAD_BATCHES = 6
-# An embedding is also read row by row, where error feedback only adds error.
-_HEAD_DAMPING = 0.1
+# Twice as many gain under 3% more.
+_CURVATURE_TOKENS = 4096
+_TABLE_DAMPING = 0.1
 
 
 class LanguageCalibration:
-    """Checks everything when it is made, and does the work in `run`. `options` are those of the result."""
+    """Checks everything when it is made, and does the work in `run`. `options` are those of the result.
+
+    With a mean of bits, `rounded` and the options' recipe stand in until the layers have been measured.
+    """
 
     def __init__(
-        self, model: LanguageModel, options: LoadOptions, format: str, data: Data | None, settings: Settings
+        self, model: LanguageModel, quantize: Any, format: str, data: Data | None, settings: Settings
     ) -> None:
-        assert options.recipe
         settings.refuse("a language model", "height", "width", "sampling_steps")
         if (settings.context or 0) > model.context:
             raise JaxqError(f"context is {settings.context}, but the model holds {model.context}: give fewer")
-        self._model, self._options, self._recipe = model, options, options.recipe.name
-        self._devices = Devices.of(options.mesh)
+        self._model, self._format, self._checkpoint = model, format, model.to_checkpoint()
+        self.widths = None
+        if (mean := mean_bits(quantize)) is not None:
+            stored = {
+                name: self._checkpoint.tensors[f"{name}.weight"].spec
+                for name in packable_layers(model.module)
+            }
+            self.widths = WidthChoice(f"{mean:g}bit", mean, stored, format)
+        self._use(self.widths.recipe({}) if self.widths else read_recipe(quantize))
+        self._devices = Devices.of(self.options.mesh)
         self._context = context = settings.context or min(_CONTEXT, model.context)
         self._batch = batch = self._devices.batch(settings.batch, _BATCH)
         self._settings = dataclasses.replace(settings, context=context, batch=batch)
         self._chunks = None if data is None else read_chunks(model, data, context, _FEWEST_BATCHES * batch)
-        self._checkpoint = model.to_checkpoint()
-        self.rounded = quantized_checkpoint(self._checkpoint, options)
+
+    def _use(self, recipe: Recipe) -> None:
+        self.recipe, self.options = recipe, dataclasses.replace(self._model.options, recipe=recipe)
+        self.rounded = quantized_checkpoint(self._checkpoint, self.options)
         self._specs = blocks.changing(self._checkpoint.tensors, self.rounded.tensors)
         if not blocks.has_packed(self._specs):
             raise JaxqError(
-                f"{self._recipe} changes no layer of this model: load the original, with no quantize"
+                f"{recipe.name} changes no layer of this model: load the original, with no quantize"
             )
-        if format == "gguf":
+        if self._format == "gguf":
             narrowed = {name: _with_half_scales(self.rounded.tensors[name]) for name in self._specs}
             self.rounded = dataclasses.replace(self.rounded, tensors={**self.rounded.tensors, **narrowed})
             self._specs = {name: tensor.spec for name, tensor in narrowed.items()}
 
     def run(self, folder: Path | None) -> tuple[Checkpoint, Report]:
-        settings, specs, rounded = self._settings, self._specs, self.rounded.tensors
+        settings = self._settings
         identity = {
             "model": folder and fingerprint(self._checkpoint.tensors),
-            "dtype": self._options.dtype,
-            "recipe": fingerprint(str(specs)),
+            "dtype": self.options.dtype,
+            "recipe": fingerprint(str(self._specs)),
             "data": fingerprint(self._chunks),
         }
         journal = Journal(folder, identity | dataclasses.asdict(settings), settings.minutes)
-        samples = settings.samples or _SAMPLES
+        original = self._original()
+        samples = settings.samples or self._default_samples(original, journal)
         judging, training = self._batches(samples, journal)
         fitting = training[: max(samples // self._batch, 2)]
-        original = self._original()
-        vet_kernels(rounded, dataclasses.replace(self._options, mesh=None))
-        block_steps = settings.block_steps
-        if block_steps is None and blocks.fewest_bits(specs) >= 4:
-            block_steps = 0
-        for_judging_blocks = [] if block_steps == 0 else judging
+        curvatures = self._measure(original, fitting[: cdiv(_CURVATURE_TOKENS, fitting[0].size)])
+        specs, rounded = self._specs, self.rounded.tensors
+        vet_kernels(rounded, dataclasses.replace(self.options, mesh=None))
+        for_judging_blocks = judging if settings.block_steps else []
         stage = blocks.BlockStage(
             journal=journal,
             devices=self._devices,
             held_out=len(for_judging_blocks),
             steps_name="block_steps",
-            steps=block_steps,
-            default_steps=_BLOCK_STEPS,
-            share=_BLOCKS_SHARE_OF_TIME / len(original.blocks),
+            steps=settings.block_steps or 0,
         )
         candidates = {
             ROUNDED: {name: rounded[name].read() for name in specs},
-            "blocks": _by_blocks(original, specs, for_judging_blocks + fitting, stage),
+            "blocks": _by_blocks(original, specs, curvatures, for_judging_blocks + fitting, stage),
         }
 
         def student(tensors: Mapping[str, Tensor]) -> Parts:
             parts = original.with_values(self._devices.copied(dict(tensors)))
             for part in (*parts.blocks, parts.ends):
-                weights.configure(part, self._options)
+                weights.configure(part, self.options)
             return parts
 
         # Text that the block stage has not seen comes first: its errors are the ones that are left.
@@ -119,8 +135,8 @@ class LanguageCalibration:
 
         scores = _judge(original, {name: student(tensors) for name, tensors in candidates.items()}, judging)
         report = Report(
-            settings={"quantize": self._recipe, **settings.given(), **journal.counts}
-            | {"samples": len(fitting) * self._batch},
+            settings={"quantize": self.recipe.name, **settings.given(), "steps": journal.counts["steps"]}
+            | {"block_steps": stage.steps, "samples": len(fitting) * self._batch},
             held_out=f"{len(judging) * self._batch * (self._context - 1)} tokens",
             original_bytes=sum(tensor.nbytes for tensor in self._checkpoint.tensors.values()),
             bytes=sum(tensor.nbytes for tensor in rounded.values()),
@@ -130,6 +146,36 @@ class LanguageCalibration:
         )
         tensors = blocks.replaced(rounded, candidates[report.kept])
         return dataclasses.replace(self.rounded, tensors=tensors), report
+
+    def _default_samples(self, original: Parts, journal: Journal) -> int:
+        if self._settings.minutes is None:
+            return _SAMPLES
+        ids = self._devices.divided(np.zeros((self._batch, self._context), np.int32))
+        batches = journal.steps(
+            "batches", None, 1, _FORWARD_PASSES_SHARE_OF_TIME, partial(original.hidden, ids)
+        )
+        return min(max(batches * self._batch, _SAMPLES), _MOST_SAMPLES)
+
+    def _measure(self, original: Parts, batches: Sequence[jax.Array]) -> list[dict[str, Curvature]]:
+        """The curvature of each part's layers. With a mean of bits, it also chooses the recipe."""
+        parts = [*original.blocks, original.ends]
+        layers = list(map(packable_layers, parts))
+        curvatures: list[dict[str, Curvature]] = [{} for _ in parts]
+        sensitivities: list[dict[str, float]] = [{} for _ in parts]
+        seed, is_choosing = self._settings.seed, self.widths is not None
+        for index, measured in measure_curvature(original, layers, batches, seed, with_inputs=is_choosing):
+            values = named_parameters(parts[index])
+            for layer, curvature in measured.items():
+                if is_choosing and layer in layers[index]:
+                    weight = blocks.widened(values[f"{layer}.weight"])
+                    sensitivities[index][layer] = float(sensitivity(weight, curvature))
+                # A block's inputs are measured again, once the blocks before it have been rounded.
+                curvatures[index][layer] = (
+                    curvature if parts[index] is original.ends else curvature._replace(hessian=None)
+                )
+        if self.widths:
+            self._use(self.widths.recipe(original.joined(sensitivities)))
+        return curvatures
 
     def _batches(self, samples: int, journal: Journal) -> tuple[list[jax.Array], list[jax.Array]]:
         """Shuffled batches `[batch, tokens]`: those that are held out, and the rest."""
@@ -145,7 +191,7 @@ class LanguageCalibration:
     def _original(self) -> Parts:
         """A model on a mesh has divided weights, so it is loaded again, whole."""
         module = self._model.module
-        if self._options.mesh is not None:
+        if self.options.mesh is not None:
             options = dataclasses.replace(self._model.options, mesh=None)
             module = Decoder(module.config, options.compute_dtype)
             module.model.context = self._model.context
@@ -156,7 +202,7 @@ class LanguageCalibration:
 def _with_half_scales(tensor: StoredTensor) -> StoredTensor:
     """GGUF's scales and biases are float16, whatever the recipe would choose."""
     spec = tensor.spec
-    if not isinstance(spec, PackedWeight):
+    if not isinstance(spec, PackedWeight) or spec.scaling != "float":
         return tensor
     half = PackedWeight.described(spec.shape, spec.code, spec.group_size, np.float16)
 
@@ -167,11 +213,15 @@ def _with_half_scales(tensor: StoredTensor) -> StoredTensor:
 
 
 def _by_blocks(
-    original: Parts, specs: Mapping[str, Spec], ids: Sequence[jax.Array], stage: blocks.BlockStage
+    original: Parts,
+    specs: Mapping[str, Spec],
+    curvatures: Sequence[Mapping[str, Curvature]],
+    ids: Sequence[jax.Array],
+    stage: blocks.BlockStage,
 ) -> dict[str, Tensor]:
     *of_blocks, of_ends = original.split(specs)
     with progress.task("Calibrating the embedding"):
-        fit = partial(_fit_ends, original, of_ends, ids[stage.held_out :], blocks.fewest_bits(specs))
+        fit = partial(_fit_ends, original, of_ends, curvatures[-1], blocks.fewest_bits(specs))
         ends = stage.journal.once("ends", of_ends, fit)
     quantized = original.with_values(stage.devices.copied(ends))
     batches = [Batch(embed(original.ends, one)[0], *embed(quantized.ends, one)) for one in ids]
@@ -179,8 +229,9 @@ def _by_blocks(
     with progress.task("Calibrating blocks", len(original.blocks)) as advance:
         for index, (block, own) in enumerate(zip(original.blocks, of_blocks, strict=True)):
             contexts = [decoder_parts.next_context(block, batch.original, batch.side) for batch in batches]
+            fishers = {layer: one.fisher for layer, one in curvatures[index].items() if one.fisher.ndim == 2}
             tensors, batches = stage.calibrate(
-                f"block-{index}", decoder_parts.wiring(block), block, own, batches
+                f"block-{index}", decoder_parts.wiring(block), block, own, batches, fishers
             )
             batches = [batch._replace(side=context) for batch, context in zip(batches, contexts, strict=True)]
             fitted.append(tensors)
@@ -189,21 +240,17 @@ def _by_blocks(
 
 
 def _fit_ends(
-    original: Parts, specs: Mapping[str, Spec], ids: Sequence[jax.Array], bits: int
+    original: Parts, specs: Mapping[str, Spec], curvatures: Mapping[str, Curvature], bits: int
 ) -> dict[str, Tensor]:
     """These go first, so that the blocks can correct the embedding's error."""
     values, fitted = named_parameters(original.ends), {}
     for name, spec in specs.items():
         value: Any = blocks.widened(values[name])
         if isinstance(spec, PackedWeight):
-            hessian = jnp.eye(spec.shape[1])
-            is_head = name == (EMBEDDING if original.ends.lm_head is None else HEAD)
-            if is_head and not blocks.is_negligible(spec, bits):
-                moments = sum(
-                    _head_hessian(original.ends, original.hidden(one)) for one in ids[:_HEAD_BATCHES]
-                )
-                hessian = damped(jnp.asarray(moments), _HEAD_DAMPING)
-            value = round_with_feedback(value, hessian, spec)
+            hessian = curvatures[name.removesuffix(".weight")].hessian
+            if hessian is None or hessian.ndim == 1 or blocks.is_negligible(spec, bits):
+                hessian = jnp.eye(spec.shape[1])
+            value = round_with_feedback(value, damped(hessian, _TABLE_DAMPING), spec)
         fitted[name] = jax.device_get(blocks.stored(value, spec))
     return fitted
 
@@ -242,9 +289,3 @@ def _figures(ids: jax.Array, expected: jax.Array, actual: jax.Array) -> tuple[ja
     expected, actual = expected[:, :-1], actual[:, :-1]
     surprise = -jnp.take_along_axis(actual, ids[:, 1:, None], axis=-1).mean()
     return surprise, divergence(expected, actual), (expected.argmax(-1) == actual.argmax(-1)).mean()
-
-
-@jax.jit
-def _head_hessian(ends: Decoder, hidden: jax.Array) -> jax.Array:
-    x = ends.model.norm(hidden).astype(jnp.float32)
-    return jnp.einsum("bti,btj->ij", x, x, precision="highest")

@@ -8,6 +8,8 @@ import numpy as np
 
 # Added to the Hessian as a share of its own diagonal, since a few inputs may dwarf the mean.
 DAMPING = 0.03
+# The gradients at drawn tokens are far noisier than the inputs.
+FISHER_DAMPING = 0.4
 RIDGE = 0.1
 EXPONENT = 0.25
 
@@ -49,6 +51,12 @@ def moments(weight: jax.Array, original: Seen, quantized: Seen) -> Moments:
     if original.stream is not None and quantized.stream is not None:
         miss = jnp.einsum("ti,oi->to", miss, weight) + original.stream - quantized.stream
     return Moments(quantized.inputs.T @ weighted, miss.T @ weighted)
+
+
+def second_moment(x: jax.Array) -> jax.Array:
+    """The sum of `x xᵀ` over the tokens of `x` `[..., width]`."""
+    x = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
+    return jnp.matmul(x.T, x / _excess(x)[:, None], precision="highest")
 
 
 @jax.jit(static_argnames="has_stream")

@@ -2,14 +2,15 @@
 
 import dataclasses
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxq.calibration.grid import Unrounded, as_stored, level_range, nearest_levels
 from jaxq.kernels.packed import Code, PackedWeight
+from jaxq.quantize.grid import Grid, Unrounded, as_stored, level_range, level_spacing, nearest_levels
 
 # For each parameter's name, an array for each of its fields that moves.
 Offsets = dict[str, dict[str, jax.Array]]
@@ -27,10 +28,11 @@ _ADAM = optax.scale_by_adam(b1=0.8, b2=0.95)
 
 def no_offsets(values: Mapping[str, Any]) -> Offsets:
     def fields(value: Any) -> dict[str, Any]:
-        if not isinstance(value, Unrounded | PackedWeight):
-            return {"values": value}
-        units = value.units if isinstance(value, Unrounded) else None
-        return {"units": units, "scales": value.scales, "biases": value.biases}
+        if isinstance(value, Unrounded):
+            return {"units": value.units, **value.grid._asdict()}
+        if isinstance(value, PackedWeight):
+            return _float_grid(value)._asdict()
+        return {"values": value}
 
     return {
         name: {field: jnp.zeros(array.shape) for field, array in fields(value).items() if array is not None}
@@ -44,17 +46,13 @@ def moved(values: Mapping[str, Any], offsets: Offsets, bits: int) -> dict[str, A
     for name, offset in offsets.items():
         value = values[name]
         if isinstance(value, Unrounded):
-            levels = nearest_levels(value.units, value.spec.code)
+            code = value.spec.code
+            levels = nearest_levels(value.units, code)
             start = levels + (value.units - levels) * _KEPT_REMAINDER
-            units = start + offset["units"] * _ROUNDING_RATE * value.spec.code.step
-            grid = _moved_grid(value, offset, value.spec.code)
-            result[name] = dataclasses.replace(value, units=units, **grid)
+            units = start + offset["units"] * _ROUNDING_RATE * level_spacing(code)
+            result[name] = dataclasses.replace(value, units=units, grid=_moved_grid(value.grid, offset, code))
         elif isinstance(value, PackedWeight):
-            grid = _moved_grid(value, offset, value.code)
-            stored: dict[str, Any] = {
-                field: as_stored(array, value.scales.dtype) for field, array in grid.items()
-            }
-            result[name] = dataclasses.replace(value, **stored)
+            result[name] = _moved_weight(value, offset)
         else:
             wide = value.astype(jnp.float32)
             # Norms multiply, so each moves by a share of itself.
@@ -79,14 +77,32 @@ def rate_at(step: int, steps: int) -> float:
     return min((step + 1) / 5, 1) * (1 - step / steps)
 
 
-def _moved_grid(
-    weight: Unrounded | PackedWeight, offset: Mapping[str, jax.Array], code: Code
-) -> dict[str, Any]:
-    scales = weight.scales.astype(jnp.float32)
+def _float_grid(weight: PackedWeight) -> Grid:
+    """Of two levels, only the upper one can move by small steps."""
+    if weight.super_scales is None:
+        return Grid(weight.scales, weight.biases)
+    return Grid(weight.super_scales, weight.super_biases)
+
+
+def _moved_weight(weight: PackedWeight, offset: Mapping[str, jax.Array]) -> PackedWeight:
+    grid = _float_grid(weight)
+    stored = partial(as_stored, dtype=grid.scales.dtype)
+    if weight.super_scales is None:
+        scales, biases = jax.tree.map(stored, _moved_grid(grid, offset, weight.code))
+        return dataclasses.replace(weight, scales=scales, biases=biases)
+    # The biases are multiples of their own factor, which follows the scales' to keep zero in its place.
+    rate = _SCALE_RATE / 2**weight.code.bits
+    shares = Grid(offset["scales"], None if grid.biases is None else offset["scales"] + offset["biases"] / 2)
+    scales, biases = jax.tree.map(lambda own, share: stored(own * (1 + rate * share)), grid, shares)
+    return dataclasses.replace(weight, super_scales=scales, super_biases=biases)
+
+
+def _moved_grid(grid: Grid, offset: Mapping[str, jax.Array], code: Code) -> Grid:
+    scales = grid.scales.astype(jnp.float32)
     growth = scales * offset["scales"] * _SCALE_RATE / 2**code.bits
-    if weight.biases is None:
-        return {"scales": scales + growth}
+    if grid.biases is None:
+        return Grid(scales + growth)
     # The grid stretches about its middle. About its end, a change of scale would be mostly a shift.
     middle = sum(level_range(code)) / 2
     shift = scales * offset["biases"] * _SCALE_RATE / 4 - growth * middle
-    return {"scales": scales + growth, "biases": weight.biases.astype(jnp.float32) + shift}
+    return Grid(scales + growth, grid.biases.astype(jnp.float32) + shift)

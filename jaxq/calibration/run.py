@@ -4,7 +4,6 @@ import dataclasses
 import os
 import tempfile
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,13 +12,12 @@ from jaxq import formats
 from jaxq.calibration.data import Data
 from jaxq.calibration.journal import discard_journal
 from jaxq.calibration.language import LanguageCalibration
+from jaxq.calibration.output import Output
 from jaxq.calibration.report import Report
-from jaxq.calibration.settings import ATTENTION_SCALES, Settings
+from jaxq.calibration.settings import ATTENTION_SCALES, Settings, require_known
 from jaxq.errors import JaxqError
 from jaxq.formats.embeddings.writing import write_with_pooling
 from jaxq.formats.hf.brevitas import write_quant_params
-from jaxq.formats.hub import is_remote
-from jaxq.formats.staging import staged
 from jaxq.formats.writing import format_for
 from jaxq.quantize.recipes import read_recipe
 from jaxq.text import loading as text
@@ -27,44 +25,6 @@ from jaxq.text.model import LanguageModel
 
 if TYPE_CHECKING:
     from jaxq.image.model import ImageModel
-
-
-@dataclasses.dataclass(frozen=True)
-class Output:
-    """The result's path. The report, its plot and the run's checkpoints lie beside it."""
-
-    path: Path
-    format: str | None
-    overwrite: bool
-
-    @classmethod
-    def parse(cls, out: str | os.PathLike[str], format: str | None, overwrite: bool) -> "Output":
-        if is_remote(out):
-            raise JaxqError(
-                f"{out}: calibration writes locally; copy the result to a bucket with `jaxq convert`"
-            )
-        path = Path(out).expanduser().resolve()
-        if not path.name:
-            raise JaxqError(f"cannot write to {path}: give a file or a folder to make")
-        return cls(path, format and format.lower(), overwrite)
-
-    @property
-    def report(self) -> Path:
-        return self.path.with_name(f"{self.path.name}.report.json")
-
-    @property
-    def journal(self) -> Path:
-        return self.path.with_name(f"{self.path.name}.unfinished")
-
-    def rehearse(self, source: str, write: Callable[[Path], object] = lambda path: None) -> None:
-        """Raises now what writing would raise after the work, and leaves nothing behind."""
-        with suppress(_Rehearsed), staged(self.path, overwrite=self.overwrite, sources=[source]) as new:
-            write(new)
-            raise _Rehearsed
-
-
-class _Rehearsed(Exception):
-    pass
 
 
 def calibrate(
@@ -80,15 +40,14 @@ def calibrate(
     """A new model of the same kind, rounded by the recipe `quantize` to behave like `model`.
 
     `data` is a file or a list: texts and `{"messages": ...}` records, or an image model's prompts. Without it
-    a language model samples its own. `quantize="fp8-attention"` learns FLUX.1's static attention scales.
+    a language model samples its own. `quantize="fp8-attention"` learns FLUX.1's static attention scales, and
+    a mean such as `"3.5bit"` chooses a width for each layer of a language model.
 
     With `out`, the result is written there in `format` with a report beside it, and a run that was killed
     goes on where it stopped. The settings are `steps`, `block_steps`, `minutes`, `samples`, `batch`, `seed`,
     `context` for language models, and `height`, `width` and `sampling_steps` for image models.
     """
-    known = [field.name for field in dataclasses.fields(Settings)]
-    if unknown := sorted(settings.keys() - known):
-        raise JaxqError(f"calibrate has no setting {unknown[0]!r}: choose from {', '.join(known)}")
+    require_known("calibrate", settings, Settings)
     if out is None and format is not None:
         raise JaxqError(f"format is {format!r}, but there is no file to write: give out too")
     output = None if out is None else Output.parse(out, format, overwrite)
@@ -123,9 +82,8 @@ def _language(
 ) -> tuple[Callable[[], Any], Report]:
     if _wants_attention_scales(quantize):
         raise JaxqError(f"{ATTENTION_SCALES} is for FLUX.1: give a language model a recipe, such as q4_0")
-    options = dataclasses.replace(model.options, recipe=read_recipe(quantize))
     format = format_for(str(output.path), output.format) if output else "orbax"
-    calibration = LanguageCalibration(model, options, format, data, settings)
+    calibration = LanguageCalibration(model, quantize, format, data, settings)
     if output:
         # Whether a format can hold a tensor is known only to its writer.
         rounded = calibration.rounded
@@ -133,7 +91,9 @@ def _language(
     checkpoint, report = calibration.run(output.journal if output else None)
     if output:
         write_with_pooling(checkpoint, output.path, format, output.overwrite)
-    return lambda: text.load(checkpoint, options), report
+        if calibration.widths:
+            output.recipe.write_text(calibration.recipe.as_toml(), encoding="utf-8")
+    return lambda: text.load(checkpoint, calibration.options), report
 
 
 def _image(

@@ -51,7 +51,7 @@ def plan_requests(pipeline: Pipeline, prompts: Sequence[str], settings: Settings
     """A request for each whole batch of the first `samples` prompts, once shuffled."""
     assert settings.batch
     rng = np.random.default_rng(settings.seed)
-    chosen = [prompts[index] for index in rng.permutation(len(prompts))[: settings.samples]]
+    chosen = [prompts[index] for index in rng.permutation(len(prompts))[: settings.samples].tolist()]
     sizes: dict[str, Any] = {
         "height": settings.height,
         "width": settings.width,

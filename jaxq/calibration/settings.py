@@ -1,8 +1,10 @@
 """The arguments of `jaxq.calibrate`, checked."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, fields
 from numbers import Real
+from typing import Any
 
 from jaxq.errors import JaxqError
 
@@ -34,15 +36,9 @@ class Settings:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        for name, (lowest, highest) in _RANGES.items():
-            value = getattr(self, name)
-            if value is not None and (type(value) is not int or not lowest <= value <= highest):
-                raise JaxqError(f"{name} is {value!r}: give a whole number from {lowest} to {highest}")
-        if self.minutes is None:
-            return
-        if not isinstance(self.minutes, Real) or not 0 < self.minutes < math.inf:
-            raise JaxqError(f"minutes is {self.minutes!r}: give a positive number")
-        if self.steps is not None:
+        require_whole(self, _RANGES)
+        require_positive(self, "minutes")
+        if self.minutes is not None and self.steps is not None:
             raise JaxqError(f"steps={self.steps} and minutes={self.minutes} both set the length: give one")
 
     def refuse(self, kind: str, *names: str) -> None:
@@ -54,3 +50,23 @@ class Settings:
 
     def given(self) -> dict[str, float]:
         return {name: value for name, value in vars(self).items() if value is not None}
+
+
+def require_known(function: str, given: Collection[str], settings: Any) -> None:
+    known = [field.name for field in fields(settings)]
+    if unknown := sorted(set(given) - set(known)):
+        raise JaxqError(f"{function} has no setting {unknown[0]!r}: choose from {', '.join(known)}")
+
+
+def require_whole(settings: object, ranges: Mapping[str, tuple[int, int]]) -> None:
+    for name, (lowest, highest) in ranges.items():
+        value = getattr(settings, name)
+        if value is not None and (type(value) is not int or not lowest <= value <= highest):
+            raise JaxqError(f"{name} is {value!r}: give a whole number from {lowest} to {highest}")
+
+
+def require_positive(settings: object, *names: str) -> None:
+    for name in names:
+        value = getattr(settings, name)
+        if value is not None and (not isinstance(value, Real) or not 0 < value < math.inf):  # type: ignore[operator]
+            raise JaxqError(f"{name} is {value!r}: give a positive number")

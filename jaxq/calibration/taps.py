@@ -24,11 +24,16 @@ def with_values[M: nnx.Module](module: M, values: Mapping[str, Any]) -> M:
 
 def tapped[M: nnx.Module](module: M, names: Iterable[str]) -> tuple[M, dict[str, Call]]:
     """A copy of `module`, and a record that gains each named submodule's first call, in their order."""
+    return nudged(module, dict.fromkeys(names))
+
+
+def nudged[M: nnx.Module](module: M, nudges: Mapping[str, Any]) -> tuple[M, dict[str, Call]]:
+    """As `tapped`, and each submodule's nudge, unless it is None, is added to its results."""
     calls: dict[str, Call] = {}
 
     def record(name: str, *arguments: Any, **options: Any) -> Any:
         result = part_of(module, name)(*arguments, **options)
         calls.setdefault(name, Call(arguments, result))
-        return result
+        return result if nudges[name] is None else result + nudges[name]
 
-    return with_parts(module, {name: functools.partial(record, name) for name in names}), calls
+    return with_parts(module, {name: functools.partial(record, name) for name in nudges}), calls

@@ -21,9 +21,11 @@ _COMMANDS = {
     "inspect": "jaxq.cli.inspect:inspect",
     "convert": "jaxq.cli.convert:convert",
     "calibrate": "jaxq.cli.calibrate:calibrate",
+    "finetune": "jaxq.cli.finetune:finetune",
     "eval": "jaxq.cli.evaluate:evaluate",
     "plan": "jaxq.cli.plan:plan",
     "bench": "jaxq.cli.bench:bench",
+    "cache": "jaxq.cli.cache:cache",
     "doctor": "jaxq.cli.doctor:doctor",
 }
 

@@ -11,7 +11,7 @@ import jax
 import typer
 
 from jaxq import progress
-from jaxq.cli.flags import LANGUAGE_FLAGS, Json, Model, load_flags, print_figures
+from jaxq.cli.flags import LANGUAGE_FLAGS, Json, Model, load_flags, print_figures, with_one_adapter
 from jaxq.engine.buckets import Buckets
 from jaxq.engine.speed import measure_speed
 from jaxq.runtime.options import LoadOptions
@@ -31,7 +31,9 @@ def bench(
     """Measure prefill and decode speed, after one run that compiles."""
     context = options.context or prompt_tokens + new_tokens
     max_batch = options.max_batch or max(Buckets.for_device().max_batch, streams)
-    loaded = load_language_model(model, dataclasses.replace(options, context=context, max_batch=max_batch))
+    loaded = load_language_model(
+        model, dataclasses.replace(with_one_adapter(options), context=context, max_batch=max_batch)
+    )
     runs = []
     with progress.task("Timing", repeats + 1) as advance:
         for _ in range(repeats + 1):
@@ -39,13 +41,13 @@ def bench(
             advance(1)
     figures = {name: statistics.median(run[name] for run in runs[1:]) for name in runs[0]} | {
         "weight_bytes": sum(leaf.nbytes for leaf in jax.tree.leaves(loaded.module)),
-        "peak_resident_bytes": _peak_resident_bytes(),
+        "peak_resident_bytes": peak_resident_bytes(),
         "device": jax.local_devices()[0].device_kind,
     }
     print_figures(figures, as_json)
 
 
-def _peak_resident_bytes() -> int:
+def peak_resident_bytes() -> int:
     if sys.platform == "darwin":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     # Linux's ru_maxrss starts from the peak of the process that launched this one.

@@ -6,16 +6,20 @@ from typing import Annotated, Any
 
 import typer
 
+from jaxq.calibration.output import Output
 from jaxq.calibration.report import Report
-from jaxq.calibration.run import Output, run
+from jaxq.calibration.run import run
 from jaxq.calibration.settings import ATTENTION_SCALES, Settings
 from jaxq.cli.convert import Out, Overwrite
 from jaxq.cli.flags import Json, Model, load_flags
-from jaxq.quantize.schemes import SCHEMES
+from jaxq.quantize.recipes import RECIPE_NAMES, mean_bits
 from jaxq.runtime.options import LoadOptions
 from jaxq.sources import load_model
 
-_RECIPES = f"{', '.join(SCHEMES)}, a recipe file, or {ATTENTION_SCALES} for FLUX.1's attention scales."
+_RECIPES = (
+    f"{', '.join(RECIPE_NAMES)}, a mean such as 3.5bit, a recipe file, "
+    f"or {ATTENTION_SCALES} for FLUX.1's attention scales."
+)
 _DATA = (
     "Text or JSON Lines; for an image model, a prompt a line. Without it a language model samples its own."
 )
@@ -37,7 +41,7 @@ def calibrate(
         int | None, _option("Steps of learning: end to end, or for each block of a denoiser.")
     ] = None,
     block_steps: Annotated[
-        int | None, _option("Steps of learning for each block of a language model.")
+        int | None, _option("Steps of learning for each block of a language model. None by default.")
     ] = None,
     minutes: Annotated[float | None, _option("Take as many steps as fit this time.")] = None,
     samples: Annotated[int | None, _option("Chunks of text, or prompts, for the block stage.")] = None,
@@ -65,7 +69,9 @@ def calibrate(
     )
     output = Output.parse(out, format, overwrite)
     _, report = run(load_model(model, options), quantize, data, settings, output)
-    print(json.dumps(report.as_json()) if as_json else f"{_table(report)}\nwrote {out} and {output.report}")
+    beside = [output.report] if mean_bits(quantize) is None else [output.recipe, output.report]
+    written = f"wrote {out} and {' and '.join(map(str, beside))}"
+    print(json.dumps(report.as_json()) if as_json else f"{_table(report)}\n{written}")
 
 
 def _table(report: Report) -> str:

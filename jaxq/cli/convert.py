@@ -11,7 +11,7 @@ from jaxq.formats.embeddings.writing import write_with_pooling
 from jaxq.formats.repack import with_float16_scales
 from jaxq.formats.writing import format_for
 from jaxq.runtime.options import LoadOptions
-from jaxq.text.loading import quantized_checkpoint
+from jaxq.text.loading import converted_checkpoint
 
 Out = Annotated[str, typer.Argument(help="The file or folder to write.")]
 Format = Annotated[str | None, typer.Option(help="orbax, gguf, mlx or holo. By default, from OUT's ending.")]
@@ -22,7 +22,7 @@ RoundScales = Annotated[
 ]
 
 
-@load_flags("quantize", "revision", "part")
+@load_flags("quantize", "revision", "part", "adapter")
 def convert(
     model: Model,
     out: Out,
@@ -31,9 +31,12 @@ def convert(
     overwrite: Overwrite = False,
     round_scales: RoundScales = False,
 ) -> None:
-    """Write a checkpoint in another format, rounding only as --quantize or --round-scales asks."""
+    """Write a checkpoint in another format, rounding only as --quantize or --round-scales asks.
+
+    A language model's --adapter is merged, which rounds its layers again.
+    """
     if round_scales:
-        checkpoint = quantized_checkpoint(sources.open_language_model(model, options), options)
+        checkpoint = converted_checkpoint(sources.open_language_model(model, options), options)
         tensors = {name: with_float16_scales(name, tensor) for name, tensor in checkpoint.tensors.items()}
         write_with_pooling(
             dataclasses.replace(checkpoint, tensors=tensors), out, format_for(out, format), overwrite

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from jaxq.cli.flags import Json, Model, load_flags, print_figures
+from jaxq.cli.flags import Json, Model, load_flags, print_figures, with_one_adapter
 from jaxq.errors import JaxqError
 from jaxq.runtime.options import LoadOptions
 from jaxq.sources import load_language_model
@@ -14,7 +14,7 @@ from jaxq.text import evaluation
 from jaxq.text.corpus import Corpus
 
 
-@load_flags("quantize", "dtype", "attention", "kv_cache", "mesh", "revision")
+@load_flags("quantize", "dtype", "attention", "kv_cache", "mesh", "revision", "adapter")
 def evaluate(
     model: Model,
     data: Annotated[Path, typer.Option(help="UTF-8 text, or JSON Lines of texts or chats.")],
@@ -26,7 +26,7 @@ def evaluate(
 ) -> None:
     """Measure perplexity as llama.cpp does, and the KL divergence from another model."""
     corpus = Corpus(data)
-    scored = load_language_model(model, dataclasses.replace(options, context=context))
+    scored = load_language_model(model, dataclasses.replace(with_one_adapter(options), context=context))
     ids = evaluation.read_chunks(scored, corpus, context, chunks)
     reference = None
     if against is not None:

@@ -1,5 +1,6 @@
 """The arguments and the output that commands share."""
 
+import dataclasses
 import functools
 import inspect
 import json
@@ -10,14 +11,14 @@ from typing import Annotated, Any
 import typer
 
 from jaxq.errors import JaxqError
-from jaxq.quantize.schemes import SCHEMES
+from jaxq.quantize.recipes import RECIPE_NAMES
 from jaxq.runtime.options import LoadOptions
 
 Model = Annotated[str, typer.Argument(help="A file, a folder, owner/name, owner/name:file or random:NAME.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 _LOAD_FLAGS = {
-    "quantize": (str, f"Round the weights: {', '.join(SCHEMES)}, or a recipe file."),
+    "quantize": (str, f"Round the weights: {', '.join(RECIPE_NAMES)}, or a recipe file."),
     "dtype": (str, "float32 (reference arithmetic) or bfloat16."),
     "attention": (str, "The precision of attention: float, int8 or fp8."),
     "attention_scales": (Path, "A Brevitas quant_params.json, applied as calibrated."),
@@ -28,10 +29,8 @@ _LOAD_FLAGS = {
     "max_batch": (int, "The most sequences that run together."),
     "cache_memory": (str, "The KV cache's size on each device, such as 20GB."),
     "part": (list[str], "NAME=SOURCE replaces a component of an image pipeline."),
-    "adapter": (
-        list[str],
-        "A LoRA for an image model. NAME=SOURCE names it; one with no name always applies.",
-    ),
+    "adapter": (list[str], "A LoRA. NAME=SOURCE names it; one with no name always applies."),
+    "speculate": (str, "Draft tokens from the text so far (ngram), or with this smaller model."),
 }
 
 LANGUAGE_FLAGS = (
@@ -44,6 +43,8 @@ LANGUAGE_FLAGS = (
     "revision",
     "max_batch",
     "cache_memory",
+    "adapter",
+    "speculate",
 )
 IMAGE_FLAGS = ("quantize", "dtype", "attention", "attention_scales", "mesh", "revision", "part", "adapter")
 
@@ -69,6 +70,13 @@ def load_flags(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]
         return with_options
 
     return decorate
+
+
+def with_one_adapter(options: LoadOptions) -> LoadOptions:
+    """For a command that has no requests to choose among adapters: the one that is given applies."""
+    if len(options.adapters) > 1:
+        raise JaxqError("this command takes one --adapter: only the server chooses among several")
+    return dataclasses.replace(options, adapters=tuple((None, source) for _, source in options.adapters))
 
 
 def print_figures(figures: Mapping[str, Any], as_json: bool) -> None:

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from jaxq.cli.flags import LANGUAGE_FLAGS, Model, load_flags
+from jaxq.cli.flags import LANGUAGE_FLAGS, Model, load_flags, with_one_adapter
 from jaxq.engine.request import Sampling
 from jaxq.errors import ContextLengthError
 from jaxq.runtime.options import LoadOptions
@@ -50,7 +50,7 @@ def generate(
     sampling = Sampling(
         max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, stop=stop or ()
     )
-    loaded = load_language_model(model, options)
+    loaded = load_language_model(model, with_one_adapter(options))
     _show(loaded.stream([{"role": "user", "content": prompt}] if chat else prompt, **vars(sampling)))
 
 
@@ -69,7 +69,7 @@ def chat(
 ) -> None:
     """Talk to a model. /help lists the commands."""
     sampling = Sampling(max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed)
-    loaded = load_language_model(model, options)
+    loaded = load_language_model(model, with_one_adapter(options))
     if publisher_sampling:
         advised = text_options.publisher_sampling(loaded.tokenizer.vocabulary.sampling, model)
         unasked = {name: value for name, value in advised.items() if not was_given(command, name)}

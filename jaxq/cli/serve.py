@@ -54,7 +54,13 @@ def serve(
     drain_seconds: Annotated[
         int, typer.Option(min=0, help="How long requests may run on after SIGTERM.")
     ] = 60,
-    warm_up: Annotated[bool, typer.Option(help="Compile everything before the first request.")] = True,
+    warm_up: Annotated[
+        bool,
+        typer.Option(
+            help="Compile everything before the first request.",
+            show_default="on a CPU, the rarer shapes once it is serving",
+        ),
+    ] = True,
     distributed: Annotated[
         bool, typer.Option("--distributed", help="Serve with the other hosts of a TPU slice or Slurm job.")
     ] = False,
@@ -90,6 +96,9 @@ def serve(
         raise JaxqError(
             f"the names are {', '.join(names)}: give each of the {len(models)} models its own --name"
         )
+    adapter_names = [name for name, _ in options.adapters if name]
+    if taken := set(adapter_names) & set(names):
+        raise JaxqError(f"{min(taken)} names both a model and an adapter: give the adapter another name")
     if api_key is not None and not api_key.strip():
         raise JaxqError("--api-key is empty: give a key, or leave the flag out")
     origins = tuple(origin.lower().rstrip("/") for origin in allow_origin or ())
@@ -100,7 +109,8 @@ def serve(
         max_queue=max_queue if was_given(command, "max_queue") else None,
         drain_seconds=drain_seconds,
         warm_up=warm_up,
-        aliases=_aliases(alias or [], names),
+        warms_when_idle=not was_given(command, "warm_up"),
+        aliases=_aliases(alias or [], [*names, *adapter_names]),
         dialects=_dialects(dialect or [], names),
         strict_fields=strict_fields,
         publisher_sampling=publisher_sampling,
@@ -161,9 +171,12 @@ def _load_all(opened: Mapping[str, Any], options: LoadOptions) -> dict[str, Any]
     for_text = options
     if len(texts) + len(embedding) < len(opened):
         for_text = dataclasses.replace(options, attention_scales=None, parts=(), adapters=())
-    no_cache: dict[str, Any] = {"kv_cache": "float", "context": None, "max_batch": None, "cache_memory": None}
+    if for_text.adapters and len(texts) > 1:
+        raise JaxqError("an adapter is for one base: serve it with that language model alone")
+    no_cache: dict[str, Any] = dict.fromkeys(("context", "max_batch", "cache_memory", "speculate"))
+    no_cache["kv_cache"] = "float"
     for_images = dataclasses.replace(options, **no_cache) if texts or embedding else options
-    for_embedding = dataclasses.replace(for_text, **no_cache) if texts else for_text
+    for_embedding = dataclasses.replace(for_text, adapters=(), **no_cache) if texts else for_text
     # Language models come last, since their caches take the memory that is left.
     loaded = {
         name: sources.load_opened(checkpoint, for_embedding if name in embedding else for_images)

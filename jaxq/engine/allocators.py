@@ -2,6 +2,7 @@
 
 An allocator says where a sequence could resume from the prefix cache, and opens a table there. The table
 then grows before each step (`reserve`) and shares or frees what the step has finished with (`advance`).
+A step that computes guessed tokens starts with `branch`, and `rewind` then undoes it, unless it is advanced.
 Steps run in order on the device, so a page may be given away as soon as its last reader has been launched.
 """
 
@@ -62,6 +63,12 @@ class PageTable:
         self.entries.extend(pages or ())
         return pages is not None
 
+    def branch(self, stop: int) -> bool:
+        return self.reserve(stop)
+
+    def rewind(self) -> None:
+        """Keys and values past the sequence's end are never read, and are written again."""
+
     def advance(self, start: int, stop: int, digests: Sequence[bytes], checkpoints: Collection[int]) -> None:
         for index in range(start // self._page_size, stop // self._page_size):
             self._pool.publish(self.entries[index], digests[index])
@@ -97,13 +104,14 @@ class StateAllocator:
 class StateTable:
     """`entries` are the slot that one sequence's next step reads, and the slot that it writes.
 
-    They differ only after a checkpoint, which is thus kept without being copied.
+    They differ only after a checkpoint or a branch, whose state is thus kept without being copied.
     """
 
     def __init__(self, allocator: StateAllocator, slot: int) -> None:
         self.entries = array("i", [slot, slot])
         self._pool, self._page_size = allocator.pool, allocator.page_size
         self._latest: bytes | None = None
+        self._before_branch: int | None = None
 
     def reserve(self, stop: int) -> bool:
         pool, slot = self._pool, self.entries[1]
@@ -118,9 +126,25 @@ class StateTable:
             pool.withdraw(digest)
         return not is_shared
 
+    def branch(self, stop: int) -> bool:
+        read, written = self.entries
+        if self._before_branch is not None:  # A later step of the same branch goes on in place.
+            self.entries[0] = written
+            return True
+        slots = self._pool.allocate(1) if read == written else [written]
+        if slots:
+            self._before_branch, self.entries[1] = read, slots[0]
+        return bool(slots)
+
+    def rewind(self) -> None:
+        if self._before_branch is not None:
+            self._pool.release([self.entries[1]])
+            self.entries[0] = self.entries[1] = self._before_branch
+            self._before_branch = None
+
     def advance(self, start: int, stop: int, digests: Sequence[bytes], checkpoints: Collection[int]) -> None:
         """The `checkpoints` are kept. Of the other ends of pages that a step stops at, only the latest is."""
-        read, written = self.entries
+        (read, written), self._before_branch = self.entries, None
         if read != written:
             self._pool.release([read])
             self.entries[0] = written
@@ -132,6 +156,7 @@ class StateTable:
             self._latest = digest
 
     def close(self) -> None:
+        self.rewind()
         self._pool.release(list(set(self.entries)))
 
 

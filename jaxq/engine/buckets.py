@@ -8,18 +8,24 @@ from jaxq.errors import JaxqError
 from jaxq.kernels import dispatch
 
 MOST_SEQUENCES = 4096
+# Each drafted token takes a row, and a CPU pays for every token that a step is padded with.
+_FEWEST_DRAFT_ROWS = 16
 
 
 @dataclass(frozen=True)
 class Buckets:
-    """For each replica: the `rows` of a decoding step, and the `tokens` of a step that has prompts in it."""
+    """For each replica: the `rows` whose logits a step computes, and its `tokens` unless it only decodes.
+
+    A step has at most `max_batch` sequences.
+    """
 
     rows: tuple[int, ...]
     tokens: tuple[int, ...]
     on_accelerator: bool
+    max_batch: int
 
     @classmethod
-    def for_device(cls, max_batch: int | None = None) -> Self:
+    def for_device(cls, max_batch: int | None = None, speculates: bool = False) -> Self:
         if max_batch and max_batch > MOST_SEQUENCES:
             raise JaxqError(f"max_batch is {max_batch}: give at most {MOST_SEQUENCES}")
         if on_accelerator():
@@ -29,12 +35,15 @@ class Buckets:
             rows, tokens = [2, 8, *_growing(32, 2, max_batch)], _growing(64, 2, max(2048, 2 * max_batch))
         else:
             max_batch = max_batch or 16
-            rows, tokens = _growing(1, 2, max_batch), _growing(32, 4, max(128, 2 * max_batch))
-        return cls((*(size for size in rows if size < max_batch), max_batch), tuple(tokens), on_accelerator())
-
-    @property
-    def max_batch(self) -> int:
-        return self.rows[-1]
+            rows, tokens = (
+                _growing(1, 2, max(max_batch, _FEWEST_DRAFT_ROWS)),
+                _growing(32, 4, max(128, 2 * max_batch)),
+            )
+        most_rows = max(max_batch, _FEWEST_DRAFT_ROWS) if speculates else max_batch
+        rows = [*(size for size in rows if size < most_rows), most_rows]
+        if speculates and not on_accelerator():
+            tokens = [*_growing(2, 2, _FEWEST_DRAFT_ROWS), *tokens]
+        return cls(tuple(rows), tuple(tokens), on_accelerator(), max_batch)
 
     @property
     def token_budget(self) -> int:

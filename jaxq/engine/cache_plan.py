@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from jaxq.engine.allocators import Allocator, PageAllocator, StateAllocator
 from jaxq.engine.buckets import Buckets
 from jaxq.engine.kv_cache import described_cache, empty_cache, key_samples
+from jaxq.engine.scheduler import Scheduler
 from jaxq.errors import JaxqError
 from jaxq.kernels.attention.paged import PAGE_SIZE
 from jaxq.kernels.mesh import devices_along
@@ -85,6 +86,11 @@ class CachePlan:
     def table_widths(self) -> tuple[int, ...]:
         return tuple(2 if group.is_recurrent else cdiv(self.context, PAGE_SIZE) for group in self.groups)
 
+    def scheduler(self) -> Scheduler:
+        """A new one, for one replica."""
+        allocators, buckets = [group.allocator() for group in self.groups], self.buckets
+        return Scheduler(allocators, buckets.max_batch, buckets.token_budget, buckets.step_size)
+
     def group_of(self, layer: int) -> int:
         """A layer that keeps nothing counts to the first group."""
         return next((index for index, group in enumerate(self.groups) if layer in group.layers), 0)
@@ -114,7 +120,10 @@ def plan_cache(decoder: Decoder, options: LoadOptions, allowance: int, source: s
 
     The options' `cache_memory` takes the place of `allowance`, and is used in full.
     """
-    longest, buckets = decoder.config.longest_context, Buckets.for_device(options.max_batch)
+    longest, buckets = (
+        decoder.config.longest_context,
+        Buckets.for_device(options.max_batch, bool(options.speculate)),
+    )
     if options.context and options.context > longest:
         raise JaxqError(f"context is {options.context}, but {source} was made for at most {longest} tokens")
     specs = tuple(block.cache_spec for block in decoder.model.layers)

@@ -1,24 +1,26 @@
 """Continuous batching: each step, the scheduler's choice goes through the runner and out to the jobs."""
 
+import itertools
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import jax
-import numpy as np
 
+from jaxq import progress
 from jaxq.engine.adjustments import AdjustmentBuilder
+from jaxq.engine.draft_model import DraftModel
 from jaxq.engine.job import Job, Listener
 from jaxq.engine.prompt_outputs import Owed, owed_positions, prompt_deltas, score_of
 from jaxq.engine.request import Delta, Request
 from jaxq.engine.runner import Command, Outputs, Runner, Sample
-from jaxq.engine.sampler import Sampler, SamplingInputs, Scores, cheapest_sampler
-from jaxq.engine.scheduler import Scheduler
+from jaxq.engine.sampler import Sampler, Scores, sampler_for
 from jaxq.engine.sequence import SequenceState, Span
-from jaxq.engine.step import Step, build_step
-from jaxq.engine.warm_up import warm_up
+from jaxq.engine.speculation import Drafter, Speculation
+from jaxq.engine.step import Step, build_step, set_sampling
+from jaxq.engine.warm_up import warm_ups
 from jaxq.errors import ContextLengthError, JaxqError
 
 
@@ -36,16 +38,20 @@ class Launched:
 class Engine:
     """It has no thread of its own: whoever wants results calls `step`. Any thread may submit or cancel."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, drafter: Drafter | None = None) -> None:
         self.runner, plan = runner, runner.plan
         self.context, self.vocab_size = plan.context, runner.vocab_size
         self.max_batch = plan.replicas * plan.buckets.max_batch
         # One for each replica along the mesh's data axis, with pages of its own.
-        self.schedulers = [self._new_scheduler() for _ in range(plan.replicas)]
+        self.schedulers = [self.runner.plan.scheduler() for _ in range(plan.replicas)]
         # A leader of several hosts puts in a function that has the others run the command too.
         self.run_command: Callable[[Command], Outputs] = runner.run
         # Whether a step is launched before the last one's tokens are read. A CPU has no idle device to fill.
         self.overlaps = plan.buckets.on_accelerator
+        self.speculation = drafter and Speculation(drafter, plan.buckets)
+        self.draft_model = drafter if isinstance(drafter, DraftModel) else None
+        # What `warm_up` has left for steps that find nothing else to do.
+        self.warm_ups: deque[Callable[[], None]] = deque()
         self._in_flight: Launched | None = None
         self._arrivals: deque[Job] = deque()
         self._jobs: dict[SequenceState, Job] = {}
@@ -55,6 +61,7 @@ class Engine:
     def check(self, request: Request) -> None:
         """Raises unless `request` can run. Nothing is ever cut to fit."""
         length, sampling = len(request.prompt), request.sampling
+        self.runner.adapters.index(request.adapter)
         if not length:
             raise JaxqError("the prompt is empty: give at least one token")
         if sampling.max_tokens is not None and length + sampling.max_tokens > self.context:
@@ -77,7 +84,8 @@ class Engine:
     def submit(self, request: Request, listener: Listener) -> Job:
         """Queues `request`. Setting the job's `cancelled` frees it at the next step."""
         self.check(request)
-        self._arrivals.append(job := Job(request, listener, self.context, self.vocab_size))
+        adapter = self.runner.adapters.index(request.adapter)
+        self._arrivals.append(job := Job(request, listener, self.context, self.vocab_size, adapter))
         return job
 
     def run(self, requests: Sequence[Request]) -> Iterator[tuple[int, Delta]]:
@@ -110,17 +118,33 @@ class Engine:
                 self._recover(error if isinstance(error, Exception) else InterruptedError())
                 raise
 
-    def warm_up(self) -> None:
-        """Compiles every program that any request can need."""
+    def warm_up(self, everything: bool = True) -> None:
+        """Compiles every program that any request can need, or else leaves the rarer ones for idle steps."""
         with self._lock:
             self._finish_in_flight()
-            warm_up(self.runner, self.run_command)
+            usual, rare = warm_ups(self.runner, self.run_command)
+            if self.draft_model:
+                of_drafts = warm_ups(self.draft_model.runner, self.draft_model.run_command)
+                usual, rare = usual + of_drafts[0], rare + of_drafts[1]
+            now, self.warm_ups = (usual + rare, deque()) if everything else (usual, deque(rare))
+            with progress.task("Compiling", len(now)) as advance:
+                for warm in now:
+                    warm()
+                    advance(1)
 
     def _step(self) -> bool:
         self._update_jobs()
+        speculation = (
+            self.speculation if self.speculation and self.speculation.has_room(self.schedulers) else None
+        )
+        if speculation:
+            self._finish_in_flight()  # A draft follows from the last token.
         plans = [scheduler.plan() for scheduler in self.schedulers]
         if not any(plans):
-            return self._finish_in_flight()
+            return self._finish_in_flight() or self._warm_one_more()
+        if speculation and (drafted := speculation.with_drafts(plans, self.schedulers, self._jobs)):
+            self._check_drafts(drafted, speculation)
+            return True
         launched = self._launch(plans)
         # The device now has this step to work on, while the host deals with the one before.
         self._finish_in_flight()
@@ -140,16 +164,69 @@ class Engine:
         step = build_step(self.runner.plan, plans, list(map(len, choosing)), may_decode=not owed)
         rows: dict[int, Job] = {}
         for replica, jobs in enumerate(choosing):
-            first = replica * step.scored.shape[1]
-            rows.update(enumerate(jobs, first))
-            inputs = np.frombuffer(b"".join([next(job.sampling_rows) for job in jobs]), np.float32)
-            step.sampling[:, first : first + len(jobs)] = inputs.reshape(-1, len(step.sampling)).T
+            numbers = set_sampling(step, replica, [job.take_sampling_row() for job in jobs])
+            rows.update(zip(numbers, jobs, strict=True))
         if not any(job.adjusts_logits for job in rows.values()):
             step = step._replace(sampler=self._sampler(step))
         launched = Launched(step, plans, rows, self.run_command(step))
         if owed:
             self._report_prompts(launched, owed)
         return launched
+
+    def _warm_one_more(self) -> bool:
+        if not self.warm_ups:
+            return False
+        try:
+            self.warm_ups[0]()
+        finally:
+            self.warm_ups.popleft()
+        return True
+
+    def _check_drafts(self, plans: list[list[Span]], speculation: Speculation) -> None:
+        """One step over each sequence's last token and its draft, which keeps the tokens that agree."""
+        step, rows = build_step(self.runner.plan, plans, scored=None), dict[int, Job]()
+        for replica, spans in enumerate(plans):
+            jobs, counts = (
+                [self._jobs[span.sequence] for span in spans],
+                [span.stop - span.start for span in spans],
+            )
+            sampling = [
+                row for job, count in zip(jobs, counts, strict=True) for row in job.sampling_rows_ahead(count)
+            ]
+            firsts = itertools.accumulate(counts, initial=set_sampling(step, replica, sampling).start)
+            rows.update(zip(firsts, jobs, strict=False))
+        if not any(job.adjusts_logits for job in rows.values()):
+            step = step._replace(sampler=self._sampler(step))
+        spans_of = {self._jobs[span.sequence]: span for spans in plans for span in spans}
+        accepted = self._accept_drafts(Launched(step, plans, rows, self.run_command(step)))
+        for job, span in spans_of.items():
+            speculation.record(job, span.stop - span.start - 1, accepted[job])
+            if not job.ended:
+                self.schedulers[job.replica].settle(span, span.start + 1 + accepted[job])
+
+    def _accept_drafts(self, launched: Launched) -> Counter[Job]:
+        """Takes each job along its rows, and counts the drafted tokens that were its choice.
+
+        A grammar or a penalty needs each token before the next, so with those every position is sampled anew.
+        """
+        wants_scores = any(job.request.top_logprobs is not None for job in launched.rows.values())
+        accepted, outputs, tokens = Counter[Job](), launched.outputs, None
+        while launched.rows:
+            if launched.step.sampler is None:
+                outputs, tokens = self.run_command(self._adjusted_sample(launched, keeps_logits=True)), None
+            if tokens is None:
+                scored = self.runner.score(outputs.values, outputs.tokens) if wants_scores else None
+                tokens, scores = self.runner.fetch((outputs.tokens, scored))
+            rows, launched.rows = launched.rows, {}
+            for row, job in rows.items():
+                token, guesses = int(tokens[row]), job.sequence.draft[accepted[job] :]
+                if not job.ended:
+                    job.take_sampling_row()
+                    self._accept(job, token, scores, row)
+                    if guesses[:1] == [token]:
+                        accepted[job] += 1
+                        launched.rows[row + 1] = job
+        return accepted
 
     def _put_choosing_first(self, spans: list[Span]) -> list[Job]:
         """Sorts `spans` so that those that end in the choice of a token lead, and gives their jobs."""
@@ -207,9 +284,7 @@ class Engine:
         return Sample(self._sampler(launched.step), keeps_logits, launched.step.sampling, builder.build())
 
     def _sampler(self, step: Step) -> Sampler:
-        if not self.runner.plan.buckets.on_accelerator:
-            return "by_row"
-        return cheapest_sampler(SamplingInputs(*step.sampling))
+        return sampler_for(step.sampling, self.runner.plan.buckets.on_accelerator)
 
     def _finish_in_flight(self) -> bool:
         """Waits for the step in flight, if there is one, and gives each job its token."""
@@ -256,6 +331,8 @@ class Engine:
         self.schedulers[job.replica].remove(job.sequence)
         del self._jobs[job.sequence]
         job.ended = True
+        if self.speculation:
+            self.speculation.forget(job)
         if event is not None:
             job.listener(event)
 
@@ -263,8 +340,10 @@ class Engine:
         """The cache was donated to the step that failed, so only the jobs that were waiting can go on."""
         self.runner.drop_cache()
         self._in_flight = None
+        if self.draft_model:
+            self.draft_model.reset()
         for replica, old in enumerate(self.schedulers):
-            self.schedulers[replica] = self._new_scheduler()
+            self.schedulers[replica] = self.runner.plan.scheduler()
             self.schedulers[replica].preemptions = old.preemptions
         failed = []
         for sequence, job in self._jobs.items():
@@ -279,10 +358,3 @@ class Engine:
             if self.runner.read_weights():
                 for scheduler in self.schedulers:
                     scheduler.forget_prefixes()
-
-    def _new_scheduler(self) -> Scheduler:
-        plan = self.runner.plan
-        allocators = [group.allocator() for group in plan.groups]
-        return Scheduler(
-            allocators, plan.buckets.max_batch, plan.buckets.token_budget, plan.buckets.step_size
-        )

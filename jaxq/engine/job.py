@@ -1,6 +1,7 @@
 """One request's progress: its random numbers, its penalties, its text and when it ends."""
 
-from collections import Counter
+import itertools
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from typing import Literal
 
@@ -19,7 +20,9 @@ _DRAWS_AT_ONCE = 32
 class Job:
     """`listener` gets each `Delta` up to one with a finish reason, or an exception. It must not block."""
 
-    def __init__(self, request: Request, listener: Listener, context: int, vocab_size: int) -> None:
+    def __init__(
+        self, request: Request, listener: Listener, context: int, vocab_size: int, adapter: int
+    ) -> None:
         self.request, self.listener, self._vocab_size = request, listener, vocab_size
         sampling, prompt = request.sampling, request.prompt
         self.max_tokens = context - len(prompt) if sampling.max_tokens is None else sampling.max_tokens
@@ -30,8 +33,9 @@ class Job:
             limit=len(prompt) + max(self.max_tokens - 1, 0),
             group=object() if request.group is None else request.group,
             outputs_seen=0 if request.prompt_output else None,
+            adapter=adapter,
         )
-        self.sampling_rows = _sampling_rows(request)
+        self._sampling_rows, self._rows_ahead = _sampling_rows(request), deque[bytes]()
         self._stop_tokens = {
             *sampling.stop_token_ids,
             *(request.reader.stop_tokens if request.reader else ()),
@@ -41,6 +45,15 @@ class Job:
         self._seen = token_bits(prompt, vocab_size) if sampling.repetition_penalty != 1 else None
         # Whether the host has to see each token before the next can be chosen, or has biases to add.
         self.adjusts_logits = self._has_adjustments()
+
+    def take_sampling_row(self) -> bytes:
+        """The next token's. Its random number is the same whether the token was drafted or not."""
+        return self._rows_ahead.popleft() if self._rows_ahead else next(self._sampling_rows)
+
+    def sampling_rows_ahead(self, count: int) -> list[bytes]:
+        """What `take_sampling_row` will give."""
+        self._rows_ahead.extend(itertools.islice(self._sampling_rows, max(count - len(self._rows_ahead), 0)))
+        return list(self._rows_ahead)[:count]
 
     def add_adjustments(self, builder: AdjustmentBuilder, row: int) -> None:
         """All that the request changes in the next token's logits."""

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from jaxq.engine.sampler import Sampler, SamplingInputs, choose_tokens, score_to
 from jaxq.engine.step import StepInputs, StepShape, unpack
 from jaxq.kernels.attention.paged import Sequences
 from jaxq.kernels.mesh import constrain
+from jaxq.models.language.adapters import choosing
 from jaxq.models.language.blocks import Block, Context
 from jaxq.models.language.cache import LayerCache
 from jaxq.models.language.decoder import Decoder
@@ -25,6 +26,13 @@ from jaxq.models.language.trunk import run_blocks
 _SAME_IN_ANY_BATCH = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 
 _jit = functools.partial(jax.jit, compiler_options=_SAME_IN_ANY_BATCH)
+
+
+class Hidden(NamedTuple):
+    """The hidden states `[replicas, tokens, width]`, and each token's adapter."""
+
+    states: jax.Array
+    adapters: jax.Array
 
 
 @functools.cache
@@ -65,7 +73,7 @@ def decode(
 
 def begin(
     decoder: Decoder, upload: jax.Array, previous: jax.Array, *, shape: StepShape
-) -> tuple[jax.Array, Context, list[Sequences], jax.Array]:
+) -> tuple[Hidden, Context, list[Sequences], jax.Array]:
     """The start of a step in stages: what the blocks take, and the tokens to score."""
     inputs = unpack(upload, shape)
     return *_embed(decoder, inputs, previous, shape), inputs.scored
@@ -74,39 +82,45 @@ def begin(
 def stage(
     blocks: Sequence[Block],
     caches: Sequence[Any],
-    x: jax.Array,
+    x: Hidden,
     context: Context,
     sequences: Sequence[Sequences],
     *,
     groups: tuple[int, ...],
-) -> tuple[jax.Array, list[Any]]:
+) -> tuple[Hidden, list[Any]]:
     """Consecutive blocks. `groups` has the index in `sequences` of each one's page table."""
     layers = [LayerCache(state, sequences[group]) for state, group in zip(caches, groups, strict=True)]
-    x, states = run_blocks(blocks, x, context, layers)
-    return x, [keep_in_place(block.cache_spec, state) for block, state in zip(blocks, states, strict=True)]
+    y, states = run_blocks(choosing(blocks, x.adapters), x.states, context, layers)
+    kept = [keep_in_place(block.cache_spec, state) for block, state in zip(blocks, states, strict=True)]
+    return Hidden(y, constrain(x.adapters, "batch", "tokens")), kept
 
 
-def head(decoder: Decoder, x: jax.Array) -> jax.Array:
+def head(decoder: Decoder, x: Hidden) -> jax.Array:
     """`[replicas, rows, width]` to logits `[replicas * rows, vocabulary]`, whole on each device."""
-    logits = decoder.finish(x)
+    logits = choosing(decoder, x.adapters).finish(x.states)
     return constrain(logits.reshape(-1, logits.shape[-1]))
 
 
 def read_out(
-    decoder: Decoder, x: jax.Array, tokens: jax.Array, *, kind: Literal["logits", "hidden"]
+    decoder: Decoder, x: Hidden, tokens: jax.Array, *, kind: Literal["logits", "hidden"]
 ) -> jax.Array:
     """The logits or the normed hidden states of a step's `tokens`, which count through all replicas."""
-    chosen = x.reshape(-1, x.shape[-1])[tokens][None]
+    chosen = jax.tree.map(lambda array: jax.lax.collapse(array, 0, 2)[tokens][None], x)
     if kind == "logits":
         return head(decoder, chosen)
-    return constrain(decoder.model.norm(chosen)[0].astype(jnp.float32))
+    return constrain(decoder.model.norm(chosen.states)[0].astype(jnp.float32))
 
 
 @functools.partial(_jit, static_argnames="sizes")
-def select_rows(x: jax.Array, scored: jax.Array, *, sizes: tuple[int, ...]) -> dict[int, jax.Array]:
+def select_rows(x: Hidden, scored: jax.Array, *, sizes: tuple[int, ...]) -> dict[int, Hidden]:
     """The states to score, cut to each of `sizes`. One `head` for each then serves steps of any length."""
-    rows = jnp.take_along_axis(x, scored[..., None], axis=1)
-    return {size: constrain(rows[:, :size], "batch", "tokens") for size in sizes if size <= rows.shape[1]}
+    states = jnp.take_along_axis(x.states, scored[..., None], axis=1)
+    adapters = jnp.take_along_axis(x.adapters, scored, axis=1)
+    return {
+        size: Hidden(*(constrain(array[:, :size], "batch", "tokens") for array in (states, adapters)))
+        for size in sizes
+        if size <= scored.shape[1]
+    }
 
 
 @functools.partial(_jit, static_argnames=("sampler", "size", "suppressed"))
@@ -124,12 +138,14 @@ score = _jit(score_tokens)
 
 def _embed(
     decoder: Decoder, inputs: StepInputs, previous: jax.Array, shape: StepShape
-) -> tuple[jax.Array, Context, list[Sequences]]:
+) -> tuple[Hidden, Context, list[Sequences]]:
     # A row whose logits were not finite chose -1. Its sequence is about to be ended.
     chosen = jnp.maximum(previous.take(-1 - inputs.tokens, mode="clip"), 0)
-    x, context = decoder.model.begin(jnp.where(inputs.tokens < 0, chosen, inputs.tokens), inputs.positions)
+    trunk = choosing(decoder.model, inputs.adapters)
+    x, context = trunk.begin(jnp.where(inputs.tokens < 0, chosen, inputs.tokens), inputs.positions)
     starts, counts = inputs.starts.reshape(-1), inputs.counts.reshape(-1)
-    return x, context, [Sequences(table, starts, counts, decoding=shape.decoding) for table in inputs.tables]
+    sequences = [Sequences(table, starts, counts, decoding=shape.decoding) for table in inputs.tables]
+    return Hidden(x, constrain(inputs.adapters, "batch", "tokens")), context, sequences
 
 
 def _choose(

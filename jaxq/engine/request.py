@@ -106,7 +106,7 @@ class Request:
     `top_logprobs` asks for each token's score and that many alternatives. `prompt_output` asks for the
     prompt's own scores, its logits, or its final normed hidden states. Without a `reader` the sequence has
     no text. Sequences with an equal `group` belong to one client's request, and the batch is shared fairly
-    between groups.
+    between groups. `adapter` names one of the engine's LoRAs.
     """
 
     prompt: Sequence[int]
@@ -117,6 +117,7 @@ class Request:
     prompt_output: Literal["scores", "logits", "hidden"] | None = None
     reader: TokenReader | None = None
     group: Hashable | None = None
+    adapter: str | None = None
 
 
 class Score(NamedTuple):

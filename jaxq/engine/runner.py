@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -13,13 +12,15 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxq.engine import programs
+from jaxq.engine.adapters import NO_ADAPTERS, Adapters
 from jaxq.engine.adjustments import Adjustments, uploads
 from jaxq.engine.cache_plan import CachePlan
 from jaxq.engine.sampler import Sampler, Scores
 from jaxq.engine.step import Step, StepShape, pack
 from jaxq.models.language.cache import CacheSpec
 from jaxq.models.language.decoder import Decoder
-from jaxq.runtime import hosts, memory
+from jaxq.models.submodules import with_parts
+from jaxq.runtime import hosts, memory, stored_programs
 
 _READOUT_LOGITS = 128
 
@@ -59,21 +60,33 @@ class Runner:
         module: Decoder,
         plan: CachePlan,
         sample_ids: list[int],
-        launch: Callable[..., Any] = operator.call,
+        launch: Callable[..., Any] | None = None,
         *,
         suppressed: Sequence[int] = (),
+        adapters: Adapters = NO_ADAPTERS,
     ) -> None:
-        """`launch` is called with each jitted program and its arguments. The planner's only compiles.
+        """A `launch` is called with each jitted program and its arguments. The planner's only compiles.
 
         The `suppressed` tokens are never chosen, though their logits stay the model's.
         """
-        self._suppressed = tuple(suppressed)
+        self._suppressed, self.adapters = tuple(suppressed), adapters
         self.plan, self.vocab_size = plan, module.config.vocab_size
         self._module, self._sample_ids, self._launch = module, sample_ids, launch
         self._groups = tuple(map(plan.group_of, range(len(plan.specs))))
-        self._table_widths, self._most_rows = plan.table_widths, plan.replicas * plan.buckets.max_batch
+        self._table_widths, self._most_rows = plan.table_widths, plan.replicas * plan.buckets.rows[-1]
         # One program has the fewest dispatches, which is what holds an accelerator's decoding back.
         self.decodes_in_one_program = plan.buckets.on_accelerator
+        (
+            self._select_rows,
+            self._sample_tokens,
+            self._add_entries,
+            self._penalise_sets,
+            self._copy,
+            self._score,
+        ) = (
+            self._callable(getattr(programs, name), name)
+            for name in ("select_rows", "sample", "add_entries", "penalise_sets", "copy", "score")
+        )
         self._weights: list[jax.Array] = []
         self._caches: list[Any] = []
         self._last = Outputs()
@@ -81,14 +94,15 @@ class Runner:
 
     def read_weights(self) -> bool:
         """Takes the module's present weights. True if they have changed, as they do in training."""
-        weights, structure = jax.tree.flatten(self._module)
+        weights = jax.tree.leaves(self._module)
         if list(map(id, weights)) == list(map(id, self._weights)):
             return False
-        self._weights, ends = weights, jax.tree.unflatten(structure, weights)
+        self._weights, whole = weights, self.adapters.applied(self._module)
+        ends = with_parts(whole, {})
         blocks, ends.model.layers = list(ends.model.layers), nnx.List([])
         stages = _stages(self.plan.specs) if ends.model.can_be_staged else [slice(len(blocks))]
         self._stages = [(layers, self._bind(programs.stage, blocks[layers])) for layers in stages]
-        self._decode = self._bind(programs.decode, self._module)
+        self._decode = self._bind(programs.decode, whole)
         self._begin, self._head, self._read_out = (
             self._bind(function, ends) for function in (programs.begin, programs.head, programs.read_out)
         )
@@ -120,7 +134,7 @@ class Runner:
 
     def score(self, logits: jax.Array, tokens: jax.Array | np.ndarray) -> Scores:
         """Not awaited."""
-        return self._launch(programs.score, *self._on_one_device((logits, tokens)))
+        return self._score(*self._on_one_device((logits, tokens)))
 
     def fetch[T](self, arrays: T) -> T:
         """Waits for `arrays`, and brings them to the host."""
@@ -148,14 +162,12 @@ class Runner:
         if step.decoding:
             logits = self._head(x)
         else:
-            logits = self._head(
-                self._launch(programs.select_rows, x, scored, sizes=self.plan.buckets.rows)[rows]
-            )
+            logits = self._head(self._select_rows(x, scored, sizes=self.plan.buckets.rows)[rows])
         return Outputs(
             self._choose(logits, step.sampling, step.sampler) if step.sampler else previous, logits, x
         )
 
-    def _run_stages(self, upload: np.ndarray, shape: StepShape) -> tuple[jax.Array, jax.Array]:
+    def _run_stages(self, upload: np.ndarray, shape: StepShape) -> tuple[programs.Hidden, jax.Array]:
         x, context, sequences, scored = self._begin(upload, self._last.tokens, shape=shape)
         for layers, stage in self._stages:
             x, self._caches[layers] = stage(
@@ -165,22 +177,15 @@ class Runner:
 
     def _sample(self, sample: Sample) -> Outputs:
         raw = self._last.values
-        logits = self._launch(programs.copy, raw) if sample.keeps_logits else raw
+        logits = self._copy(raw) if sample.keeps_logits else raw
         for holds_sets, upload in uploads(sample.adjustments, len(logits)):
-            logits = self._launch(
-                programs.penalise_sets if holds_sets else programs.add_entries, logits, upload
-            )
+            logits = (self._penalise_sets if holds_sets else self._add_entries)(logits, upload)
         tokens = self._choose(logits, sample.sampling, sample.sampler)
         return Outputs(tokens, raw if sample.keeps_logits else None, self._last.hidden)
 
     def _choose(self, logits: jax.Array, sampling: np.ndarray, sampler: Sampler) -> jax.Array:
-        return self._launch(
-            programs.sample,
-            logits,
-            sampling,
-            sampler=sampler,
-            size=self._most_rows,
-            suppressed=self._suppressed,
+        return self._sample_tokens(
+            logits, sampling, sampler=sampler, size=self._most_rows, suppressed=self._suppressed
         )
 
     def _allocate(self) -> None:
@@ -203,7 +208,14 @@ class Runner:
 
     def _bind(self, function: Callable[..., Any], module: Any) -> Any:
         weights, structure = jax.tree.flatten(module)
-        return functools.partial(self._launch, programs.jitted(function, structure), weights)
+        return self._callable(programs.jitted(function, structure), (function, structure), weights)
+
+    def _callable(self, jitted: Any, identity: Any, *bound: Any) -> Any:
+        if self._launch:
+            return functools.partial(self._launch, jitted, *bound)
+        if self.plan.mesh is None and stored_programs.are_kept():
+            return stored_programs.StoredProgram(jitted, identity, *bound)
+        return functools.partial(jitted, *bound)
 
 
 def _stages(specs: Sequence[CacheSpec]) -> list[slice]:

@@ -33,8 +33,11 @@ class Scores(NamedTuple):
     top_logprobs: Any
 
 
-def cheapest_sampler(inputs: SamplingInputs) -> Sampler:
-    """For an accelerator, from the rows' inputs on the host."""
+def sampler_for(rows: np.ndarray, on_accelerator: bool) -> Sampler:
+    """The cheapest that serves all of the rows' `SamplingInputs`, which are on the host."""
+    if not on_accelerator:
+        return "by_row"
+    inputs = SamplingInputs(*rows)
     is_drawn = inputs.temperature > 0
     if not is_drawn.any():
         return "greedy"

@@ -100,6 +100,26 @@ class Scheduler:
         for table in sequence.tables:
             table.advance(start, stop, sequence.digests, sequence.checkpoints)
 
+    def branch(self, sequence: SequenceState, stop: int) -> bool:
+        """Reserves what a step needs to compute a draft up to `stop`, if that takes nothing from others."""
+        return all(table.branch(stop) for table in sequence.tables)
+
+    def settle(self, span: Span, stop: int) -> None:
+        """In place of `advance`, after a branch that was right up to `stop`.
+
+        Recurrent state cannot be cut back, so it keeps all of a branch or none. The tokens that were right
+        are then computed again, as a short prompt.
+        """
+        if stop == span.stop or not self._has_state:
+            self.advance(span._replace(stop=stop))
+        self.rewind(span.sequence)
+
+    def rewind(self, sequence: SequenceState) -> None:
+        """Drops the draft, and whatever of a branch has not been advanced."""
+        sequence.draft = []
+        for table in sequence.tables:
+            table.rewind()
+
     def _share_budget(self, prompts: list[SequenceState], decoding: int) -> list[Span]:
         """Half goes to the oldest prompt, so that none starves, and the rest to the shortest first."""
         wanted = {sequence: _next_stop(sequence) - sequence.computed for sequence in prompts}

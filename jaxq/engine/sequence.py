@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from jaxq.engine.allocators import Table
 from jaxq.engine.pages import chain_digest
+from jaxq.models.language.adapters import NO_ADAPTER
 
 
 @dataclass(eq=False, slots=True)
@@ -15,13 +16,15 @@ class SequenceState:
 
     No more than `limit` are ever computed. With `outputs_seen`, the prompt's outputs are wanted, and only so
     many tokens may be skipped as cached. While the device is choosing the next token, `pending_row` is its
-    row in that step.
+    row in that step. A `draft` is a guess at the tokens that follow, which a step may compute too.
     """
 
     tokens: list[int]
     limit: int
     group: Hashable = field(default_factory=object)
     outputs_seen: int | None = None
+    adapter: int = NO_ADAPTER
+    draft: list[int] = field(default_factory=list)
     pending_row: int | None = None
     computed: int = 0
     cached_tokens: int | None = None
@@ -29,10 +32,14 @@ class SequenceState:
     checkpoints: tuple[int, ...] = ()  # The positions, in order, at which its recurrent state is to be kept.
     digests: list[bytes] = field(default_factory=list)
 
+    def tokens_and_draft(self, start: int, stop: int) -> list[int]:
+        known = len(self.tokens)
+        return self.tokens[start:stop] + self.draft[max(start - known, 0) : max(stop - known, 0)]
+
     def hash_pages(self, page_size: int) -> None:
-        """Brings `digests` up to the last full page."""
+        """Brings `digests` up to the last full page. Another adapter's pages have other digests."""
         for start in range(len(self.digests) * page_size, len(self.tokens) - page_size + 1, page_size):
-            before = self.digests[-1] if start else b""
+            before = self.digests[-1] if start else self.adapter.to_bytes(32, signed=True)
             self.digests.append(chain_digest(before, self.tokens[start : start + page_size]))
 
 

@@ -1,10 +1,10 @@
 """Commands that between them compile every program that a request can need."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
-from jaxq import progress
 from jaxq.engine.adjustments import AdjustmentBuilder, token_bits
 from jaxq.engine.buckets import round_up
 from jaxq.engine.cache_plan import CachePlan
@@ -12,14 +12,27 @@ from jaxq.engine.runner import Command, Outputs, Readout, Runner, Sample
 from jaxq.engine.sampler import ACCELERATOR_SAMPLERS, Sampler
 from jaxq.engine.step import Step, blank_step
 
+_SHORT_PROMPT = 32
 
-def warm_up(runner: Runner, run: Callable[[Command], Outputs]) -> None:
-    """`run` is the call that requests go through."""
-    steps = every_step(runner.plan)
-    with progress.task("Compiling", len(steps)) as advance:
-        for step in steps:
-            runner.fetch(exercise(runner, run, step).tokens)
-            advance(1)
+WarmUps = list[Callable[[], None]]
+
+
+def warm_ups(runner: Runner, run: Callable[[Command], Outputs]) -> tuple[WarmUps, WarmUps]:
+    """What one plain request needs, and all the rest. `run` is the call that requests go through."""
+
+    def alone(step: Step) -> None:
+        runner.fetch(run(step).tokens)
+
+    def with_all_that_follows(step: Step) -> None:
+        runner.fetch(exercise(runner, run, step).tokens)
+
+    steps, buckets = every_step(runner.plan), runner.plan.buckets
+    # Running a large step takes as long as a large prompt, and a first request may not need it.
+    first_sizes = {(True, buckets.rows[0]), (False, round_up(_SHORT_PROMPT, buckets.tokens))}
+    usual = {key: step for step in steps if (key := (step.decoding, step.tokens.shape[1])) in first_sizes}
+    return [partial(alone, step) for step in usual.values()], [
+        partial(with_all_that_follows, s) for s in steps
+    ]
 
 
 def exercise(runner: Runner, run: Callable[[Command], Outputs], step: Step) -> Outputs:
@@ -41,8 +54,8 @@ def exercise(runner: Runner, run: Callable[[Command], Outputs], step: Step) -> O
 def largest_step(plan: CachePlan, decoding: bool) -> Step:
     """The step with prompts has the costliest sampler, and the other the quickest to compile."""
     buckets, samplers = plan.buckets, _samplers(plan)
-    tokens, sampler = (buckets.max_batch, samplers[0]) if decoding else (buckets.token_budget, samplers[-1])
-    return blank_step(plan, tokens, buckets.max_batch, decoding)._replace(sampler=sampler)
+    tokens, sampler = (buckets.rows[-1], samplers[0]) if decoding else (buckets.token_budget, samplers[-1])
+    return blank_step(plan, tokens, buckets.rows[-1], decoding)._replace(sampler=sampler)
 
 
 def every_step(plan: CachePlan) -> list[Step]:

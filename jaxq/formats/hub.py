@@ -33,6 +33,13 @@ def locate(
     return Path(os.path.expanduser(source))  # noqa: PTH111
 
 
+def locate_file(source: Any, without: Collection[str] = ()) -> Path:
+    """As `locate`, for a model's parts and adapters."""
+    if is_remote(source):
+        raise JaxqError(f"{source}: parts and adapters are not read from a bucket; copy it to this machine")
+    return locate(source, without=without)
+
+
 def _fetch(source: HubSource, without: Collection[str]) -> Path:
     import huggingface_hub as hub
 

@@ -109,6 +109,12 @@ def needed_files(
     return _only_model(names, whole_models(names), repository)
 
 
+def name_of(path: str) -> str:
+    """The repository of a path in the hub's cache. Any other path is its own name."""
+    cached = re.search(r"/models--([^/]+?)--([^/]+)/snapshots/", path)
+    return f"{cached[1]}/{cached[2]}" if cached else path
+
+
 def whole_models(names: Collection[str]) -> dict[str, str]:
     """The first file of each GGUF or holo model, by the name that the model has unsplit."""
     sets = shard_sets(names, _WHOLE_MODELS)

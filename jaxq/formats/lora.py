@@ -3,6 +3,7 @@
 import math
 import re
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,8 +17,12 @@ from jaxq.formats.files import parse_json, read_fields
 from jaxq.formats.hf import safetensors
 from jaxq.formats.shards import PICKLES, weight_files
 
-_PEFT_WEIGHTS = "adapter_model.safetensors"
-_USUAL_NAMES = ("pytorch_lora_weights.safetensors", _PEFT_WEIGHTS)
+PEFT_WEIGHTS, PEFT_CONFIG, PEFT_PREFIX = (
+    "adapter_model.safetensors",
+    "adapter_config.json",
+    "base_model.model.",
+)
+_USUAL_NAMES = ("pytorch_lora_weights.safetensors", PEFT_WEIGHTS)
 
 # PEFT may leave the adapter's own name, usually `default`, after the factor's.
 _KEY = re.compile(r"(.+)\.(?:lora[_.](A|B|down|up)(?:\.\w+)?\.weight|(alpha))")
@@ -32,7 +37,19 @@ _OTHER_METHODS = {
     r"\.lora_mid\.": "LoCon",
     r"\.lora_B(\.\w+)?\.bias$|_norm\.scale$": "a control LoRA's biases and norms",
 }
-_OTHER_SETTINGS = ("use_dora", "use_qalora", "fan_in_fan_out", "layer_replication", "alora_invocation_tokens")
+_OTHER_SETTINGS = (
+    "use_dora",
+    "use_qalora",
+    "use_bdlora",
+    "fan_in_fan_out",
+    "layer_replication",
+    "alora_invocation_tokens",
+    "arrow_config",
+    "modules_to_save",
+    "trainable_token_indices",
+    "target_parameters",
+    "lora_bias",
+)
 
 
 @dataclass(frozen=True)
@@ -61,10 +78,18 @@ def open_lora(path: Path) -> dict[str, StoredLoRA]:
     file = _file_in(path) if path.is_dir() else path
     if file.suffix.lower() in PICKLES:
         raise JaxqError(f"{file}: a pickle, which jaxq never loads; convert it to safetensors")
-    tensors = safetensors.open_files([file])
+    return lora_layers(safetensors.open_files([file]), _peft_configs(file), file)
+
+
+def lora_layers(
+    tensors: Mapping[str, StoredTensor], configs: Mapping[str, Fields], file: Path
+) -> dict[str, StoredLoRA]:
+    """`configs` has PEFT's settings, by the prefix of the layers that they are for."""
     for pattern, method in _OTHER_METHODS.items():
         if found := next(filter(re.compile(pattern).search, tensors), None):
             raise JaxqError(f"{file}: {brief(found)} is for {method}, and jaxq applies only plain LoRA")
+    for config in configs.values():
+        _require_plain_lora(config)
     layers: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
     for name, tensor in tensors.items():
         if not (key := _KEY.fullmatch(name)):
@@ -74,7 +99,6 @@ def open_lora(path: Path) -> dict[str, StoredLoRA]:
             raise JaxqError(f"{file}: {brief(key[1])} has two {role} factors: save one adapter in a file")
     if not layers:
         raise JaxqError(f"{file} has no tensors: give a LoRA file")
-    configs = _peft_configs(file)
     return {layer: _layer(layer, parts, configs, file) for layer, parts in layers.items()}
 
 
@@ -84,16 +108,18 @@ def _file_in(folder: Path) -> Path:
 
 
 def _peft_configs(file: Path) -> dict[str, Fields]:
-    """PEFT's settings, by the prefix of the layers that they are for. diffusers keeps them in the header."""
-    if file.name == _PEFT_WEIGHTS and (beside := file.with_name("adapter_config.json")).exists():
-        return {"base_model.model.": read_fields(beside)}
+    """diffusers keeps them in the header."""
+    if file.name == PEFT_WEIGHTS and (beside := file.with_name(PEFT_CONFIG)).exists():
+        return {PEFT_PREFIX: read_fields(beside)}
     text = safetensors.read_metadata(file).text("lora_adapter_metadata", "{}")
     header = Fields(parse_json(text, file), f"{file}: lora_adapter_metadata")
     prefixes = [key.removesuffix("lora_alpha") for key in header.values if key.endswith("lora_alpha")]
     return {prefix: header.under(prefix) for prefix in sorted(prefixes, key=len, reverse=True)}
 
 
-def _layer(layer: str, parts: dict[str, StoredTensor], configs: dict[str, Fields], file: Path) -> StoredLoRA:
+def _layer(
+    layer: str, parts: dict[str, StoredTensor], configs: Mapping[str, Fields], file: Path
+) -> StoredLoRA:
     for role in ("down", "up"):
         if role not in parts:
             raise JaxqError(f"{file}: {brief(layer)} lacks its {role} factor: download the file again")
@@ -115,10 +141,16 @@ def _layer(layer: str, parts: dict[str, StoredTensor], configs: dict[str, Fields
     return StoredLoRA(down, up, 1.0)
 
 
-def _peft_scale(config: Fields, layer: str, rank: int) -> float:
+def _require_plain_lora(config: Fields) -> None:
     config.require("peft_type", "LORA")
+    config.require("bias", "none")
     for key in _OTHER_SETTINGS:
-        config.require(key, False, [])
+        config.require(key, False, [], {})
+    # The other ways to start, such as PiSSA and LoftQ, change the base's weights too.
+    config.require("init_lora_weights", True, False, "gaussian", "eva", "orthogonal")
+
+
+def _peft_scale(config: Fields, layer: str, rank: int) -> float:
     patterns = config.child("alpha_pattern", {})
     try:
         matches = [pattern for pattern in patterns.values if re.match(rf"(.*\.)?({pattern})$", layer)]

@@ -16,6 +16,7 @@ _FOLDERS = {
     ("jaxq.json",): r"_METADATA|texts|.+\.(values|codes|(super_)?(scales|biases))",
     ("manifest.json", "b"): r"tokenizer\.gguf",
     ("config.json", "model.safetensors"): r"(tokenizer|tokenizer_config|generation_config)\.json",
+    ("adapter_config.json", "adapter_model.safetensors"): "",
 }
 
 

@@ -97,6 +97,25 @@ def in_float32(tensor: StoredTensor) -> StoredTensor:
     return changed(tensor, tensor.spec.shape, lambda values: values.astype(np.float32), np.float32)
 
 
+def transposed(tensor: StoredTensor) -> StoredTensor:
+    """A dense tensor with its last two axes swapped. One with fewer stays as it is."""
+    if len(tensor.spec.shape) < 2:
+        return tensor
+    *leading, rows, columns = tensor.spec.shape
+    return changed(tensor, (*leading, columns, rows), lambda values: np.ascontiguousarray(values.mT))
+
+
+def unpacked(tensor: StoredTensor) -> StoredTensor:
+    """In float32, whether it is packed or dense."""
+    if not isinstance(tensor.spec, PackedWeight):
+        return in_float32(tensor)
+    spec = jax.ShapeDtypeStruct(tensor.spec.shape, np.float32)
+    return StoredTensor(spec, lambda: np.asarray(_unpack(tensor.read())), tensor.file)
+
+
+_unpack = jax.jit(PackedWeight.unpack)
+
+
 def changed(
     tensor: StoredTensor, shape: Sequence[int], change: Callable[[Any], Any], dtype: Any = None
 ) -> StoredTensor:

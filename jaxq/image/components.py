@@ -10,7 +10,7 @@ from jaxq.fields import brief
 from jaxq.formats.checkpoint import StoredTensor
 from jaxq.formats.comfy.networks import ARCHITECTURES, ZERO_TIME_MARKER, Shapes, open_networks
 from jaxq.formats.files import read_json, read_text
-from jaxq.formats.hub import is_remote, locate
+from jaxq.formats.hub import locate_file
 from jaxq.formats.shards import shard_sets
 from jaxq.image import diffusers
 from jaxq.image.checkpoint import PipelineCheckpoint
@@ -123,12 +123,6 @@ def locate_parts(parts: Mapping[str, Any], names: Collection[str]) -> dict[str, 
         own = diffusers.component_folder(path, name)
         found[name] = own if own.is_dir() else path
     return found
-
-
-def locate_file(source: Any, without: Collection[str] = ()) -> Path:
-    if is_remote(source):
-        raise JaxqError(f"{source}: parts and adapters are not read from a bucket; copy it to this machine")
-    return locate(source, without=without)
 
 
 def renamed(tensors: Tensors, rename: Callable[[str], str | None]) -> dict[str, StoredTensor]:

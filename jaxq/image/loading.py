@@ -12,13 +12,14 @@ from jaxq.errors import JaxqError
 from jaxq.fields import brief
 from jaxq.formats.checkpoint import check_tensors
 from jaxq.formats.files import read_fields
+from jaxq.formats.hub import locate_file
 from jaxq.formats.lora import open_lora
 from jaxq.formats.orbax.store import is_store
 from jaxq.formats.views import unpacked
 from jaxq.image import diffusers, meshes, weights
 from jaxq.image.adapters import Adapters
 from jaxq.image.checkpoint import PipelineCheckpoint, open_stored_pipeline, write_pipeline
-from jaxq.image.components import Network, locate_file
+from jaxq.image.components import Network
 from jaxq.image.lora_names import match_layers
 from jaxq.image.model import ImageModel
 from jaxq.image.pipeline import Pipeline
@@ -35,7 +36,7 @@ _FAMILIES = {
     "qwen-image": "jaxq.image.qwen_image:QwenImagePipeline",
     "canter": "jaxq.image.canter.pipeline:CanterPipeline",
 }
-_LANGUAGE_OPTIONS = ("kv_cache", "context", "max_batch", "cache_memory")
+_LANGUAGE_OPTIONS = ("kv_cache", "context", "max_batch", "cache_memory", "speculate")
 
 
 def open_pipeline(path: Any, parts: Iterable[tuple[str, str]] = ()) -> PipelineCheckpoint:

@@ -271,5 +271,5 @@ def _picture(pipeline: Pipeline, request: Request, latent: jax.Array) -> Image.I
 
 
 def _check_finite(values: ArrayLike, problem: str) -> None:
-    if not np.isfinite(values).all():
+    if not np.isfinite(np.asarray(values)).all():
         raise JaxqError(f"{problem}: lower the guidance, or raise the precision (dtype, attention, quantize)")

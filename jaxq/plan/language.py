@@ -6,6 +6,7 @@ from flax import nnx
 
 from jaxq.engine.dry_run import dry_run
 from jaxq.engine.warm_up import largest_step
+from jaxq.errors import JaxqError
 from jaxq.formats import Checkpoint
 from jaxq.models.language.decoder import Decoder
 from jaxq.models.language.experts import MoeConfig
@@ -14,15 +15,20 @@ from jaxq.plan.compiler import StepCompiler
 from jaxq.plan.targets import Target
 from jaxq.plan.workload import Workload
 from jaxq.runtime import weights
-from jaxq.runtime.options import LoadOptions
+from jaxq.runtime.options import NGRAM, LoadOptions
 from jaxq.runtime.placement import bytes_per_device
-from jaxq.text.loading import default_mesh, plan_alone, prepare
+from jaxq.text.loading import default_mesh, open_adapters, plan_alone, prepare
 
 
 def workload(checkpoint: Checkpoint, options: LoadOptions, target: Target) -> Workload:
+    if options.speculate not in (None, NGRAM):
+        raise JaxqError(
+            f"a plan is for one model: leave --speculate out, and plan {options.speculate} by itself"
+        )
     options = options.on_devices(default_mesh, target.devices)
     module, tensors = prepare(checkpoint, options)
     weights.describe(module, tensors, options)
+    unread, module = _unread_bytes(module), open_adapters(checkpoint, options).applied(module)
     held = bytes_per_device(module)
     plan = plan_alone(module, options, target.memory - held, checkpoint.path)
 
@@ -35,7 +41,7 @@ def workload(checkpoint: Checkpoint, options: LoadOptions, target: Target) -> Wo
         weights=module,
         cache=plan.described_caches(),
         steps={"prefill": partial(step, False), "decode": partial(step, True)},
-        bytes_read=held - _unread_bytes(module),
+        bytes_read=held - unread,
         unit="tokens",
         settings={"context": plan.context, "max_batch": plan.buckets.max_batch},
     )

@@ -7,12 +7,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
 
 from jaxq.errors import JaxqError
-from jaxq.formats.checkpoint import StoredTensor, empty_rows
-from jaxq.kernels.packed import PackedWeight
+from jaxq.formats.checkpoint import Spec, StoredTensor, empty_rows
+from jaxq.kernels.codes import Code
+from jaxq.kernels.packed import SUPER_GROUP_SIZE, PackedWeight
 from jaxq.kernels.rounding import Rule, round_weight
+from jaxq.kernels.rows import take_rows
+from jaxq.kernels.weight_types import WEIGHT_TYPES
+from jaxq.quantize.grid import TERNARY
+from jaxq.quantize.search import round_by_search
 
 # Rounding holds several float32 copies of its input, so a vocabulary's matrix goes a block at a time.
 _BLOCK_WEIGHTS = 2**24
@@ -20,21 +24,35 @@ _BLOCK_WEIGHTS = 2**24
 
 @dataclass(frozen=True)
 class Scheme:
-    """`group_sizes` are tried in order, and None is a whole row. A `scale_dtype` of None is the tensor's."""
+    """`group_sizes` are tried in order, and None is a whole row. A `scale_dtype` of None is the tensor's.
 
-    rule: Rule
-    bits: int
+    Without a `rule`, each group's range is searched for. The `fallback` takes rows that this cannot divide.
+    """
+
+    code: Code
     group_sizes: tuple[int | None, ...]
     scale_dtype: str | None
+    rule: Rule | None = None
+    two_levels: bool = False
+    fallback: "Scheme | None" = None
 
-    def describe(self, tensor: jax.ShapeDtypeStruct | PackedWeight) -> PackedWeight | None:
+    @property
+    def bits(self) -> int:
+        return self.code.bits
+
+    def describe(self, tensor: Spec) -> PackedWeight | None:
         """The description of `tensor` once rounded, or None if no group size divides its rows."""
+        columns = tensor.shape[1]
+        if self.two_levels and columns % SUPER_GROUP_SIZE:
+            return self.fallback.describe(tensor) if self.fallback else None
         for group_size in self.group_sizes:
-            if group_size is None or tensor.shape[1] % group_size == 0:
+            if group_size is None or columns % group_size == 0:
                 like = tensor.scales if isinstance(tensor, PackedWeight) else tensor
                 is_float = jnp.issubdtype(like.dtype, jnp.floating) and like.dtype.itemsize > 1
                 scale_dtype = self.scale_dtype or (like.dtype if is_float else "float16")
-                return _described(tensor.shape, self.rule, self.bits, group_size, scale_dtype)
+                return _described(
+                    tensor.shape, self.code, group_size or columns, scale_dtype, self.two_levels
+                )
         return None
 
     def apply(self, name: str, tensor: StoredTensor) -> StoredTensor | None:
@@ -42,16 +60,18 @@ class Scheme:
         spec = self.describe(tensor.spec)
         if spec is None:
             return None
+        if self.fallback and spec.super_scales is None:
+            return self.fallback.apply(name, tensor)
         convert = self._round
         if isinstance(tensor.spec, PackedWeight) and _kind(tensor.spec) == _kind(spec):
             # The formats with float16 scales hold no others, and training may have widened them.
-            if self.scale_dtype != "float16" or tensor.spec.scales.dtype == np.float16:
+            if self.scale_dtype != "float16" or tensor.spec == spec:
                 return tensor
             convert = _round_scales
 
         def read(*span: int) -> PackedWeight:
             rounded = convert(tensor.read_rows(*span) if span and tensor.read_rows else tensor.read(), spec)
-            if not np.isfinite(rounded.scales).all():
+            if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(replace(rounded, codes=None))):
                 raise JaxqError(
                     f"{tensor.file}: {name} has values that are not finite, or too large to round"
                 )
@@ -68,39 +88,61 @@ class Scheme:
             first = min(start, rows - block_rows)
             block = slice(first, first + block_rows)
             dense = _unpack_rows(stored, np.r_[block]) if isinstance(stored, PackedWeight) else stored[block]
-            part = round_weight(
-                dense,
-                rule=self.rule,
-                bits=self.bits,
-                group_size=spec.group_size,
-                scale_dtype=spec.scales.dtype,
-            )
+            part = self._round_block(dense, take_rows(spec, block))
             for whole, leaf in zip(jax.tree.leaves(rounded), jax.tree.leaves(part), strict=True):
                 whole[block] = leaf
         return rounded
 
+    def _round_block(self, dense: Any, spec: PackedWeight) -> PackedWeight:
+        if self.rule is None:
+            return round_by_search(dense, spec)
+        return round_weight(
+            dense, rule=self.rule, bits=self.bits, group_size=spec.group_size, scale_dtype=spec.scales.dtype
+        )
+
+
+def _gguf(name: str, rule: Rule | None = None, fallback: Scheme | None = None) -> Scheme:
+    kind = WEIGHT_TYPES[name]
+    return Scheme(kind.code, (kind.group_size,), "float16", rule, kind.scaling == "two-level", fallback)
+
 
 SCHEMES = {
-    "int8": Scheme("symmetric", 8, (None,), "float32"),
-    "fp8": Scheme("fp8", 8, (None,), "float32"),
-    "fp8-fnuz": Scheme("fp8-fnuz", 8, (None,), "float32"),
-    "int4": Scheme("affine", 4, (64, 32), None),
-    "int3": Scheme("affine", 3, (64, 32), None),
-    "int2": Scheme("affine", 2, (64, 32), None),
-    "1bit": Scheme("sign", 1, (128, 64, 32), "float16"),
-    "q8_0": Scheme("symmetric", 8, (32,), "float16"),
-    "q4_0": Scheme("q4_0", 4, (32,), "float16"),
+    "int8": Scheme(Code("centered", 8), (None,), "float32", "symmetric"),
+    "fp8": Scheme(Code("float8_e4m3fn", 8), (None,), "float32", "fp8"),
+    "fp8-fnuz": Scheme(Code("float8_e4m3fnuz", 8), (None,), "float32", "fp8-fnuz"),
+    **{f"int{bits}": Scheme(Code("unsigned", bits), (64, 32), None, "affine") for bits in (6, 5, 4, 3, 2)},
+    "ternary": Scheme(TERNARY, (128, 64, 32), "float16"),
+    "1bit": Scheme(Code("sign", 1), (128, 64, 32), "float16", "sign"),
+    "q8_0": _gguf("q8_0", "symmetric"),
+    "q4_0": _gguf("q4_0", "q4_0"),
+    **{name: _gguf(name) for name in ("q5_1", "q5_0", "iq4_nl")},
 }
+# The fallbacks are llama.cpp's own.
+_FALLBACKS = {
+    "q6_k": "q8_0",
+    "q5_k": "q5_1",
+    "q4_k": "q5_0",
+    "iq4_xs": "iq4_nl",
+    "q3_k": "q4_0",
+    "q2_k": "q4_0",
+}
+SCHEMES |= {name: _gguf(name, fallback=SCHEMES[fallback]) for name, fallback in _FALLBACKS.items()}
+
+_described = cache(PackedWeight.described)
 
 
-@cache
-def _described(
-    shape: tuple[int, ...], rule: Rule, bits: int, group_size: int | None, scale_dtype: DTypeLike
-) -> PackedWeight:
-    dense = jax.ShapeDtypeStruct(shape, jnp.float32)
-    return round_weight.eval_shape(
-        dense, rule=rule, bits=bits, group_size=group_size, scale_dtype=scale_dtype
-    )
+def scheme_like(weight: PackedWeight) -> Scheme | None:
+    """The one that rounds to this weight's own type, if jaxq writes that."""
+    for scheme in SCHEMES.values():
+        if (scheme.code, scheme.two_levels) == (weight.code, weight.scaling == "two-level"):
+            own = (
+                scheme
+                if scheme.two_levels
+                else replace(scheme, group_sizes=(weight.group_size,), scale_dtype=None)
+            )
+            if own.describe(weight) == weight:
+                return own
+    return None
 
 
 def _kind(weight: PackedWeight) -> tuple[object, ...]:
@@ -109,7 +151,7 @@ def _kind(weight: PackedWeight) -> tuple[object, ...]:
 
 def _round_scales(stored: Any, spec: PackedWeight) -> PackedWeight:
     with np.errstate(over="ignore"):
-        return replace(stored, scales=np.asarray(stored.scales).astype(spec.scales.dtype))
+        return jax.tree.map(lambda leaf, like: np.asarray(leaf).astype(like.dtype, copy=False), stored, spec)
 
 
 @jax.jit

@@ -6,17 +6,18 @@ wrapped.
 """
 
 import contextlib
-import functools
-import logging
-import os
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 import jax
 from jax._src import compilation_cache
 
+from jaxq.runtime import disk_cache
+
 _read_entry = compilation_cache.get_executable_and_time
 _write_entry = compilation_cache.put_executable_and_time
+_is_passed_over = ContextVar("is_passed_over", default=False)
 
 
 def keep_compilations() -> None:
@@ -25,8 +26,7 @@ def keep_compilations() -> None:
         compilation_cache.get_executable_and_time = _read_or_discard
         compilation_cache.put_executable_and_time = _write_or_discard
     if jax.config.jax_compilation_cache_dir is None:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(home / "jaxq" / "xla"))
+        jax.config.update("jax_compilation_cache_dir", str(disk_cache.folder() / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         # XLA would keep a GPU's tuning results there too, from inside the compiler and so past these guards.
         jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
@@ -34,7 +34,23 @@ def keep_compilations() -> None:
         compilation_cache.reset_cache()
 
 
+def compile_afresh(lowered: Any) -> Any:
+    """Past every cache: a CPU executable that was read from one lacks the code that serializing needs."""
+    token = _is_passed_over.set(True)
+    try:
+        # This is the default. Naming it sets the result apart from JAX's own copies in memory.
+        return lowered.compile({"xla_embed_ir_in_executable": False})
+    finally:
+        _is_passed_over.reset(token)
+
+
+def can_compile_afresh() -> bool:
+    return compilation_cache.get_executable_and_time is _read_or_discard
+
+
 def _read_or_discard(cache_key: str, *arguments: Any, **options: Any) -> Any:
+    if _is_passed_over.get():
+        return None, None
     try:
         return _read_entry(cache_key, *arguments, **options)
     except Exception as error:  # From the disk, the decompressor or XLA.
@@ -43,6 +59,8 @@ def _read_or_discard(cache_key: str, *arguments: Any, **options: Any) -> Any:
 
 
 def _write_or_discard(cache_key: str, *arguments: Any, **options: Any) -> None:
+    if _is_passed_over.get():
+        return
     try:
         _write_entry(cache_key, *arguments, **options)
     except OSError as error:
@@ -54,11 +72,6 @@ def _discard(cache_key: str, error: Exception) -> None:
     with contextlib.suppress(OSError):
         (Path(folder) / f"{cache_key}-cache").unlink()
     if isinstance(error, OSError):
-        _warn_once(
+        disk_cache.warn_once(
             f"jaxq: compiled programs cannot be kept in {folder} ({error.strerror}): starts will be slower"
         )
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    logging.getLogger(__name__).warning(message)

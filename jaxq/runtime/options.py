@@ -21,6 +21,7 @@ from jaxq.quantize.recipes import Recipe, read_recipe
 from jaxq.runtime.meshes import MeshArgument, MeshRequest, build_mesh, parse_mesh
 
 Source = str | os.PathLike[str]
+NGRAM = "ngram"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +38,7 @@ class LoadOptions:
     adapters: tuple[tuple[str | None, str], ...] = ()  # Names and sources. One with no name always applies.
     max_batch: int | None = None
     cache_memory: int | None = None  # In bytes, on each device.
+    speculate: str | None = None  # NGRAM, or a draft model's source.
     mesh: Mesh | None = None  # Set by `on_devices`, once the kind of model is known.
 
     @classmethod
@@ -55,6 +57,7 @@ class LoadOptions:
         adapters: Source | Mapping[str, Source] | None = None,
         max_batch: int | None = None,
         cache_memory: int | str | None = None,
+        speculate: Source | None = None,
     ) -> "LoadOptions":
         if revision is not None and not (isinstance(revision, str) and revision.strip()):
             raise JaxqError(f"revision is {revision!r}: give a branch, a tag or a commit")
@@ -72,7 +75,8 @@ class LoadOptions:
             parts=_named_sources("parts", parts),
             adapters=((None, str(adapters)),) if is_one_adapter else _named_sources("adapters", adapters),
             max_batch=_count("max_batch", max_batch, "sequences", least=1),
-            cache_memory=None if cache_memory is None else _byte_count("cache_memory", cache_memory),
+            cache_memory=None if cache_memory is None else byte_count("cache_memory", cache_memory),
+            speculate=None if speculate is None else _drafts(speculate),
         )
 
     def on_devices(
@@ -114,7 +118,7 @@ def _count(name: str, value: object, unit: str, least: int) -> int | None:
     return int(value)
 
 
-def _byte_count(name: str, value: object) -> int:
+def byte_count(name: str, value: object) -> int:
     """A number of bytes, or a size such as `20GB` or `1.5 GiB`."""
     size = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]{0,18})?)\s*(?:([kmgt])(i?))?b?", str(value).strip().lower())
     power = "kmgt".index(size[2]) + 1 if size and size[2] else 0
@@ -122,6 +126,12 @@ def _byte_count(name: str, value: object) -> int:
     if not count:
         raise JaxqError(f"{name} is {value!r}: give a number of bytes, or a size such as 20GB or 512MiB")
     return count
+
+
+def _drafts(speculate: object) -> str:
+    if not isinstance(speculate, str | os.PathLike) or not str(speculate).strip():
+        raise JaxqError(f'speculate is {speculate!r}: give "{NGRAM}", or the source of a draft model')
+    return NGRAM if str(speculate).strip().lower() in (NGRAM, "n-gram") else str(speculate)
 
 
 def _named_sources(argument: str, sources: object) -> tuple[tuple[str, str], ...]:

@@ -39,6 +39,7 @@ def random_tensors(module: nnx.Module, recipe: Recipe | None) -> dict[str, Store
     """A tensor for each parameter, of a size that keeps activations near one."""
     dense = {n: jax.ShapeDtypeStruct(p.shape, jnp.bfloat16) for n, p in named_parameters(module).items()}
     specs: dict[str, Spec] = dict(dense)
+    recipe = recipe and recipe.for_shapes({name: spec.shape for name, spec in dense.items()})
     for layer in packable_layers(module):
         if recipe and (scheme := recipe.scheme_of(layer)) != KEEP:
             name = f"{layer}.weight"

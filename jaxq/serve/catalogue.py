@@ -62,6 +62,7 @@ class Catalogue:
             entry["alias_of"] = own_name
         if isinstance(model, Worker):
             entry |= {"dimensions": model.embedding_model.width} if model.embedding_model else {}
+            entry |= {"parent": model.base_name} if model.adapter else {}
             return entry | {"kind": "language", "context": model.engine.context}
         if isinstance(model, EmbeddingModel):
             return entry | {"kind": "embedding", "context": model.context, "dimensions": model.width}

@@ -42,6 +42,9 @@ class Metrics:
         self._preemptions = Gauge(
             "jaxq_preemptions", "Times a sequence gave way, for lack of pages or for fairness", **by_model
         )
+        self._drafts = Gauge("jaxq_draft_tokens", "Drafted tokens", ["model", "state"], registry=registry)
+        self._acceptance = Gauge("jaxq_draft_acceptance", "The share of drafted tokens accepted", **by_model)
+        self._warm_ups = Gauge("jaxq_pending_warm_ups", "Shapes of step not yet warmed up", **by_model)
 
     def count_compilations(self) -> None:
         """From now on, and for the rest of the process."""
@@ -59,6 +62,11 @@ class Metrics:
         total(self._pages.labels(name, "free"), lambda scheduler: scheduler.free_pages)
         total(self._pages.labels(name, "used"), lambda scheduler: scheduler.pages - scheduler.free_pages)
         total(self._preemptions.labels(name), lambda scheduler: scheduler.preemptions)
+        self._warm_ups.labels(name).set_function(lambda: len(engine.warm_ups))
+        if drafts := engine.speculation:
+            self._drafts.labels(name, "drafted").set_function(lambda: drafts.drafted)
+            self._drafts.labels(name, "accepted").set_function(lambda: drafts.accepted)
+            self._acceptance.labels(name).set_function(lambda: drafts.accepted / max(drafts.drafted, 1))
         return EngineMetrics._make(metric.labels(name) for metric in self._by_model)
 
 

@@ -42,6 +42,7 @@ class Settings:
     max_queue: int | None
     drain_seconds: int
     warm_up: bool
+    warms_when_idle: bool = False
     aliases: Mapping[str, str | None] = field(default_factory=dict)
     dialects: Mapping[str, str] = field(default_factory=dict)
     strict_fields: bool = False
@@ -117,17 +118,24 @@ def _prepared(models: Mapping[str, Any], settings: Settings, metrics: Metrics) -
     for model in models.values():
         if isinstance(model, EmbeddingModel) and settings.warm_up:
             model.network.warm_up()
-    return {
-        name: _worker(name, model, settings, metrics) if isinstance(model, LanguageModel) else model
-        for name, model in models.items()
-    }
+    served: dict[str, Served] = {}
+    for name, model in models.items():
+        if isinstance(model, LanguageModel):
+            served[name] = worker = _worker(name, model, settings, metrics)
+            served |= worker.adapters()
+        else:
+            served[name] = model
+    return served
 
 
 def _worker(name: str, model: LanguageModel, settings: Settings, metrics: Metrics) -> Worker:
     published = model.tokenizer.vocabulary.sampling if settings.publisher_sampling else {}
     sampling = publisher_sampling(published, name)
     if settings.warm_up:
-        model.engine.warm_up()
+        # An accelerator compiles the whole model for each shape, which would hold a request up for too long.
+        model.engine.warm_up(
+            everything=model.engine.runner.plan.buckets.on_accelerator or not settings.warms_when_idle
+        )
     max_queue = settings.max_queue or default_queue(model.engine.max_batch)
     return Worker(name, model, max_queue, metrics, dialect=settings.dialects.get(name), sampling=sampling)
 
@@ -154,7 +162,9 @@ def _announce(listener: socket.socket, models: Mapping[str, Served], access: Acc
     if not is_loopback(host) and access.api_key is None:
         print("jaxq: warning: other machines can reach this server, and it has no --api-key", file=sys.stderr)
     for name, model in models.items():
-        if isinstance(model, Worker):
+        if isinstance(model, Worker) and model.adapter:
+            print(f"{name}: an adapter of {model.base_name}", file=sys.stderr)
+        elif isinstance(model, Worker):
             dialect = model.conversation.dialect.name
             print(f"{name}: context {model.engine.context}, dialect {dialect}", file=sys.stderr)
         elif isinstance(model, EmbeddingModel):

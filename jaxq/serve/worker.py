@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import dataclasses
 import logging
 import queue
@@ -12,6 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from jaxq.engine.job import Job, Listener
 from jaxq.engine.request import Delta, Request
 from jaxq.errors import HostLostError
 from jaxq.serve.errors import ApiError
@@ -75,7 +77,7 @@ class Running:
 
 
 class Worker:
-    """`sampling` has the options to use where a request gives none."""
+    """`sampling` has the options to use where a request gives none. All requests take its `adapter`."""
 
     def __init__(
         self,
@@ -88,17 +90,29 @@ class Worker:
         sampling: Mapping[str, Any] | None = None,
     ) -> None:
         self.name, self.engine, self.sampling = name, model.engine, dict(sampling or {})
+        self.base_name, self._model = name, model
+        self.adapter: str | None = None
         self.tokenizer, self.prompts = model.tokenizer, model.prompts
         self.conversation = Conversation(model.engine, model.tokenizer, model.prompts, dialect)
         self.embedding_model = model.embedding_model(self._run_and_wait) if model.embeds else None
         self._max_queue, self._metrics = max_queue, metrics.for_engine(name, self.engine)
         self._running: set[Running] = set()
-        self._wake, self._closing = threading.Event(), False
+        self._wake, self._closing = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name=f"engine of {name}", daemon=True)
         self._thread.start()
 
+    def adapters(self) -> dict[str, "Worker"]:
+        """Each named adapter as a model, which shares this one's engine, queue and thread."""
+        workers = {name: copy.copy(self) for name in self._model.adapter_names}
+        for name, worker in workers.items():
+            worker.name = worker.adapter = name
+            worker.embedding_model = self.embedding_model and self._model.embedding_model(
+                worker._run_and_wait
+            )
+        return workers
+
     def close(self) -> None:
-        self._closing = True
+        self._closing.set()
         self._wake.set()
         self._thread.join()
 
@@ -126,9 +140,7 @@ class Worker:
         self._running.add(running)
         try:
             for index, request in enumerate(requests):
-                jobs.append(
-                    self.engine.submit(dataclasses.replace(request, group=group), partial(deliver, index))
-                )
+                jobs.append(self._submit(request, group, partial(deliver, index)))
             self._wake.set()
             yield running
         finally:
@@ -136,17 +148,20 @@ class Worker:
             for job in jobs:
                 job.cancelled = True
 
+    def _submit(self, request: Request, group: object, listener: Listener) -> Job:
+        return self.engine.submit(dataclasses.replace(request, group=group, adapter=self.adapter), listener)
+
     def _run_and_wait(self, requests: Sequence[Request]) -> Iterator[tuple[int, Delta]]:
         """As `Engine.run`, for a thread that leaves the steps to this worker's."""
         events, group, jobs = queue.SimpleQueue[tuple[int, Delta | Exception]](), object(), []
         try:
             for index, request in enumerate(requests):
                 deliver = partial(lambda index, event: events.put((index, event)), index)
-                jobs.append(self.engine.submit(dataclasses.replace(request, group=group), deliver))
+                jobs.append(self._submit(request, group, deliver))
             self._wake.set()
             unfinished = len(jobs)
             while unfinished:
-                if self._closing:
+                if self._closing.is_set():
                     raise ApiError(503, "the server is stopping")
                 with contextlib.suppress(queue.Empty):
                     index, event = events.get(timeout=1)
@@ -161,7 +176,7 @@ class Worker:
     def _run(self) -> None:
         while True:
             self._wake.clear()
-            if self._closing:
+            if self._closing.is_set():
                 return
             try:
                 if not self.engine.step():

@@ -1,19 +1,23 @@
 """Texts to score or to learn from: a plain file, JSON Lines or a list. Only as much is read as is used."""
 
+import functools
 import itertools
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxq.errors import JaxqError
 from jaxq.formats.files import parse_json
 from jaxq.text.model import LanguageModel
-from jaxq.text.records import ChatRecord, parse_record
+from jaxq.text.records import ChatRecord, TextRecord, parse_record
 from jaxq.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from jaxq.text.conversation import Conversation
 
 # A file, or its items: texts, or rows as `parse_record` reads them.
 Data = str | os.PathLike[str] | Sequence[Any]
@@ -51,21 +55,55 @@ class Corpus:
         lines = ((f"{self.name}, line {number}", line) for number, line in numbered if line.strip())
         return lines if self.is_plain_text else ((where, parse_json(line, where)) for where, line in lines)
 
-    def tokens(self, model: LanguageModel) -> Iterator[int]:
-        """The documents end to end: a text and then EOS, or a conversation as the model's template has it."""
-        tokenizer = model.tokenizer
-        end = [] if tokenizer.vocabulary.eos_token_id is None else [tokenizer.vocabulary.eos_token_id]
-        if self.is_plain_text:
-            yield from itertools.chain(encode_blocks(tokenizer.encode_literally, self.blocks), end)
-            return
-        encode_chat = None
+    def records(self, tokenizer: Tokenizer) -> Iterator[tuple[str, TextRecord | ChatRecord]]:
+        """Each of `items`, parsed, after its place. Blank texts are left out."""
         for where, item in self.items():
             record = parse_record(item, where, has_chat_template=bool(tokenizer.vocabulary.chat_template))
+            if isinstance(record, ChatRecord) or "".join(record).strip():
+                yield where, record
+
+    def tokens(self, model: LanguageModel) -> Iterator[int]:
+        """The documents end to end: a text and then EOS, or a conversation as the model's template has it."""
+        tokenizer, chats = model.tokenizer, ChatEncoder(model)
+        if self.is_plain_text:
+            yield from document_tokens(tokenizer, self.blocks)
+            return
+        for where, record in self.records(tokenizer):
             if isinstance(record, ChatRecord):
-                encode_chat = encode_chat or _chat_encoder(model)
-                yield from encode_chat(record, where)
-            elif record.strip():
-                yield from itertools.chain(encode_blocks(tokenizer.encode_literally, blocks_of(record)), end)
+                yield from chats.encode(record, where)
+            else:
+                yield from document_tokens(tokenizer, blocks_of(record.prompt + record.text))
+
+
+class ChatEncoder:
+    """Gives a chat the tokens that it would have in the server."""
+
+    def __init__(self, model: LanguageModel) -> None:
+        self._model = model
+
+    @functools.cached_property
+    def conversation(self) -> "Conversation":
+        """Imported on first use, so that plain text needs no llguidance."""
+        from jaxq.text.conversation import Conversation
+
+        return Conversation(self._model.engine, self._model.tokenizer, self._model.prompts)
+
+    def encode(self, record: ChatRecord, where: str, opens_reply: bool = False) -> list[int]:
+        from jaxq.text.conversation import Chat, Tool
+
+        try:
+            tools = [Tool.parse(tool) for tool in record.tools]
+            chat = Chat(messages=record.messages, tools=tools, add_generation_prompt=opens_reply)
+            return self._model.prompts.template.encode(self.conversation.render(chat).text)
+        except JaxqError as error:
+            raise JaxqError(f"{where}: {error}") from None
+
+
+def document_tokens(tokenizer: Tokenizer, blocks: Iterable[str]) -> Iterator[int]:
+    """A text's tokens, and then EOS."""
+    yield from encode_blocks(tokenizer.encode_literally, blocks)
+    if tokenizer.vocabulary.eos_token_id is not None:
+        yield tokenizer.vocabulary.eos_token_id
 
 
 def blocks_of(text: str) -> Iterator[str]:
@@ -137,21 +175,3 @@ def _lines(blocks: Iterable[str]) -> Iterator[str]:
             unfinished = []
         unfinished.append(rest)
     yield "".join(unfinished)
-
-
-def _chat_encoder(model: LanguageModel) -> Callable[[ChatRecord, str], list[int]]:
-    """Gives a chat the tokens that it would have in the server."""
-    # Imported here, so that plain text needs no llguidance.
-    from jaxq.text.conversation import Chat, Conversation, Tool
-
-    conversation = Conversation(model.engine, model.tokenizer, model.prompts)
-
-    def encode(record: ChatRecord, where: str) -> list[int]:
-        try:
-            tools = [Tool.parse(tool) for tool in record.tools]
-            chat = Chat(messages=record.messages, tools=tools, add_generation_prompt=False)
-            return model.prompts.template.encode(conversation.render(chat).text)
-        except JaxqError as error:
-            raise JaxqError(f"{where}: {error}") from None
-
-    return encode

@@ -3,65 +3,107 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import starmap, zip_longest
 from typing import Any, NamedTuple
 
 from flax import nnx
 
+from jaxq.engine.adapters import Adapters
 from jaxq.engine.cache_plan import CachePlan, plan_cache
+from jaxq.engine.draft_model import DraftModel
 from jaxq.engine.dry_run import temporary_bytes, trace_every_step
+from jaxq.engine.ngrams import NgramDrafter
+from jaxq.engine.runner import Runner
+from jaxq.engine.speculation import Drafter
 from jaxq.errors import JaxqError
 from jaxq.fields import Fields
 from jaxq.formats import Checkpoint
+from jaxq.formats.adapters import open_adapter
 from jaxq.formats.checkpoint import StoredTensor
 from jaxq.formats.hf.config import decoder_config
 from jaxq.kernels.mesh import devices_along
 from jaxq.models.language.decoder import Decoder
 from jaxq.models.layers import ExpertLinear
+from jaxq.models.parameters import assign, named_parameters
+from jaxq.quantize.merging import merged
 from jaxq.quantize.recipes import Recipe, read_recipe
 from jaxq.runtime import memory, weights
-from jaxq.runtime.options import LoadOptions
-from jaxq.runtime.placement import device_bytes, splits
+from jaxq.runtime.options import NGRAM, LoadOptions
+from jaxq.runtime.placement import bytes_per_device, device_bytes, splits
 from jaxq.runtime.random_weights import random_tensors
 from jaxq.runtime.self_check import vet_steps
-from jaxq.text.model import LanguageModel
+from jaxq.runtime.stored_weights import kept_weights
+from jaxq.text.drafts import open_draft
+from jaxq.text.model import LanguageModel, key_sample
+from jaxq.text.tokenizer import load_tokenizer
 
 # A step's temporaries may lie beside the logits of the step before it, and the allocator needs slack.
 _TEMPORARY_COPIES = 3
 _SLACK = 0.02
+_SMALL_MODEL_SLOWNESS = 1.5
 
 
 class _Placed(NamedTuple):
-    """A model whose weights are on the devices, as `LanguageModel` takes it."""
+    """A model whose weights are on the devices."""
 
     module: Decoder
     checkpoint: Checkpoint
     plan: CachePlan
     options: LoadOptions
+    adapters: Adapters
 
 
-def load(checkpoint: Checkpoint, options: LoadOptions) -> LanguageModel:
-    return LanguageModel(*_place(checkpoint, options))
+def load(checkpoint: Checkpoint, options: LoadOptions, as_opened: bool = False) -> LanguageModel:
+    """A checkpoint that is `as_opened` holds what its files do, so the disk cache may have its weights."""
+    draft = open_draft(checkpoint, options)
+    model = _place(checkpoint, options, as_opened)
+    return _assemble(model, _place_draft(draft, model) if draft else None)
 
 
 def load_together(
     checkpoints: Sequence[Checkpoint], options: LoadOptions, leave_half: bool = False
 ) -> list[LanguageModel]:
-    """Models with the devices to themselves. All weights are placed, and their caches divide the rest.
+    """Models, as opened, with the devices to themselves. Their caches divide what their weights leave.
 
-    `leave_half` keeps half of the rest for programs whose needs are unknown, such as an image model's.
+    `leave_half` keeps half of that for programs whose needs are unknown, such as an image model's.
     """
     if not checkpoints:
         return []
     if options.cache_memory:
         options = dataclasses.replace(options, cache_memory=max(options.cache_memory // len(checkpoints), 1))
-    models = [_place(checkpoint, options) for checkpoint in checkpoints]
+    drafts = [open_draft(checkpoint, options) for checkpoint in checkpoints]
+    models = [_place(checkpoint, options, as_opened=True) for checkpoint in checkpoints]
+    models += [_place_draft(draft, model) for draft, model in zip(drafts, models, strict=True) if draft]
     mesh = models[0].options.mesh
     if not options.cache_memory:
         models = _divide(models, _memory_for_caches(models, leave_half))
     names = " and ".join(checkpoint.path for checkpoint in checkpoints)
     remedy = "choose a shorter --context, less --cache-memory, or fewer models"
     memory.require_memory(sum(model.plan.nbytes for model in models), f"the cache of {names}", remedy, mesh)
-    return [LanguageModel(*model) for model in models]
+    return list(starmap(_assemble, zip_longest(models[: len(checkpoints)], models[len(checkpoints) :])))
+
+
+def open_adapters(checkpoint: Checkpoint, options: LoadOptions) -> Adapters:
+    return Adapters(
+        {name: open_adapter(source, checkpoint.config) for name, source in options.adapters}, options
+    )
+
+
+def _assemble(model: _Placed, draft: _Placed | None) -> LanguageModel:
+    drafter: Drafter | None = NgramDrafter() if model.options.speculate == NGRAM else None
+    if draft:
+        # Decoding takes the time of reading the weights, and a small model reads less efficiently.
+        cost = _SMALL_MODEL_SLOWNESS * bytes_per_device(draft.module) / bytes_per_device(model.module)
+        runner = Runner(draft.module, draft.plan, key_sample(load_tokenizer(draft.checkpoint), draft.module))
+        drafter = DraftModel(runner, cost, model.module.config.vocab_size)
+    return LanguageModel(*model, drafter)
+
+
+def _place_draft(draft: Checkpoint, model: _Placed) -> _Placed:
+    """It runs as it is stored, on the model's devices."""
+    context = min(model.plan.context, draft.config.longest_context)
+    own = dataclasses.replace(model.options, recipe=None, adapters=(), cache_memory=None, context=context)
+    return _place(draft, own, as_opened=True)
 
 
 def plan_alone(module: Decoder, options: LoadOptions, spare: int, source: str) -> CachePlan:
@@ -71,11 +113,12 @@ def plan_alone(module: Decoder, options: LoadOptions, spare: int, source: str) -
     return plan
 
 
-def _place(checkpoint: Checkpoint, options: LoadOptions) -> _Placed:
+def _place(checkpoint: Checkpoint, options: LoadOptions, as_opened: bool) -> _Placed:
     options = options.on_devices(default_mesh)
     module, tensors = prepare(checkpoint, options)
-    divided = splits(module, options)
-    weight_bytes = sum(device_bytes(t.spec, options, divided.get(name)) for name, t in tensors.items())
+    divided, adapters = splits(module, options), open_adapters(checkpoint, options)
+    sizes = (device_bytes(tensor.spec, options, divided.get(name)) for name, tensor in tensors.items())
+    weight_bytes = sum(sizes) + adapters.nbytes
     plan = plan_alone(module, options, memory.free_bytes(options.mesh) - weight_bytes, checkpoint.path)
     smaller_cache = "less --cache-memory" if options.cache_memory else "a shorter --context"
     memory.require_memory(
@@ -89,12 +132,19 @@ def _place(checkpoint: Checkpoint, options: LoadOptions) -> _Placed:
         described = Decoder(checkpoint.config, options.compute_dtype)
         described.model.context = plan.context
         weights.describe(described, tensors, options)
-        trace_every_step(described, plan)
+        trace_every_step(adapters.applied(described), plan)
 
     # Before the weights are placed, since their layout is that of the kernel that passes.
     vet_steps(trace)
-    weights.fill(module, tensors, options, checkpoint.path)
-    return _Placed(module, checkpoint, plan, options)
+
+    def fill() -> dict[str, Any]:
+        weights.fill(module, tensors, options, checkpoint.path)
+        return named_parameters(module)
+
+    weights.configure(module, options)
+    assign(module, kept_weights(checkpoint, tensors, options, fill) if as_opened else fill())
+    adapters.place()
+    return _Placed(module, checkpoint, plan, options, adapters)
 
 
 def _memory_for_caches(models: list[_Placed], leave_half: bool) -> int:
@@ -102,7 +152,7 @@ def _memory_for_caches(models: list[_Placed], leave_half: bool) -> int:
     free = memory.free_bytes(mesh)
     if leave_half or not models[0].plan.buckets.on_accelerator:
         return free // 2
-    temporaries = sum(temporary_bytes(model.module, model.plan) for model in models)
+    temporaries = sum(temporary_bytes(model.adapters.applied(model.module), model.plan) for model in models)
     return memory.least_over_hosts(int(free * (1 - _SLACK)) - _TEMPORARY_COPIES * temporaries, mesh)
 
 
@@ -110,7 +160,7 @@ def _divide(models: list[_Placed], nbytes: int) -> list[_Placed]:
     """Each gets its least cache and an equal part of the rest. What one does not want goes to the others."""
 
     def plan(index: int, allowance: int) -> CachePlan:
-        module, checkpoint, _, options = models[index]
+        module, checkpoint, _, options, _ = models[index]
         return plan_cache(module, options, allowance, checkpoint.path)
 
     least = [plan(index, 0).nbytes for index in range(len(models))]
@@ -122,7 +172,7 @@ def _divide(models: list[_Placed], nbytes: int) -> list[_Placed]:
         divided[index] = models[index]._replace(plan=own)
         divided[index].module.model.context = own.context
         if own.context != models[index].plan.context:  # Attention's splits follow the context.
-            vet_steps(partial(trace_every_step, divided[index].module, own))
+            vet_steps(partial(trace_every_step, models[index].adapters.applied(models[index].module), own))
     return divided
 
 
@@ -130,9 +180,8 @@ def prepare(checkpoint: Checkpoint, options: LoadOptions) -> tuple[Decoder, Mapp
     """The module without memory, and its tensors as the recipe rounds them."""
     if options.attention_scales:
         raise JaxqError(f"attention_scales are for FLUX, and {checkpoint.path} is a language model")
-    if options.parts or options.adapters:
-        argument = "parts" if options.parts else "adapters"
-        raise JaxqError(f"{argument} are for image models, and {checkpoint.path} is a language model")
+    if options.parts:
+        raise JaxqError(f"parts are for image models, and {checkpoint.path} is a language model")
     module = Decoder(checkpoint.config, options.compute_dtype)
     has_experts = any(isinstance(layer, ExpertLinear) for _, layer in nnx.iter_modules(module))
     if devices_along(options.mesh, "experts") > 1 and not has_experts:
@@ -151,6 +200,17 @@ def quantized_checkpoint(checkpoint: Checkpoint, options: LoadOptions) -> Checkp
     """`checkpoint` with tensors that are rounded as they are read."""
     tensors = weights.quantized(Decoder(checkpoint.config), checkpoint.tensors, options)
     return dataclasses.replace(checkpoint, tensors=tensors)
+
+
+def converted_checkpoint(checkpoint: Checkpoint, options: LoadOptions) -> Checkpoint:
+    """As `quantized_checkpoint`, with the options' adapter merged in first."""
+    if len(options.adapters) > 1:
+        raise JaxqError("a checkpoint can hold only one adapter, merged into its weights: give one")
+    for _, source in options.adapters:
+        checkpoint = merged(
+            checkpoint, open_adapter(source, checkpoint.config), keeps_types=not options.recipe
+        )
+    return quantized_checkpoint(checkpoint, options)
 
 
 def random_checkpoint(source: str, table: Mapping[str, Any], recipe: Recipe | None) -> Checkpoint:

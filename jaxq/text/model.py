@@ -11,12 +11,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxq import formats
+from jaxq.engine.adapters import NO_ADAPTERS, Adapters
 from jaxq.engine.cache_plan import CachePlan
 from jaxq.engine.engine import Engine
 from jaxq.engine.request import Request, Sampling
 from jaxq.engine.runner import Runner
+from jaxq.engine.speculation import Drafter
+from jaxq.errors import JaxqError
 from jaxq.formats.embeddings import pooled
 from jaxq.formats.embeddings.writing import write_with_pooling
+from jaxq.formats.lora import StoredLoRA
 from jaxq.formats.writing import format_for
 from jaxq.models.language.decoder import Decoder
 from jaxq.runtime.hosts import agreed_seed, write_on_first_host
@@ -28,7 +32,7 @@ from jaxq.text.embeddings.networks import DecoderNetwork, Run
 from jaxq.text.events import Reply
 from jaxq.text.options import parse_sampling
 from jaxq.text.prompts import Prompt, Prompts, is_batch, is_conversation, token_ids
-from jaxq.text.tokenizer import load_tokenizer
+from jaxq.text.tokenizer import Tokenizer, load_tokenizer
 
 if TYPE_CHECKING:
     from jaxq.text.conversation import Conversation
@@ -43,22 +47,26 @@ _KEY_SAMPLE = (
 class LanguageModel:
     """`module` is the Flax NNX decoder: call it on ids `[batch, tokens]`, under `jax.jit` or `jax.grad`.
 
-    `engine`, `prompts`, `options`, `embeds`, `embedding_model` and `to_checkpoint` are for jaxq's own use.
+    It is the base alone, without any adapter. `engine`, `prompts`, `options`, `source`, `embeds`, and all
+    from `to_checkpoint` on, are for jaxq's own use.
     """
 
     embeds = False
 
     def __init__(
-        self, module: Decoder, checkpoint: formats.Checkpoint, plan: CachePlan, options: LoadOptions
+        self,
+        module: Decoder,
+        checkpoint: formats.Checkpoint,
+        plan: CachePlan,
+        options: LoadOptions,
+        adapters: Adapters = NO_ADAPTERS,
+        drafter: Drafter | None = None,
     ) -> None:
         self.module, self._checkpoint, self.options = module, checkpoint, options
         self.embeds = pooled.embeds(checkpoint)
         self.tokenizer = load_tokenizer(checkpoint)
-        ids = list(range(min(64, checkpoint.config.vocab_size)))
-        sample = self.tokenizer.encode(_KEY_SAMPLE) if self.tokenizer.has_text else ids
-        self.engine = Engine(
-            Runner(module, plan, sample, suppressed=self.tokenizer.vocabulary.suppress_token_ids)
-        )
+        sample, suppressed = key_sample(self.tokenizer, module), self.tokenizer.vocabulary.suppress_token_ids
+        self.engine = Engine(Runner(module, plan, sample, suppressed=suppressed, adapters=adapters), drafter)
         self.prompts = Prompts(self.tokenizer, plan.context)
 
     @property
@@ -66,9 +74,9 @@ class LanguageModel:
         """The most tokens in one request, prompt and reply together."""
         return self.engine.context
 
-    def logits(self, ids: ArrayLike) -> np.ndarray:
+    def logits(self, ids: ArrayLike, *, adapter: str | None = None) -> np.ndarray:
         """float32 `[len(ids), vocabulary]`, by the path that generation takes."""
-        request = Request(token_ids(ids), Sampling(max_tokens=0), prompt_output="logits")
+        request = Request(token_ids(ids), Sampling(max_tokens=0), prompt_output="logits", adapter=adapter)
         self.engine.check(request)
         logits, done = np.empty((len(request.prompt), self.engine.vocab_size), np.float32), 0
         for _, delta in self.engine.run([request]):
@@ -86,11 +94,19 @@ class LanguageModel:
         The options are `temperature` (0, the default, takes the likeliest token), `top_p`, `top_k`, `min_p`,
         `presence_penalty`, `frequency_penalty`, `repetition_penalty`, `logit_bias`, `seed`, `stop`,
         `stop_token_ids`, `min_tokens`, `ignore_eos`, and `enable_thinking` for the chat template. With no
-        `max_tokens` the reply may fill the context.
+        `max_tokens` the reply may fill the context. `adapter` names one of the LoRAs that were loaded, or is
+        a list with a name or None for each prompt.
         """
         single = not is_batch(prompt)
         prompts: Any = [prompt] if single else prompt
-        requests = [self._request(one, max_tokens, options) for one in prompts]
+        adapter = options.pop("adapter", None)
+        adapters = adapter if isinstance(adapter, list | tuple) and not single else [adapter] * len(prompts)
+        if len(adapters) != len(prompts):
+            raise JaxqError(
+                f"adapter has {len(adapters)} names for {len(prompts)} prompts: give one for each"
+            )
+        pairs = zip(prompts, adapters, strict=True)
+        requests = [self._request(one, max_tokens, options | {"adapter": name}) for one, name in pairs]
         pieces: list[list[str]] = [[] for _ in requests]
         for index, delta in self.engine.run(requests):
             pieces[index].append(delta.text)
@@ -119,6 +135,7 @@ class LanguageModel:
         continue_final_message: bool = False,
         logprobs: int | None = None,
         dialect: str | None = None,
+        adapter: str | None = None,
         **options: Any,
     ) -> Reply:
         """The reply to a conversation, with its reasoning and its tool calls apart from its text.
@@ -145,7 +162,8 @@ class LanguageModel:
             top_logprobs=0 if logprobs is True else None if logprobs is False else logprobs,
         )
         [(request, reader)] = self._conversation(dialect).turns(chat)
-        return Reply.of([event for _, delta in self.engine.run([request]) for event in reader.events(delta)])
+        deltas = self.engine.run([dataclasses.replace(request, adapter=adapter)])
+        return Reply.of([event for _, delta in deltas for event in reader.events(delta)])
 
     def embed(self, texts: Text | Iterable[Text], *, dimensions: int | None = None) -> np.ndarray:
         """As `EmbeddingModel.embed`, for a model whose files name a pooling."""
@@ -167,8 +185,30 @@ class LanguageModel:
 
     def to_checkpoint(self) -> formats.Checkpoint:
         """The model's checkpoint, with the module's present weights."""
+        self.require_no_fixed_adapter()
         tensors = stored_tensors(self.module, like=self._checkpoint.tensors)
         return dataclasses.replace(self._checkpoint, tensors=tensors)
+
+    @property
+    def adapter_names(self) -> list[str]:
+        return [name for name in self.engine.runner.adapters.names if name]
+
+    def require_no_fixed_adapter(self) -> None:
+        if None in self.engine.runner.adapters.names:
+            raise JaxqError(
+                "this model's adapter always applies, and would be lost: load the model without it, or merge "
+                "the two with `jaxq convert --adapter`"
+            )
+
+    def with_adapter(self, updates: Mapping[str, StoredLoRA]) -> "LanguageModel":
+        """A model on the same weights, to which these updates always apply."""
+        adapters = Adapters({None: updates}, self.options)
+        adapters.place()
+        return LanguageModel(self.module, self._checkpoint, self.engine.runner.plan, self.options, adapters)
+
+    @property
+    def source(self) -> str:
+        return self._checkpoint.path
 
     def embedding_model(self, run: Run | None = None) -> EmbeddingModel:
         """The pooling, over this model's own engine. `run` is as `DecoderNetwork` takes it."""
@@ -189,13 +229,22 @@ class LanguageModel:
 
     def _request(self, prompt: Prompt, max_tokens: int | None, options: Mapping[str, Any]) -> Request:
         options = {**options, "max_tokens": max_tokens}
-        thinking = options.pop("enable_thinking", None)
-        sampling = _sampling(options, others=["enable_thinking"])
+        thinking, adapter = options.pop("enable_thinking", None), options.pop("adapter", None)
+        sampling = _sampling(options, others=["enable_thinking", "adapter"])
         ids = self.prompts.encode(prompt, **({} if thinking is None else {"enable_thinking": thinking}))
         reader = Detokenizer(self.tokenizer, sampling, after=() if is_conversation(prompt) else ids)
-        request = Request(ids, sampling, reader=reader)
+        request = Request(ids, sampling, reader=reader, adapter=adapter)
         self.engine.check(request)
         return request
+
+
+def key_sample(tokenizer: Tokenizer, module: Decoder) -> list[int]:
+    """Ordinary text, on which a cache measures its keys' usual offsets."""
+    return (
+        tokenizer.encode(_KEY_SAMPLE)
+        if tokenizer.has_text
+        else list(range(min(64, module.config.vocab_size)))
+    )
 
 
 def _sampling(options: Mapping[str, Any], others: Collection[str]) -> Sampling:

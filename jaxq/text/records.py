@@ -17,13 +17,20 @@ class ChatRecord(NamedTuple):
     tools: list[Any]
 
 
-def parse_record(row: Any, where: str, has_chat_template: bool) -> str | ChatRecord:
+class TextRecord(NamedTuple):
+    """Fine-tuning learns the `text`, and only reads the `prompt` before it."""
+
+    text: str
+    prompt: str = ""
+
+
+def parse_record(row: Any, where: str, has_chat_template: bool) -> TextRecord | ChatRecord:
     """A key that holds null counts as absent, since tables give every row every column."""
     if isinstance(row, str):
-        return row
+        return TextRecord(row)
     fields = {key: value for key, value in row.items() if value is not None} if isinstance(row, dict) else {}
     if isinstance(fields.get("text"), str):
-        return fields["text"]
+        return TextRecord(fields["text"])
     if "messages" in fields:
         messages = _list_in(fields, "messages", where)
     elif "conversations" in fields:
@@ -33,7 +40,7 @@ def parse_record(row: Any, where: str, has_chat_template: bool) -> str | ChatRec
     elif "prompt" in fields and "completion" in fields:
         prompt, completion = fields["prompt"], fields["completion"]
         if isinstance(prompt, str) and isinstance(completion, str) and not has_chat_template:
-            return prompt + completion
+            return TextRecord(completion, prompt)
         messages = _as_messages(prompt, "user") + _as_messages(completion, "assistant")
     else:
         raise JaxqError(f"{where} has no text: give text, messages, conversations, or prompt and completion")

@@ -129,6 +129,14 @@ class Tokenizer:
         decoder = self._tokenizer.decoder
         return (decoder.decode(["a", piece]).removeprefix("a") if decoder else f" {piece}").encode()
 
+    def piece(self, token: int) -> str | None:
+        """A token as the vocabulary spells it."""
+        return self._tokenizer.id_to_token(token)
+
+    def is_ordinary(self, token: int) -> bool:
+        """False for an added token, and for padding, which GGUF spells `[PAD123]`."""
+        return token not in self._added and self.piece(token) not in (None, f"[PAD{token}]")
+
     @functools.cached_property
     def _cached_token_bytes(self) -> Callable[[int], bytes]:
         """A step asks once for each of its sequences, and the library's look-up is slow."""

@@ -22,5 +22,5 @@ def matmul(
     instruction_set: str | None = None,
 ) -> jax.Array:
     inputs = x.reshape(-1, x.shape[-1])
-    products = cpu.multiply(inputs, weight, chosen.reshape(-1), experts, activations, instruction_set)
+    [products] = cpu.multiply(inputs, [weight], chosen.reshape(-1), experts, activations, instruction_set)
     return products.reshape(*chosen.shape, products.shape[1])

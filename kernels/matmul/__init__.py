@@ -10,13 +10,13 @@ Each back end (`reference`, `cpu`, `tpu`, `gpu`) is a module with:
 - `matmul(x, weight, activations)`: `[tokens, in]` to `[tokens, out]` of the same type, the weight in that
   layout.
 
-One may also have `matmuls`, for several weights in one launch. No back end sees a weight's permutation or
-rotation, which are applied to `x` here.
+One may also have `matmuls`, for several weights in one launch, and `transposed_matmul(y, weight)`, for
+gradients. No back end sees a weight's permutation or rotation, which are applied to `x` here.
 """
 
 import math
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from itertools import groupby
 from typing import Any, Literal, get_args
 
@@ -155,11 +155,33 @@ def _backward(
     operands: tuple[jax.Array, list[PackedWeight]],
     cotangents: list[jax.Array],
 ) -> tuple[jax.Array, list[PackedWeight]]:
-    def exact(x: jax.Array, weights: list[PackedWeight]) -> list[jax.Array]:
+    x, weights = operands
+
+    def exact(weights: list[PackedWeight]) -> list[jax.Array]:
         return [OPERATION.reference.module.matmul(x, weight, "float") for weight in weights]
 
-    return jax.vjp(exact, *operands)[1](cotangents)
+    # Where the scales are not trained, XLA drops their part.
+    [of_weights] = jax.vjp(exact, weights)[1](cotangents)
+    return reduce(jnp.add, map(partial(_transposed_product, backend), cotangents, weights)), of_weights
 
 
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _transposed_product(backend: Backend, y: jax.Array, weight: PackedWeight) -> jax.Array:
+    module = backend.module
+    if hasattr(module, "transposed_matmul"):
+        return module.transposed_matmul(y, weight.with_layout(module.layout(weight)))
+    return OPERATION.reference.module.transposed_matmul(y, weight)
+
+
+def _transposed_forward(backend: Backend, y: jax.Array, weight: PackedWeight) -> tuple[jax.Array, Any]:
+    return _transposed_product(backend, y, weight), (y, weight)
+
+
+def _transposed_backward(backend: Backend, operands: Any, cotangent: jax.Array) -> Any:
+    """For second derivatives."""
+    return jax.vjp(OPERATION.reference.module.transposed_matmul, *operands)[1](cotangent)
+
+
+_transposed_product.defvjp(_transposed_forward, _transposed_backward)
 _products.defvjp(_forward, _backward)
 _multiply = jax.jit(_products, static_argnums=(2, 3))

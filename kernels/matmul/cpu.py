@@ -1,7 +1,9 @@
 """The packed matmul on the CPU: C++ (`native/`) behind XLA's FFI."""
 
 import math
+from collections.abc import Sequence
 from enum import IntEnum
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import jax
@@ -9,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxq.kernels import native
-from jaxq.kernels.matmul import Activations
+from jaxq.kernels.matmul import Activations, reference
 from jaxq.kernels.matmul.cpu_layout import BLOCK_COLUMNS, LINE_ROWS, TALL_TILE_ROWS, Tiles
-from jaxq.kernels.matmul.reference import rounded
 from jaxq.kernels.packed import ROW_ARRAYS, Layout, PackedWeight
+from jaxq.kernels.tiles import cdiv, round_up
 from jaxq.kernels.weight_types import INTEGER_CODES, Accepts
 
 ACCEPTS = Accepts(
@@ -29,7 +31,9 @@ ACCEPTS = Accepts(
 # As in native/kernel.h.
 _FACTOR_TYPES = (None, "float32", "float16", "bfloat16", "int8", "uint8", "e8m0", "e4m3")
 _Reading = IntEnum("_Reading", "INTEGER BYTE_TABLE SHORT_TABLE FLOAT_TABLE E4M3 E5M2", start=0)
-_Arithmetic = IntEnum("_Arithmetic", "FLOAT INT8 INT8_VNNI BFLOAT16", start=0)
+_Arithmetic = IntEnum("_Arithmetic", "FLOAT INT8 INT8_DOTS BFLOAT16", start=0)
+_TABLE_LEVELS = 16
+_PANEL_TOKENS = 32
 
 
 class _Levels(NamedTuple):
@@ -50,70 +54,106 @@ def why_unsupported(weight: PackedWeight, activations: Activations | None) -> st
 
 
 def layout(weight: PackedWeight) -> Layout:
-    by_table = weight.code.bits == 1 and _groups_hold(weight, BLOCK_COLUMNS) and weight.scaling == "float"
+    """At two bits, looking up takes a fifth fewer instructions than AVX2's products, and more than VNNI's."""
+    is_narrow = weight.code.is_integer and weight.code.bits <= (1 if native.has_byte_dots() else 2)
+    by_table = is_narrow and _groups_hold(weight, BLOCK_COLUMNS) and weight.scaling == "float"
     return Tiles(TALL_TILE_ROWS if by_table else LINE_ROWS)
 
 
 def instruction_sets() -> tuple[str, ...]:
     """The library's on this CPU, the fastest last, and one more for AVX-512's dot products."""
-    return (*native.instruction_sets(), *["avx512-vnni"] * native.has_vnni())
+    built = native.instruction_sets()
+    return (*built, "avx512-vnni") if "avx512" in built and native.has_byte_dots() else built
 
 
 def matmul(
     x: jax.Array, weight: PackedWeight, activations: Activations | None, instruction_set: str | None = None
 ) -> jax.Array:
     """`instruction_set` is the best that this CPU has, unless a test or a benchmark names another."""
-    return multiply(x, weight, jnp.zeros(0, jnp.int32), 1, activations, instruction_set)
+    return matmuls(x, [weight], activations, instruction_set)[0]
+
+
+def matmuls(
+    x: jax.Array,
+    weights: Sequence[PackedWeight],
+    activations: Activations | None,
+    instruction_set: str | None = None,
+) -> list[jax.Array]:
+    """Weights that share a call round `x` once, and the threads wait for one another once."""
+    name, products = instruction_set or instruction_sets()[-1], []
+    for _, alike in groupby(weights, lambda weight: _arithmetic(x, weight, activations, name)):
+        products += multiply(x, list(alike), jnp.zeros(0, jnp.int32), 1, activations, name)
+    return products
 
 
 def multiply(
     x: jax.Array,
-    weight: PackedWeight,
+    weights: list[PackedWeight],
     chosen: jax.Array,
     experts: int,
     activations: Activations | None,
     instruction_set: str | None,
-) -> jax.Array:
+) -> list[jax.Array]:
     """A row for each of `chosen`, whose neighbours may share a row of `x`. With none, for each of `x`."""
-    build, _, vnni = (instruction_set or instruction_sets()[-1]).partition("-")
-    levels = _levels(weight, in_integers=activations in (None, "int8"))
-    in_integers = activations in (None, "int8") and levels.reading < _Reading.FLOAT_TABLE
-    if in_integers:
-        arithmetic = _Arithmetic.INT8_VNNI if vnni else _Arithmetic.INT8
-    else:
-        x = rounded(x, activations)
-        in_pairs = vnni and weight.code.is_float and x.dtype == jnp.bfloat16 and native.has_bfloat16()
-        arithmetic = _Arithmetic.BFLOAT16 if in_pairs else _Arithmetic.FLOAT
-    attributes = _attributes(weight, levels) | {
-        "experts": experts,
-        "arithmetic": int(arithmetic),
-        "instruction_set": native.INSTRUCTION_SETS.index(build),
-    }
-    rows = weight.shape[0] // experts
+    name = instruction_set or instruction_sets()[-1]
+    arithmetic = _arithmetic(x, weights[0], activations, name)
+    if arithmetic in (_Arithmetic.FLOAT, _Arithmetic.BFLOAT16):
+        x = reference.rounded(x, activations)
+    attributes = _attributes(weights, activations in (None, "int8"), name)
+    attributes |= {"experts": experts, "arithmetic": int(arithmetic)}
+    heights = [weight.shape[0] // experts for weight in weights]
 
     @jax.custom_batching.custom_vmap
-    def call(x: jax.Array, chosen: jax.Array, *leaves: jax.Array) -> jax.Array:
-        product = jax.ShapeDtypeStruct((len(chosen) or len(x), rows), jnp.float32)
-        return jax.ffi.ffi_call(native.ffi_target("jaxq_matmul"), product)(x, chosen, *leaves, **attributes)
+    def call(x: jax.Array, chosen: jax.Array, *leaves: jax.Array) -> list[jax.Array]:
+        products = [jax.ShapeDtypeStruct((len(chosen) or len(x), rows), jnp.float32) for rows in heights]
+        return list(
+            jax.ffi.ffi_call(native.ffi_target("jaxq_matmul"), products)(x, chosen, *leaves, **attributes)
+        )
 
     @call.def_vmap
-    def call_batched(size: int, batched: list[bool], *operands: jax.Array) -> tuple[jax.Array, bool]:
+    def call_batched(
+        size: int, batched: list[bool], *operands: jax.Array
+    ) -> tuple[list[jax.Array], list[bool]]:
+        all_batched = [True] * len(weights)
         if not any(batched[2:]):
-            # As more tokens, so that the weight is read once.
+            # As more tokens, so that the weights are read once.
             x, chosen = (
                 jax.lax.collapse(each if many else jax.lax.broadcast(each, (size,)), 0, 2)
                 for each, many in zip(operands[:2], batched, strict=False)
             )
-            return call(x, chosen, *operands[2:]).reshape(size, -1, rows), True
+            return [y.reshape(size, -1, y.shape[1]) for y in call(x, chosen, *operands[2:])], all_batched
 
-        def call_one(index: jax.Array) -> jax.Array:
+        def call_one(index: jax.Array) -> list[jax.Array]:
             return call(
                 *(each[index] if many else each for each, many in zip(operands, batched, strict=True))
             )
 
-        return jax.lax.map(call_one, jnp.arange(size)), True
+        return jax.lax.map(call_one, jnp.arange(size)), all_batched
 
-    return call(x.astype(jnp.float32), chosen, *jax.tree.leaves(weight)).astype(x.dtype)
+    return [y.astype(x.dtype) for y in call(x.astype(jnp.float32), chosen, *jax.tree.leaves(weights))]
+
+
+def transposed_matmul(y: jax.Array, weight: PackedWeight, instruction_set: str | None = None) -> jax.Array:
+    """In float32. The weight is unpacked a slab at a time, which never leaves the cache."""
+    if weight.code.is_float:
+        return reference.transposed_matmul(y, weight)
+    assert isinstance(weight.layout, Tiles)
+    panels, rows = cdiv(len(y), _PANEL_TOKENS), round_up(weight.shape[0], weight.layout.rows)
+    padded = jnp.pad(y.astype(jnp.float32), [(0, panels * _PANEL_TOKENS - len(y)), (0, rows - y.shape[1])])
+    product = jax.ShapeDtypeStruct((len(y), weight.shape[1]), jnp.float32)
+    call = jax.ffi.ffi_call(native.ffi_target("jaxq_transposed_matmul"), product, vmap_method="sequential")
+    attributes = _attributes([weight], False, instruction_set or instruction_sets()[-1])
+    by_panel = padded.reshape(panels, _PANEL_TOKENS, rows).swapaxes(1, 2)
+    return call(by_panel, *jax.tree.leaves(weight), **attributes).astype(y.dtype)
+
+
+def _arithmetic(
+    x: jax.Array, weight: PackedWeight, activations: Activations | None, name: str
+) -> _Arithmetic:
+    if activations in (None, "int8") and _levels(weight, in_integers=True).reading < _Reading.FLOAT_TABLE:
+        return _Arithmetic.INT8_DOTS if name in ("avx512-vnni", "neon-dotprod") else _Arithmetic.INT8
+    in_pairs = name == "avx512-vnni" and weight.code.is_float and x.dtype == jnp.bfloat16
+    return _Arithmetic.BFLOAT16 if in_pairs and native.has_bfloat16() else _Arithmetic.FLOAT
 
 
 def _groups_hold(weight: PackedWeight, columns: int) -> bool:
@@ -147,20 +187,21 @@ def _common_step(values: np.ndarray) -> float:
     return math.gcd(*numerators) / math.lcm(*denominators)
 
 
-def _attributes(weight: PackedWeight, levels: _Levels) -> dict[str, Any]:
-    assert isinstance(weight.layout, Tiles)
-    types = [
-        None if (array := getattr(weight, name)) is None else array.dtype.name for name in ROW_ARRAYS[1:]
-    ]
-    types[0] = weight.scale_code or types[0]
+def _attributes(weights: Sequence[PackedWeight], in_integers: bool, instruction_set: str) -> dict[str, Any]:
+    """A `Form` and `Levels` for each weight, as in native/operands.h."""
+    forms: list[int] = []
+    numbers: list[float] = []
+    for weight in weights:
+        assert isinstance(weight.layout, Tiles)
+        levels = _levels(weight, in_integers)
+        types = [None if (a := getattr(weight, name)) is None else a.dtype.name for name in ROW_ARRAYS[1:]]
+        types[0] = weight.scale_code or types[0]
+        super_groups = 1 if weight.super_scales is None else weight.shape[1] // weight.super_group_size
+        forms += [weight.code.bits, levels.reading, weight.group_size, super_groups, weight.layout.rows]
+        forms += map(_FACTOR_TYPES.index, types)
+        numbers += [levels.step, levels.offset, *levels.table, *[0] * (_TABLE_LEVELS - len(levels.table))]
     return {
-        "bits": weight.code.bits,
-        "reading": int(levels.reading),
-        "table": np.array(levels.table, np.float32),
-        "step": np.float32(levels.step),
-        "offset": np.float32(levels.offset),
-        "factor_types": np.array([_FACTOR_TYPES.index(name) for name in types], np.int32),
-        "group_size": weight.group_size,
-        "super_groups": 1 if weight.super_scales is None else weight.shape[1] // weight.super_group_size,
-        "tile_rows": weight.layout.rows,
+        "forms": np.array(forms, np.int32),
+        "levels": np.array(numbers, np.float32),
+        "instruction_set": native.INSTRUCTION_SETS.index(instruction_set.removesuffix("-vnni")),
     }

@@ -28,14 +28,37 @@ def matmul(x: jax.Array, weight: PackedWeight, activations: Activations | None) 
         # XLA fuses the unpacking into a reduction, but writes the operand of a dot out in full.
         products = weight.unpack(x.dtype).astype(jnp.float32) * x.astype(jnp.float32)
         return products.sum(-1)[None].astype(x.dtype)
+    if len(indices := _blocks_of_rows(weight)) == 1:
+        return dense_matmul(x, weight.unpack(x.dtype))
+    products = jax.lax.map(lambda block: dense_matmul(x, weight.take(block).unpack(x.dtype)), indices)
+    return products.swapaxes(0, 1).reshape(len(x), indices.size)[:, : weight.shape[0]]
+
+
+def transposed_matmul(y: jax.Array, weight: PackedWeight) -> jax.Array:
+    """`[tokens, out]` to `[tokens, in]`: what takes a gradient back through `matmul`."""
+    y, weight = jax.lax.optimization_barrier((y, weight))
+    precision = "highest" if y.dtype == jnp.float32 else None
+
+    def product(part: jax.Array, rows: PackedWeight) -> jax.Array:
+        return jnp.matmul(part, rows.unpack(y.dtype), precision=precision, preferred_element_type=jnp.float32)
+
+    if len(indices := _blocks_of_rows(weight)) == 1:
+        return product(y, weight).astype(y.dtype)
+    parts = (
+        jnp.pad(y, [(0, 0), (0, indices.size - y.shape[1])]).reshape(len(y), *indices.shape).swapaxes(0, 1)
+    )
+
+    def add_block(total: jax.Array, block: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        return total + product(block[0], weight.take(block[1])), None
+
+    return jax.lax.scan(add_block, jnp.zeros((len(y), weight.shape[1])), (parts, indices))[0].astype(y.dtype)
+
+
+def _blocks_of_rows(weight: PackedWeight) -> jax.Array:
+    """`[blocks, rows]`. The last row pads the last block."""
     rows, columns = weight.shape
     blocks = cdiv(rows * columns, _BLOCK_WEIGHTS)
-    if blocks == 1:
-        return dense_matmul(x, weight.unpack(x.dtype))
-    block_rows = cdiv(rows, blocks)
-    indices = jnp.minimum(jnp.arange(blocks * block_rows), rows - 1).reshape(blocks, block_rows)
-    products = jax.lax.map(lambda block: dense_matmul(x, weight.take(block).unpack(x.dtype)), indices)
-    return products.swapaxes(0, 1).reshape(len(x), blocks * block_rows)[:, :rows]
+    return jnp.minimum(jnp.arange(blocks * cdiv(rows, blocks)), rows - 1).reshape(blocks, -1)
 
 
 def dense_matmul(x: jax.Array, weight: jax.Array) -> jax.Array:

@@ -2,13 +2,22 @@
 
 import ctypes
 import functools
+import platform
 import warnings
 from pathlib import Path
 
 import jax
 
-INSTRUCTION_SETS = ("portable", "avx2", "avx512")
+_IS_ARM = platform.machine() in ("aarch64", "arm64")
+INSTRUCTION_SETS = ("portable", "neon-dotprod") if _IS_ARM else ("portable", "avx2", "avx512")
 
+_HANDLERS = (
+    "jaxq_matmul",
+    "jaxq_transposed_matmul",
+    "jaxq_paged_attention",
+    "jaxq_delta_rule",
+    "jaxq_causal_conv",
+)
 _FOLDER = Path(__file__).parent
 
 
@@ -24,16 +33,22 @@ def instruction_sets() -> tuple[str, ...]:
     return () if isinstance(library, str) else INSTRUCTION_SETS[: library.jaxq_instruction_sets()]
 
 
-def has_vnni() -> bool:
-    """Whether this CPU's AVX-512 has dot products of bytes."""
+def has_byte_dots() -> bool:
+    """Whether this CPU has dot products of four bytes: AVX-512's VNNI, or ARM's."""
     library = _library()
-    return not isinstance(library, str) and bool(library.jaxq_has_vnni())
+    return not isinstance(library, str) and bool(library.jaxq_has_byte_dots())
 
 
 def has_bfloat16() -> bool:
     """Whether this CPU's AVX-512 has dot products of bfloat16."""
     library = _library()
     return not isinstance(library, str) and bool(library.jaxq_has_bfloat16())
+
+
+def register_handlers() -> None:
+    """For a program that is loaded from disk, and so has traced no `ffi_target`."""
+    for symbol in _HANDLERS if instruction_sets() else ():
+        ffi_target(symbol)
 
 
 @functools.cache

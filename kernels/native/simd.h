@@ -50,12 +50,12 @@ JAXQ_INLINE T load(const void* address) {
 }
 
 template <typename T>
-JAXQ_INLINE T smaller(T a, T b) {
+JAXQ_INLINE constexpr T smaller(T a, T b) {
   return a < b ? a : b;
 }
 
 template <typename T>
-JAXQ_INLINE T larger(T a, T b) {
+JAXQ_INLINE constexpr T larger(T a, T b) {
   return a > b ? a : b;
 }
 
@@ -66,8 +66,8 @@ JAXQ_INLINE F32 to_float(I32 values) { return __builtin_convertvector(values, F3
 
 #ifdef JAXQ_X86
 
-// For code that is a few instructions on x86, and elsewhere so long that inlining it slows the build.
-#define JAXQ_INLINE_ON_X86 JAXQ_INLINE
+// For code that is a few instructions here, and in portable vectors so long that inlining it slows the build.
+#define JAXQ_INLINE_IF_SHORT JAXQ_INLINE
 
 JAXQ_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return JAXQ_X86(fmadd_ps)(a, b, c); }
 
@@ -107,6 +107,12 @@ JAXQ_INLINE U8 average(U8 a, U8 b) { return U8(JAXQ_X86(avg_epu8)(Integers(a), I
 template <typename Vector>
 JAXQ_INLINE void settle(Vector& sum) {
   asm("" : "+v"(sum));
+}
+
+// Has a value loaded once, here. GCC would otherwise load it again for each use.
+template <typename Vector>
+JAXQ_INLINE void hold_in_register(Vector& value) {
+  asm volatile("" : "+v"(value)::"memory");
 }
 
 // Fills every four lanes with the one of them at `kIndex`.
@@ -154,9 +160,69 @@ JAXQ_INLINE I32 load_int8(const int8_t* values) {
   return I32(JAXQ_X86(cvtepi8_epi32)(bytes));
 }
 
+#elif defined(__aarch64__)
+
+#define JAXQ_INLINE_IF_SHORT JAXQ_INLINE
+
+JAXQ_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
+
+// The products fit in 16 bits, so the unsigned bytes may be widened and then read as signed.
+JAXQ_INLINE I16 dot_bytes(U32 a, U32 b) {
+  const uint8x16_t left = uint8x16_t(a);
+  const int8x16_t right = int8x16_t(b);
+  const I16 low = I16(vmovl_u8(vget_low_u8(left))) * I16(vmovl_s8(vget_low_s8(right)));
+  return vpaddq_s16(low, I16(vmovl_high_u8(left)) * I16(vmovl_high_s8(right)));
+}
+
+JAXQ_INLINE I32 dot_shorts(I16 a, I16 b) {
+  return vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
+}
+
+JAXQ_INLINE U8 look_up(const uint8_t* table, U32 indices) { return vqtbl1q_u8(vld1q_u8(table), uint8x16_t(indices)); }
+
+JAXQ_INLINE F32 look_up(const float* table, U32 indices) {
+  const uint8_t* const bytes = reinterpret_cast<const uint8_t*>(table);
+  const uint8x16x4_t all = {vld1q_u8(bytes), vld1q_u8(bytes + 16), vld1q_u8(bytes + 32), vld1q_u8(bytes + 48)};
+  return F32(vqtbl4q_u8(all, uint8x16_t(indices * 0x04040404 + 0x03020100)));
+}
+
+JAXQ_INLINE F32 minimum(F32 a, F32 b) { return vminq_f32(a, b); }
+
+JAXQ_INLINE U8 average(U8 a, U8 b) { return vrhaddq_u8(a, b); }
+
+template <typename Vector>
+JAXQ_INLINE void settle(Vector& sum) {
+  asm("" : "+w"(sum));
+}
+
+template <typename Vector>
+JAXQ_INLINE void hold_in_register(Vector&) {}
+
+template <int kIndex>
+JAXQ_INLINE F32 spread(F32 values) {
+  return vdupq_laneq_f32(values, kIndex);
+}
+
+// Conversions from float16 keep its subnormals, even where the thread flushes those of float32.
+JAXQ_INLINE F32 load_float16(const uint16_t* values) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(values))); }
+
+JAXQ_INLINE U16 separate_shorts(U32 values) { return U16(values); }
+
+template <int kHalf>
+JAXQ_INLINE F32 widen_float16(U16 separated) {
+  const uint32x4_t lanes = uint32x4_t(separated);
+  return vcvt_f32_f16(vreinterpret_f16_u16(kHalf ? vshrn_n_u32(lanes, 16) : vmovn_u32(lanes)));
+}
+
+JAXQ_INLINE U32 load_uint16(const uint16_t* values) { return vmovl_u16(vld1_u16(values)); }
+
+JAXQ_INLINE I32 load_int8(const int8_t* values) {
+  return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(values)))));
+}
+
 #else
 
-#define JAXQ_INLINE_ON_X86 __attribute__((noinline, unused))
+#define JAXQ_INLINE_IF_SHORT __attribute__((noinline, unused))
 
 JAXQ_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return a * b + c; }
 
@@ -168,11 +234,7 @@ JAXQ_INLINE I32 dot_shorts(I16 a, I16 b) {
   return (I32(U32(a) << 16) >> 16) * (I32(U32(b) << 16) >> 16) + (I32(a) >> 16) * (I32(b) >> 16);
 }
 
-#ifdef __aarch64__
-JAXQ_INLINE U8 look_up(const uint8_t* table, U32 indices) {
-  return U8(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(indices)));
-}
-#elif defined(__x86_64__)
+#ifdef __x86_64__
 // The shuffle is SSSE3's, which any CPU that runs jaxlib has.
 JAXQ_INLINE U8 look_up(const uint8_t* table, U32 indices) {
   U8 entries = load<U8>(table);
@@ -180,7 +242,7 @@ JAXQ_INLINE U8 look_up(const uint8_t* table, U32 indices) {
   return entries;
 }
 #else
-JAXQ_INLINE_ON_X86 U8 look_up(const uint8_t* table, U32 indices) {
+JAXQ_INLINE_IF_SHORT U8 look_up(const uint8_t* table, U32 indices) {
   U8 entries = U8(indices);
   for (int i = 0; i < kVectorBytes; ++i) entries[i] = table[entries[i]];
   return entries;
@@ -197,6 +259,9 @@ JAXQ_INLINE U8 average(U8 a, U8 b) { return (a | b) - ((a ^ b) >> 1); }
 
 template <typename Vector>
 JAXQ_INLINE void settle(Vector&) {}
+
+template <typename Vector>
+JAXQ_INLINE void hold_in_register(Vector&) {}
 
 template <int kIndex>
 JAXQ_INLINE F32 spread(F32 values) {
@@ -231,9 +296,14 @@ JAXQ_INLINE F32 widen_float16(U16 separated) {
 
 #endif
 
-// Only that compilation has the two functions below. They are written in assembly, so that the compiler uses
-// their instructions nowhere else: some CPUs with AVX-512 lack them.
+// Only these compilations have the two functions below. AVX-512's are written in assembly, so that the
+// compiler uses their instructions nowhere else: some CPUs with AVX-512 lack them.
 constexpr bool kIsAvx512 = kVectorBytes == 64;
+#ifdef JAXQ_NEON_DOTPROD
+constexpr bool kIsNeonDotprod = true;
+#else
+constexpr bool kIsNeonDotprod = false;
+#endif
 
 // Adds to each lane the dot product of its two bfloat16 numbers with two others.
 JAXQ_INLINE void add_bfloat16_dots(F32& sums, U32 pairs, const uint32_t& two) {
@@ -242,10 +312,13 @@ JAXQ_INLINE void add_bfloat16_dots(F32& sums, U32 pairs, const uint32_t& two) {
 #endif
 }
 
-// Adds to each lane the dot product of its four unsigned bytes with four signed ones.
+// Adds to each lane the dot product of its four bytes with four signed ones. Its own are signed only on ARM.
+constexpr bool kDotsAreSigned = kIsNeonDotprod;
 JAXQ_INLINE void add_dots(I32& sums, U32 bytes, const uint32_t& four) {
-#ifdef __AVX512BW__
+#if defined(__AVX512BW__)
   asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(bytes), "m"(four));
+#elif defined(JAXQ_NEON_DOTPROD)
+  sums = vdotq_lane_s32(sums, int8x16_t(bytes), vcreate_s8(four), 0);
 #endif
 }
 

@@ -32,6 +32,7 @@ class Conversion(NamedTuple):
     read: Callable[[Any, Any], Any]
     write: Callable[[Any, Any], Any]
     unless_rotated: str | None = None
+    moves_columns: bool = False  # Any other conversion of a matrix moves its rows.
 
 
 UNCHANGED = Conversion(lambda tensor, config: tensor, lambda tensor, config: tensor)

@@ -9,7 +9,7 @@ from jaxq.calibration.moments import Seen, corrected, moments
 from jaxq.formats import StoredTensor
 from jaxq.quantize.schemes import SCHEMES
 
-ROWS, COLUMNS = 16, 192
+ROWS, COLUMNS = 16, 256
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +28,10 @@ def loss(values, weight, hessian):
     return np.vdot(error @ hessian, error)
 
 
-@pytest.mark.parametrize("scheme", ["int8", "fp8", "fp8-fnuz", "q8_0", "q4_0", "int4", "int2", "1bit"])
+@pytest.mark.parametrize(
+    "scheme",
+    ["int8", "fp8", "fp8-fnuz", "q8_0", "q4_0", "int4", "int2", "1bit", "ternary", "q2_k", "q3_k", "iq4_xs"],
+)
 def test_feedback_halves_the_error_and_keeps_to_the_format(scheme, layer):
     weight, hessian = layer
     plain = SCHEMES[scheme].apply("w", StoredTensor(jax.ShapeDtypeStruct(weight.shape, "f"), weight.copy, ""))
@@ -50,7 +53,7 @@ def test_feedback_is_the_textbooks_given_its_scales(layer):
     weight, hessian = layer[0][6:], layer[1].astype(float)
     spec = SCHEMES["q4_0"].describe(jax.ShapeDtypeStruct(weight.shape, "f"))
     fitted = jax.device_get(round_with_feedback(weight, layer[1], spec))
-    energy, steps = np.diag(hessian), fitted.scales.repeat(32, axis=1)
+    energy, steps = np.diag(hessian), fitted.grid.scales.repeat(32, axis=1)
     order = np.lexsort((-energy, -energy.reshape(-1, 32).sum(1).repeat(32)))
     values, levels = weight.astype(float), np.zeros(weight.shape)
     for count, column in enumerate(order, 1):
@@ -59,6 +62,27 @@ def test_feedback_is_the_textbooks_given_its_scales(layer):
         owed = (weight - levels * steps)[:, done] @ hessian[done][:, left]
         values[:, left] = weight[:, left] + np.linalg.solve(hessian[left][:, left], owed.T).T
     np.testing.assert_array_equal(np.clip(np.round(fitted.units), -8, 7), levels)
+
+
+@pytest.mark.parametrize("scheme", ["q4_0", "q4_k"])
+def test_rows_make_up_for_one_another_where_the_fisher_information_is_known(scheme, layer):
+    """70 rows, which are not whole runs, and gradients that lie mostly in a few directions."""
+    rng, hessian = np.random.default_rng(1), layer[1]
+    weight = rng.normal(0, 0.05, (70, COLUMNS)).astype(np.float32)
+    gradients = rng.normal(size=(400, 8)) @ rng.normal(size=(8, 70)) + rng.normal(size=(400, 70))
+    fisher, spec = (gradients.T @ gradients).astype(np.float32), SCHEMES[scheme].describe(weight)
+
+    @jax.jit
+    def errors(weight):
+        return [
+            round_with_feedback(weight, hessian, spec, own).packed().unpack() - weight
+            for own in (None, fisher)
+        ]
+
+    one_sided, two_sided = (
+        np.vdot(fisher @ error, error @ hessian) for error in jax.device_get(errors(weight))
+    )
+    assert two_sided < 0.5 * one_sided
 
 
 @pytest.mark.parametrize("has_stream", [False, True])

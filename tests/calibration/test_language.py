@@ -1,6 +1,7 @@
 """Calibrating a tiny language model. Nearly all runs have one recipe and size, and so share compilations."""
 
 import json
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import gguf
@@ -11,6 +12,9 @@ import pytest
 import jaxq
 from jaxq import JaxqError, formats
 from jaxq.calibration import blocks, distillation, journal, offsets
+from jaxq.calibration.curvature import measure_curvature
+from jaxq.calibration.decoder_parts import Parts
+from jaxq.calibration.taps import with_values
 from jaxq.cli import main
 from tests.calibration import tiny
 
@@ -91,10 +95,10 @@ def test_the_report_has_each_stage_and_a_plot(out):
 
 def test_learning_each_block_improves_on_the_closed_form(calibrate):
     closed, learned = (
-        calibrate(block_steps=count, steps=0, overwrite=True)[1]["scores"]["blocks"]["error_by_block"]
+        calibrate(block_steps=count, steps=0, overwrite=True)[1]["scores"]["blocks"]["kl"]
         for count in (0, 60)
     )
-    assert np.less(learned, closed).all()
+    assert learned < closed
 
 
 def test_mlx_reads_the_same_values(out):
@@ -116,7 +120,7 @@ def test_a_run_that_is_stopped_twice_resumes_to_the_same_result(calibrate, out, 
         save(self, name, tree)
         saved.append(name)
         if name in ("block-0", "end-to-end-2"):
-            monkeypatch.setattr(distillation, "_SECONDS_BETWEEN_SAVES", 0 if name == "block-0" else 1e9)
+            monkeypatch.setattr(journal, "_SECONDS_BETWEEN_SAVES", 0 if name == "block-0" else 1e9)
             raise KeyboardInterrupt
 
     monkeypatch.setattr(journal.Journal, "_save", save_and_stop)
@@ -132,9 +136,9 @@ def test_a_run_that_is_stopped_twice_resumes_to_the_same_result(calibrate, out, 
 
 def test_minutes_become_step_counts_that_repeat_the_run(calibrate, monkeypatch):
     monkeypatch.setattr(journal, "_seconds_for", lambda step: 6000)
-    timed, report = calibrate(minutes=1000, steps=None, block_steps=None, seed=3)
-    counts = {name: report["settings"][name] for name in ("steps", "block_steps")}
-    assert counts == {"steps": 8, "block_steps": 1}
+    timed, report = calibrate(minutes=1000, steps=None, block_steps=None, samples=None, seed=3)
+    counts = {name: report["settings"][name] for name in ("steps", "block_steps", "samples")}
+    assert counts == {"steps": 9, "block_steps": 0, "samples": 64}
     assert are_the_same(timed, calibrate(**counts, seed=3, overwrite=True)[0])
 
 
@@ -187,6 +191,54 @@ def test_the_command_writes_a_gguf_that_holds_what_was_judged(folder, model, tmp
     assert measured < 0.5 * scores["rounded"]["kl"]
 
 
+def test_a_mean_of_bits_is_saved_as_a_recipe_and_beats_a_plain_split(folder, model, tmp_path):
+    settings = SETTINGS | {"block_steps": 0, "steps": 0}
+    mixed = jaxq.calibrate(model, "3.5 Bit", TEXT, out=tmp_path / "mixed", **settings)
+    packed = [t.spec for t in mixed.to_checkpoint().tensors.values() if len(t.spec.shape) == 2]
+    mean = np.average([spec.code.bits for spec in packed], weights=[np.prod(spec.shape) for spec in packed])
+    assert 3.45 < mean <= 3.5
+    again = jaxq.load(folder, tmp_path / "mixed.recipe.toml").to_checkpoint().tensors.values()
+    assert [t.spec for t in again if len(t.spec.shape) == 2] == packed
+    (split := tmp_path / "split.toml").write_text(
+        'default = "int3"\n[layers]\n"*.1.*" = "int4"\n"*.0.mlp.*" = "int4"'
+    )
+    plain = jaxq.calibrate(model, split, TEXT, out=tmp_path / "plain", **settings)
+    assert report_of(tmp_path / "mixed")["bytes"] <= report_of(tmp_path / "plain")["bytes"]
+    assert divergence(model, mixed) < divergence(model, plain)
+    with pytest.raises(JaxqError, match="run `jaxq calibrate`"):
+        jaxq.load(folder, "3.5bit")
+
+
+def test_the_curvature_predicts_the_divergence_that_an_error_costs(model):
+    parts, names = Parts.of(model.module), ["mlp.down_proj", "mlp.up_proj", "self_attn.o_proj"]
+    measured = dict(measure_curvature(parts, [names] * 2 + [[]], [UNSEEN] * 4, seed=0, with_inputs=True))[1]
+    for name in names:
+        weight, (fisher, hessian) = parts.values()[f"model.layers.1.{name}.weight"], measured[name]
+        error = np.random.default_rng(0).normal(0, 0.005, weight.shape).astype(np.float32)
+        changed = with_values(model.module, {f"model.layers.1.{name}.weight": weight + error})
+        fisher = fisher if fisher.ndim == 2 else np.diag(fisher)
+        predicted = np.vdot(fisher @ error, error @ hessian) / (4 * UNSEEN.size) ** 2 / 2
+        assert divergence(model, SimpleNamespace(module=changed)) == pytest.approx(predicted, rel=0.3)
+
+
+@pytest.mark.slow
+def test_the_k_types_are_calibrated_and_written_as_they_were_judged(tmp_path):
+    folder = tiny.write_model(tmp_path / "wide", hidden_size=256)
+    model, out = jaxq.load(folder, dtype="float32"), tmp_path / "out.gguf"
+    jaxq.calibrate(model, "q4_k_m", TEXT, out=out, context=32, samples=32, steps=4)
+    assert {t.tensor_type.name for t in gguf.GGUFReader(out).tensors} == {
+        "Q4_K",
+        "Q6_K",
+        "Q5_0",
+        "Q8_0",
+        "F32",
+    }
+    report = report_of(out)
+    measured = divergence(model, jaxq.load(out, dtype="float32"))
+    assert measured == pytest.approx(report["scores"][report["kept"]]["kl"], rel=0.25)
+    assert measured < 0.5 * report["scores"]["rounded"]["kl"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -196,7 +248,9 @@ def test_the_command_writes_a_gguf_that_holds_what_was_judged(folder, model, tmp
         ({"epochs": 2}, "no setting 'epochs'"),
         ({"height": 64}, "a language model has no use for it"),
         ({"context": 65}, "holds 64"),
-        ({"quantize": "int5"}, "unknown recipe"),
+        ({"quantize": "int9"}, "unknown recipe"),
+        ({"quantize": "9bit"}, "allow a mean from 2 to 8 bits"),
+        ({"quantize": "3.5bit", "format": "gguf"}, "allow a mean from 4 to 8 bits"),
         ({"quantize": "fp8-attention"}, "is for FLUX.1"),
         ({"quantize": "fp8", "format": "gguf"}, "GGUF cannot hold"),
         ({"format": "onnx"}, "cannot write the format"),

@@ -91,7 +91,9 @@ def test_a_suppressed_token_is_never_chosen_and_keeps_its_score():
 @pytest.mark.parametrize("mesh", [pytest.param(None, marks=pytest.mark.slow), "data=2,tensor=2"])
 def test_after_warm_up_a_mesh_compiles_nothing_and_its_overlapped_steps_are_right(mesh, monkeypatch):
     prompts = [np.random.default_rng(n).integers(60, size=n).tolist() for n in (1, 40, 5, 33, 50, 9, 2, 45)]
-    monkeypatch.setattr(Buckets, "for_device", lambda max_batch: Buckets((2,), (64,), on_accelerator=True))
+    monkeypatch.setattr(
+        Buckets, "for_device", lambda *_: Buckets((2,), (64,), on_accelerator=True, max_batch=2)
+    )
     model = load(mesh)
     model.engine.warm_up()
     steps = watch_steps(model.engine)

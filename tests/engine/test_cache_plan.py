@@ -79,7 +79,7 @@ def test_a_cache_that_has_not_been_used_yet_is_not_counted_twice(free):
 
 def test_a_server_divides_all_that_its_programs_leave(free, as_on_an_accelerator, monkeypatch):
     monkeypatch.setattr(
-        Buckets, "for_device", lambda max_batch: Buckets((4096,), (4096,), on_accelerator=True)
+        Buckets, "for_device", lambda *_: Buckets((4096,), (4096,), on_accelerator=True, max_batch=4096)
     )
     free(nbytes := 2 * 10**8)
     monkeypatch.setattr(loading, "temporary_bytes", lambda module, plan: 10**6)

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxq.engine.sampler import SamplingInputs, cheapest_sampler, choose_tokens
+from jaxq.engine.sampler import SamplingInputs, choose_tokens, sampler_for
 
 ROWS = 2000
 LOGITS = np.random.default_rng(0).normal(0, 2, 700).astype(np.float32)
@@ -70,5 +70,5 @@ def test_masked_tokens_are_never_chosen_and_nan_is_reported(sampler):
 def test_an_accelerators_cheapest_sampler_chooses_the_same_tokens(options, sampler):
     inputs, logits = draws(**options), np.tile(LOGITS, (ROWS, 1))
     inputs.temperature[::7] = 0
-    assert cheapest_sampler(inputs) == sampler
+    assert sampler_for(np.array(inputs), on_accelerator=True) == sampler
     np.testing.assert_array_equal(choose(logits, inputs, sampler), choose(logits, inputs))

@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 from jaxq.kernels import codes, native
 from jaxq.kernels.codes import Code
 from jaxq.kernels.matmul import cpu, matmul_implementation, quantized_matmul
+from jaxq.kernels.matmul.cpu_layout import Tiles
 from jaxq.kernels.rows import take_rows
 from jaxq.kernels.weight_types import WEIGHT_TYPES, WeightType
 from tests.kernels.quick import compiled_quickly
@@ -33,6 +34,7 @@ UNUSUAL = {
     "signs-row": case("sign", 1, None, 203, "bfloat16"),
     "signs-16": case("sign", 1, 16, 80),
     "affine1-32": case("unsigned", 1, 32, 96, "bfloat16"),
+    "affine2-32": case("unsigned", 2, 32, 160, "bfloat16"),
     "affine4-48": case("unsigned", 4, 48, 144),
     "affine8-16": case("unsigned", 8, 16, 48, "bfloat16"),
     "centered5-row": case("centered", 5, None, 37, "float32"),
@@ -95,15 +97,34 @@ def test_kernel_is_built():
     "name", [pytest.param(name, marks=[] if name in QUICK else [pytest.mark.heavy]) for name in CASES]
 )
 def test_products(name):
-    weight, dense = make_weight(CASES[name])
-    columns, x = dense.shape[1], make_tokens(21, dense.shape[1])
+    check_products(CASES[name], arranged)
+
+
+@pytest.mark.parametrize("name", ["pq2_0", "affine2-32"])
+def test_two_bit_codes_in_both_layouts(name):
+    """Each CPU prefers one of them."""
+    for rows in (16, 64):
+        check_products(CASES[name], lambda weight, rows=rows: weight.with_layout(Tiles(rows)))
+
+
+def is_float32_sum(product, y, dense):
+    """Whether it is `y @ dense`, within the bound for a sum of so many terms in order."""
+    return (abs(product - y.astype(np.float64) @ dense) <= len(dense) * 2**-24 * (abs(y) @ abs(dense))).all()
+
+
+def check_products(case, arrange):
+    weight, dense = make_weight(case)
+    columns, x, gradient = dense.shape[1], make_tokens(21, dense.shape[1]), make_tokens(37, len(dense))
 
     @jax.jit
-    def all_products(x, weight):
-        weight = arranged(weight)
-        return products(x, weight, "float"), products(x, weight, None), products(x[5:6], weight, None)
+    def all_products(x, gradient, weight):
+        weight = arrange(weight)
+        back = {name: cpu.transposed_matmul(gradient, weight, name) for name in native.instruction_sets()}
+        return products(x, weight, "float"), products(x, weight, None), products(x[5:6], weight, None), back
 
-    in_floats, rounded, alone = jax.device_get(all_products(x, weight))
+    in_floats, rounded, alone, transposed = jax.device_get(all_products(x, gradient, weight))
+    for build, y in transposed.items():
+        assert is_float32_sum(y, gradient, dense), build
     exact = x.astype(np.float64) @ dense.T
     for build, y in in_floats.items():
         assert (abs(y - exact) <= 1e-6 * (abs(x) @ abs(dense).T)).all(), build
@@ -159,6 +180,30 @@ def test_token_does_not_depend_on_its_batch(name):
         assert not together[13].any()
         for span, y in zip(spans, apart, strict=True):
             np.testing.assert_array_equal(y, together[slice(*span)])
+
+
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_weights_that_share_a_call_give_their_own_products(tokens):
+    weights = [
+        arranged(make_weight(CASES[name], rows=40 + 9 * i)[0])
+        for i, name in enumerate(["q4_k", "q6_k", "q4_0", "q1_0", "fp8-block"])
+    ]
+    x = make_tokens(70, 512)[-tokens:]
+    together, apart = jax.jit(lambda x, ws: (cpu.matmuls(x, ws, None), [cpu.matmul(x, w, None) for w in ws]))(
+        x, weights
+    )
+    jax.tree.map(np.testing.assert_array_equal, together, apart)
+
+
+def test_the_transposed_product_of_many_tokens_and_its_own_gradient():
+    (weight, dense), y = make_weight(Q4_0, rows=275), make_tokens(300, 275)
+
+    def transposed(y):
+        return jax.vjp(partial(on_cpu, weight=weight), np.zeros((300, 160), np.float32))[1](y)[0]
+
+    product, second = jax.jit(lambda y: (transposed(y), jax.grad(lambda y: transposed(y).sum())(y)))(y)
+    assert is_float32_sum(product, y, dense)
+    np.testing.assert_allclose(second[0], dense.sum(1), rtol=1e-4, atol=1e-6)
 
 
 def test_a_rotated_token_does_not_depend_on_its_batch():

@@ -104,7 +104,7 @@ def test_a_recipe_file_as_windows_saves_it(tmp_path):
     [
         ("", "default"),
         ("default = int4", "not a TOML"),
-        (RECIPE.replace("int4", "int5"), "'int5'"),
+        (RECIPE.replace("int4", "int9"), "'int9'"),
         (RECIPE.replace("activations", "activation"), "'activation'"),
         (RECIPE.replace("down_proj", "dwon_proj"), "matches no layer"),
         ('[layers]\nmodel.embed_tokens = "int8"', "in quotes"),

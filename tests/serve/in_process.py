@@ -34,7 +34,7 @@ class ScriptedServer(Endpoint):
         self.key, self.engine, self.tokenizer = key, model.engine, model.tokenizer
         catalogue, metrics = Catalogue(aliases), Metrics()
         self.worker = catalogue.models["m"] = Worker("m", model, max_queue, metrics, sampling=sampling)
-        catalogue.models |= others or {}
+        catalogue.models |= self.worker.adapters() | (others or {})
         app = create_app(catalogue, metrics, Access(api_key=key), run_image, strict_fields=strict)
         self.http, listener = HttpServer(app, drain), socket.create_server(("127.0.0.1", port))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -3,9 +3,6 @@
 import re
 from collections.abc import Mapping
 
-import jax
-import numpy as np
-
 from jaxq.errors import JaxqError
 from jaxq.fields import Fields, brief
 from jaxq.formats.checkpoint import Checkpoint, StoredTensor, check_tensors
@@ -15,9 +12,9 @@ from jaxq.formats.tensor_forms import (
     conversion_of,
     converted,
     decoder_shapes,
-    in_float32,
     in_model_form,
     stacked_shape,
+    unpacked,
 )
 from jaxq.kernels.packed import PackedWeight
 from jaxq.models.language.config import DecoderConfig
@@ -83,7 +80,7 @@ def gguf_tensors(checkpoint: Checkpoint) -> dict[str, Written]:
             tensor = converted(name, tensor, form.conversions, config, "write")
         shape = stacked_shape(name, tensor, config)
         if re.search(_IN_FLOAT32, stored_name):
-            tensor = _unpacked(tensor) if isinstance(tensor.spec, PackedWeight) else in_float32(tensor)
+            tensor = unpacked(tensor)
         written[stored_name] = Written(name, tensor, shape)
     return written
 
@@ -92,12 +89,3 @@ def _exempting_key(name: str, tensor: StoredTensor, form: GgufForm) -> str | Non
     is_rotated = isinstance(tensor.spec, PackedWeight) and tensor.spec.rotation is not None
     conversion = conversion_of(name, form.conversions) if is_rotated else None
     return conversion.unless_rotated if conversion else None
-
-
-def _unpacked(tensor: StoredTensor) -> StoredTensor:
-    def read() -> np.ndarray:
-        weight = tensor.read()
-        assert isinstance(weight, PackedWeight)
-        return np.asarray(weight.unpack())
-
-    return StoredTensor(jax.ShapeDtypeStruct(tensor.spec.shape, np.float32), read, tensor.file)

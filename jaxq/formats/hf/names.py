@@ -11,11 +11,11 @@ from jaxq.formats.checkpoint import Checkpoint, StoredTensor
 from jaxq.formats.tensor_forms import (
     Tensors,
     Written,
-    changed,
     converted,
     decoder_shapes,
     in_model_form,
     stacked_shape,
+    transposed,
 )
 from jaxq.kernels.packed import PackedWeight
 from jaxq.models.language.config import DecoderConfig
@@ -29,11 +29,11 @@ _BARE_STACK = re.compile(r"(.*\.experts\.\w+_proj)(_bias)?")
 def model_tensors(stored: Mapping[str, StoredTensor], config: DecoderConfig) -> Tensors:
     form, tensors = FAMILIES[config.model_type].hf, Tensors()
     for stored_name, tensor in stored.items():
-        name = _model_name(stored_name, form)
+        name = model_name(stored_name, form)
         if stack := _BARE_STACK.fullmatch(name):
             name = f"{stack[1]}.bias" if stack[2] else f"{stack[1]}.weight"
             if form.interleaved_experts and len(tensor.spec.shape) == 3:
-                tensor = _transposed(tensor)
+                tensor = transposed(tensor)
         # Old exports hold RoPE's frequencies, which transformers too recomputes from the config.
         if not name.endswith("rotary_emb.inv_freq") and tensors.setdefault(name, tensor) is not tensor:
             raise JaxqError(f"{tensor.file}: tensor {brief(name)} is stored twice, under two names")
@@ -69,7 +69,7 @@ def _is_placeholder_bias(name: str, tensors: Tensors) -> bool:
     )
 
 
-def _model_name(name: str, form: HuggingFaceForm) -> str:
+def model_name(name: str, form: HuggingFaceForm) -> str:
     # A multimodal model has its decoder under `language_model`, before `model` or after it.
     name = name.removeprefix("language_model.").replace("model.language_model.", "model.", 1)
     from_mlx = {theirs: ours for ours, theirs in form.mlx_names.items()}
@@ -79,8 +79,3 @@ def _model_name(name: str, form: HuggingFaceForm) -> str:
 def _replaced(name: str, parts: Mapping[str, str]) -> str:
     """`name`, with the first of these parts that it has replaced."""
     return next((name.replace(old, new) for old, new in parts.items() if old in name), name)
-
-
-def _transposed(stack: StoredTensor) -> StoredTensor:
-    *experts, inputs, outputs = stack.spec.shape
-    return changed(stack, (*experts, outputs, inputs), lambda values: np.ascontiguousarray(values.mT))

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxq.formats import Checkpoint
 from jaxq.image.checkpoint import PipelineCheckpoint
-from jaxq.runtime.options import LoadOptions
+from jaxq.runtime.options import NGRAM, LoadOptions
 
 _SAMPLED_TENSORS = 16
 
@@ -30,6 +30,7 @@ def setting_facts(options: LoadOptions) -> dict[str, object]:
         "--cache-memory": options.cache_memory,
         "--part": [name for name, _ in options.parts],
         "--adapter": [name for name, _ in options.adapters],
+        "--speculate": options.speculate and (NGRAM if options.speculate == NGRAM else "a draft model"),
     }
 
 

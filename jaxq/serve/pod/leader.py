@@ -4,7 +4,7 @@ import contextlib
 import queue
 import signal
 import threading
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import CancelledError, Future
 from functools import partial
 from typing import Any
@@ -13,6 +13,8 @@ import jax
 import numpy as np
 from PIL import Image
 
+from jaxq.engine.draft_model import DraftModel
+from jaxq.engine.engine import Engine
 from jaxq.engine.runner import Command, Outputs, Runner
 from jaxq.errors import HostLostError, JaxqError
 from jaxq.image.model import ImageModel
@@ -38,11 +40,9 @@ class Leader:
         self._positions: dict[ImageModel, int] = {}
 
     def lead(self, models: Models, stop_serving: Callable[[], None]) -> None:
-        for position, model in enumerate(models.values()):
-            if isinstance(model, LanguageModel):
-                model.engine.run_command = partial(self._run_command, position, model.engine.runner)
-            else:
-                self._positions[model] = position
+        self._positions = {one: i for i, one in enumerate(models.values()) if isinstance(one, ImageModel)}
+        for position, stepper in enumerate(_steppers(models.values())):
+            stepper.run_command = partial(self._run_command, position, stepper.runner)
         threading.Thread(target=self._work, args=(stop_serving,), name="pod", daemon=True).start()
 
     def run_image(self, model: ImageModel, job: ImageJob, abandoned: threading.Event) -> Made:
@@ -94,7 +94,7 @@ class Leader:
 
 def follow(models: Sequence[Any]) -> None:
     """Obeys the leader until it says stop. A signal asks it to, so that running requests can finish."""
-    signalled, pieces = threading.Event(), None
+    signalled, pieces, steppers = threading.Event(), None, _steppers(models)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: signalled.set())
     while True:
@@ -104,7 +104,7 @@ def follow(models: Sequence[Any]) -> None:
                 case Order("stop"):
                     return
                 case Order("step", model):
-                    jax.block_until_ready(models[model].engine.runner.run(command_of(order)))
+                    jax.block_until_ready(steppers[model].runner.run(command_of(order)))
                 case Order("start", model, [prompts, arguments], pictures):
                     job = ImageJob(prompts, arguments, list(map(Image.fromarray, pictures)))
                     pieces = job.pieces(models[model])
@@ -113,6 +113,12 @@ def follow(models: Sequence[Any]) -> None:
                         _advance(pieces)
         except Exception as error:
             raise lost(error) from error
+
+
+def _steppers(models: Iterable[Any]) -> list[Engine | DraftModel]:
+    """All that give commands to a runner, in an order that every host finds alike."""
+    engines = [model.engine for model in models if isinstance(model, LanguageModel)]
+    return [*engines, *(engine.draft_model for engine in engines if engine.draft_model)]
 
 
 def _advance(pieces: Generator[None, None, Made]) -> Made | None:

@@ -15,9 +15,9 @@ _RECORDS = {record.__name__: record for record in (Step, Sample, Readout, Adjust
 
 
 class Order(NamedTuple):
-    """`model` is a position, since a name may be a path that differs between hosts. `details` is plain JSON.
+    """`model` is a position, since a name may be a path that differs between hosts.
 
-    A host has one image job at most, which `start` replaces.
+    `details` is plain JSON. A host has one image job at most, which `start` replaces.
     """
 
     kind: Literal["idle", "step", "start", "advance", "stop"]

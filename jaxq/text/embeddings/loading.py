@@ -20,7 +20,7 @@ def load(checkpoint: EmbeddingCheckpoint, options: LoadOptions) -> EmbeddingMode
         return EmbeddingModel(_encoder(checkpoint, checkpoint.config, options), checkpoint)
     if checkpoint.context < checkpoint.config.longest_context:
         options = dataclasses.replace(options, context=options.context or checkpoint.context)
-    decoder = language.load(checkpoint.decoder(), options)
+    decoder = language.load(checkpoint.decoder(), dataclasses.replace(options, speculate=None))
     return EmbeddingModel(DecoderNetwork(decoder.module, decoder.engine, decoder.context), checkpoint)
 
 

@@ -1,10 +1,13 @@
 // What the entry point and the kernels share.
 //
 // A prompt is cut into chunks at fixed positions, so its bits depend neither on the other sequences nor on the
-// threads, and on the steps only if one ends inside a chunk.
+// threads, and on the steps only if one ends inside a chunk. Less than a chunk goes a token at a time, so a
+// draft gets the bits that decoding would.
 #pragma once
 
 #include <cstdint>
+
+#include "native/instruction_sets.h"
 
 namespace jaxq::delta {
 
@@ -37,8 +40,7 @@ struct Kernel {
 };
 
 // `kernels.cc`, compiled once for each instruction set.
-Kernel portable_kernel();
-Kernel avx2_kernel();
-Kernel avx512_kernel();
+using MakeKernel = Kernel();
+MakeKernel JAXQ_KERNELS;
 
 }  // namespace jaxq::delta

@@ -64,7 +64,7 @@ void scale(const float* source, float factor, int64_t count, float* target) {
 
 // The chunked form. Token `i` adds `outer(k[i], update[i])` to the state, and each update follows from the state
 // before the chunk and from the earlier updates. So the state takes part in just two matrix products.
-void advance_chunk(const Tokens& tokens, int64_t head, int64_t first, int count, const float* source, float* target,
+void advance_chunk(const Tokens& tokens, int64_t head, int64_t first, const float* source, float* target,
                    float* scratch) {
   const int64_t rows = tokens.key_width, width = tokens.value_width;
   // Each of these holds a row for each key, and then one for each query.
@@ -74,50 +74,50 @@ void advance_chunk(const Tokens& tokens, int64_t head, int64_t first, int count,
   float* const turned = vectors + 2 * kChunkTokens * rows;
 
   Token chunk[kChunkTokens];
-  if (count < kChunkTokens) std::memset(turned, 0, rows * kChunkTokens * sizeof(float));
-  for (int i = 0; i < count; ++i) {
+  for (int i = 0; i < kChunkTokens; ++i) {
     chunk[i] = token_at(tokens, head, first + i);
     std::memcpy(vectors + i * rows, chunk[i].k, rows * sizeof(float));
-    std::memcpy(vectors + (count + i) * rows, chunk[i].q, rows * sizeof(float));
+    std::memcpy(vectors + (kChunkTokens + i) * rows, chunk[i].q, rows * sizeof(float));
     for (int64_t row = 0; row < rows; ++row) turned[row * kChunkTokens + i] = chunk[i].k[row];
   }
-  multiply_floats(vectors, rows, 2 * count, source, rows, width, {recalled, width}, false);
-  multiply_floats(vectors, rows, 2 * count, turned, rows, kChunkTokens, {overlaps, kChunkTokens}, false);
+  multiply_floats(vectors, rows, 2 * kChunkTokens, source, rows, width, {recalled, width}, false);
+  multiply_floats(vectors, rows, 2 * kChunkTokens, turned, rows, kChunkTokens, {overlaps, kChunkTokens}, false);
 
   // What is left by token `i` of the state before the chunk, and of each update so far.
   float state_decay = 1, decays[kChunkTokens] = {};
   float* const updates = recalled;
-  for (int i = 0; i < count; ++i) {
+  for (int i = 0; i < kChunkTokens; ++i) {
     state_decay *= chunk[i].decay;
     for (int j = 0; j < kChunkTokens; ++j) decays[j] = j == i ? 1 : decays[j] * chunk[i].decay;
-    float *const of_key = overlaps + i * kChunkTokens, *const of_query = of_key + count * kChunkTokens;
+    float *const of_key = overlaps + i * kChunkTokens, *const of_query = of_key + kChunkTokens * kChunkTokens;
     for (int j = 0; j < kChunkTokens; ++j) of_key[j] *= decays[j], of_query[j] *= decays[j];
 
     float* const update = updates + i * width;
     scale(update, state_decay, width, update);
     multiply_floats<1>(of_key, 0, 1, updates, i, width, {update, 0}, true);
     for (int64_t j = 0; j < width; ++j) update[j] = (chunk[i].v[j] - update[j]) * chunk[i].beta;
-    scale(recalled + (count + i) * width, state_decay, width, chunk[i].output);
+    scale(recalled + (kChunkTokens + i) * width, state_decay, width, chunk[i].output);
   }
   const FloatRows outputs{chunk[0].output, tokens.value_heads * width};
-  multiply_floats(overlaps + count * kChunkTokens, kChunkTokens, count, updates, count, width, outputs, true);
+  multiply_floats(overlaps + kChunkTokens * kChunkTokens, kChunkTokens, kChunkTokens, updates, kChunkTokens, width,
+                  outputs, true);
 
-  for (int i = 0; i < count; ++i) scale(updates + i * width, decays[i], width, updates + i * width);
+  for (int i = 0; i < kChunkTokens; ++i) scale(updates + i * width, decays[i], width, updates + i * width);
   scale(source, state_decay, rows * width, target);
-  multiply_floats(turned, kChunkTokens, rows, updates, count, width, {target, width}, true);
+  multiply_floats(turned, kChunkTokens, rows, updates, kChunkTokens, width, {target, width}, true);
 }
 
 void advance(const Tokens& tokens, const Run& run, float* scratch) {
   const float* source = run.source;
   for (int64_t done = 0; done < run.count; source = run.target) {
-    const int count = smaller(run.count - done, kChunkTokens - (run.start + done) % kChunkTokens);
-    if (count == 1) {
+    const bool is_whole_chunk = (run.start + done) % kChunkTokens == 0 && run.count - done >= kChunkTokens;
+    if (is_whole_chunk) {
+      advance_chunk(tokens, run.head, run.offset + done, source, run.target, scratch);
+    } else {
       const Token token = token_at(tokens, run.head, run.offset + done);
       decode(token, tokens.key_width, tokens.value_width, 0, source, run.target);
-    } else {
-      advance_chunk(tokens, run.head, run.offset + done, count, source, run.target, scratch);
     }
-    done += count;
+    done += is_whole_chunk ? kChunkTokens : 1;
   }
 }
 

@@ -66,8 +66,17 @@ class Groups {
         index_((tile * weight.groups - 1) * kTileRows),
         super_index_((tile * weight.super_groups - 1) * kTileRows) {}
 
+  // Passes over the groups before this column. Only at the start.
+  void skip_to(int64_t column) {
+    const int64_t groups = column / weight_.group_size, super_groups = column / weight_.super_group_size;
+    index_ += groups * kTileRows;
+    end_ = groups * weight_.group_size;
+    super_index_ += super_groups * kTileRows;
+    super_end_ = super_groups * weight_.super_group_size;
+  }
+
   // Columns must come in order and skip no group. Padding belongs to the last group.
-  JAXQ_INLINE_ON_X86 Affine<kTileRows> at(int64_t column) {
+  JAXQ_INLINE_IF_SHORT Affine<kTileRows> at(int64_t column) {
     if (column >= end_ && column < weight_.columns) {
       end_ += weight_.group_size;
       index_ += kTileRows;

@@ -4,30 +4,18 @@
 #include <numeric>
 #include <vector>
 
-#include "kernel.h"
-#include "native/instruction_sets.h"
 #include "native/team.h"
 #include "native/workspace.h"
-#include "xla/ffi/api/ffi.h"
+#include "operands.h"
 
 namespace jaxq {
 namespace {
-
-namespace ffi = xla::ffi;
-
-constexpr decltype(&portable_kernel) kKernels[] = {JAXQ_KERNELS};
 
 // Bytes of codes times tokens: a few microseconds' work, which is worth the cost of sharing it.
 constexpr int64_t kTaskSize = 16 << 10;
 
 // Kernels take up to this many tokens side by side.
 constexpr int64_t kBatchUnit = 8;
-
-int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
-int64_t tile_bytes(const Weight& weight) {
-  return weight.tile_rows * weight.blocks * kBlockColumns * weight.bits / 8;
-}
 
 // Product `i` is row `i / sharing` of `x` times one expert's `rows`, and is row `i` of `y`.
 struct Operands {
@@ -83,140 +71,113 @@ Plan plan_for_experts(const Operands& operands, const int32_t* chosen, int64_t e
   return plan;
 }
 
+// One of the weights that a call multiplies `x` by.
+struct Multiplication {
+  Weight weight;
+  Operands operands;
+  Kernel for_batches, for_lone_tokens;
+  Plan plan;
+};
+
+// The tasks of one batch with one weight, each of which is a few tiles. Runs whose tokens are prepared alike
+// have the same `preparation`.
+struct Run {
+  const Multiplication* multiplication;
+  const Batch* batch;
+  const Kernel* kernel;
+  int64_t task_tiles, first_task, preparation;
+};
+
+// In the order of their tokens, so that a thread prepares those once for all the weights.
+std::vector<Run> plan_runs(const std::vector<Multiplication>& multiplications, int64_t& tasks) {
+  std::vector<Run> runs;
+  for (const Multiplication& one : multiplications) {
+    for (const Batch& batch : one.plan.batches) {
+      const int64_t task_tiles = divide_up(kTaskSize, tile_bytes(one.weight) * batch.count);
+      runs.push_back({&one, &batch, batch.count == 1 ? &one.for_lone_tokens : &one.for_batches, task_tiles, 0, 0});
+    }
+  }
+  const auto is_earlier = [](const Run& a, const Run& b) { return a.batch->start < b.batch->start; };
+  if (!std::is_sorted(runs.begin(), runs.end(), is_earlier)) std::stable_sort(runs.begin(), runs.end(), is_earlier);
+  const Run* last = nullptr;
+  for (Run& run : runs) {
+    const bool is_alike = last && last->kernel->prepare == run.kernel->prepare &&
+                          last->batch->start == run.batch->start && last->batch->count == run.batch->count;
+    run.preparation = is_alike ? last->preparation : &run - runs.data();
+    run.first_task = tasks;
+    // An expert that starts inside a tile may reach into one more.
+    const int64_t rows = run.multiplication->operands.rows, tile_rows = run.multiplication->weight.tile_rows;
+    tasks += divide_up(divide_up(rows, tile_rows) + (rows % tile_rows != 0), run.task_tiles);
+    last = &run;
+  }
+  return runs;
+}
+
 // Each thread prepares the tokens that it needs for itself, which spares a barrier and keeps them in its
 // cache.
 thread_local Workspace workspace;
 
-// A task is a few tiles times a batch.
-void multiply(const Kernel& kernel, const Weight& weight, const Operands& operands, const Plan& plan,
-              ffi::ThreadPool& pool) {
-  const int64_t batches = plan.batches.size(), rows = operands.rows;
-  if (batches == 0) return;
-  // An expert that starts inside a tile may reach into one more.
-  const int64_t most_tiles = divide_up(rows, weight.tile_rows) + (rows % weight.tile_rows != 0);
-  const int64_t task_tiles = divide_up(kTaskSize, tile_bytes(weight) * divide_up(plan.order.size(), batches));
-  const int64_t batch_tasks = divide_up(most_tiles, task_tiles);
+void run_task(const Run& run, int64_t task, int64_t& prepared_for) {
+  const Weight& weight = run.multiplication->weight;
+  const Operands& operands = run.multiplication->operands;
+  const Batch& batch = *run.batch;
+  const int64_t* order = run.multiplication->plan.order.data() + batch.start;
+  const int64_t rows = operands.rows, first_row = batch.expert * rows;
+  const int64_t first_tile = first_row / weight.tile_rows + task * run.task_tiles;
+  const int64_t end_tile = std::min(first_tile + run.task_tiles, divide_up(first_row + rows, weight.tile_rows));
+  if (first_tile >= end_tile) return;
 
-  run_tasks(pool, batches * batch_tasks, [&](int64_t index, int64_t& prepared_batch) {
-    const Batch& batch = plan.batches[index / batch_tasks];
-    const int64_t* order = plan.order.data() + batch.start;
-    const int64_t first_row = batch.expert * rows;
-    const int64_t first_tile = first_row / weight.tile_rows + index % batch_tasks * task_tiles;
-    const int64_t end_tile = std::min(first_tile + task_tiles, divide_up(first_row + rows, weight.tile_rows));
-    if (first_tile >= end_tile) return;
-
-    void* prepared = workspace.bytes(kernel.prepared_bytes_per_token * batch.count);
-    if (prepared_batch != batch.start) {
-      const float* x[kMostTokens];
-      for (int i = 0; i < batch.count; ++i) x[i] = operands.x + order[i] / operands.sharing * weight.columns;
-      kernel.prepare(weight, x, batch.count, prepared);
-      prepared_batch = batch.start;
-    }
-    float* y[kMostTokens];
-    for (int i = 0; i < batch.count; ++i) y[i] = operands.y + order[i] * rows;
-    for (int64_t tile = first_tile; tile < end_tile; ++tile) {
-      // The products lie a row of `y` apart, which the hardware does not foresee.
-      const int64_t row = std::max<int64_t>(0, tile * weight.tile_rows - first_row);
-      for (int i = 0; i < batch.count; ++i) __builtin_prefetch(y[i] + row, 0, 2);
-      kernel.multiply(weight, tile, prepared, batch.count, {y, first_row, rows});
-    }
-  });
-}
-
-int64_t factor_bytes(FactorType type) {
-  if (type == FactorType::kFloat32) return 4;
-  return type == FactorType::kFloat16 || type == FactorType::kBfloat16 ? 2 : 1;
-}
-
-// `types` says which of the five arrays the weight has, and `buffers` has those. False if they do not fit it.
-bool read_factors(ffi::Span<const int32_t> types, const ffi::RemainingArgs& buffers, int64_t padded_rows,
-                  Weight& weight) {
-  Factors* const slots[] = {&weight.scales, &weight.biases, &weight.super_scales, &weight.super_biases,
-                            &weight.zeros};
-  if (types.size() != std::size(slots)) return false;
-  size_t taken = 0;
-  for (size_t i = 0; i < types.size(); ++i) {
-    const FactorType type = FactorType(types[i]);
-    if (type == FactorType::kAbsent) continue;
-    const auto buffer = buffers.get<ffi::AnyBuffer>(taken++);
-    const bool is_super = slots[i] == &weight.super_scales || slots[i] == &weight.super_biases;
-    const int64_t count = padded_rows * (is_super ? weight.super_groups : weight.groups);
-    if (!buffer.has_value() || int64_t(buffer->size_bytes()) != count * factor_bytes(type)) return false;
-    *slots[i] = {buffer->untyped_data(), type};
+  void* prepared = workspace.bytes(run.kernel->prepared_bytes_per_token * batch.count);
+  if (prepared_for != run.preparation) {
+    const float* x[kMostTokens];
+    for (int i = 0; i < batch.count; ++i) x[i] = operands.x + order[i] / operands.sharing * weight.columns;
+    run.kernel->prepare(weight, x, batch.count, prepared);
+    prepared_for = run.preparation;
   }
-  // The kernels take the lower of two levels for bytes, and a single level for floats.
-  const bool two_levels = weight.super_scales.values;
-  const auto fits = [&](const Factors& lower, const Factors& upper) {
-    return (factor_bytes(lower.type) == 1) == two_levels && (factor_bytes(upper.type) > 1) == two_levels;
-  };
-  return weight.scales.values && taken == buffers.size() && fits(weight.scales, weight.super_scales) &&
-         (!weight.biases.values || fits(weight.biases, weight.super_biases));
-}
-
-void read_table(ffi::Span<const float> table, Weight& weight) {
-  const bool is_whole = weight.reading == Reading::kByteTable || weight.reading == Reading::kShortTable;
-  for (size_t code = 0; code < std::min<size_t>(table.size(), kTableLevels); ++code) {
-    weight.table[code] = table[code];
-    const int whole = is_whole ? int(table[code]) : 0;
-    weight.table_bytes[0][code] = whole & 0xFF;
-    weight.table_bytes[1][code] = whole >> 8;
+  float* y[kMostTokens];
+  for (int i = 0; i < batch.count; ++i) y[i] = operands.y + order[i] * rows;
+  for (int64_t tile = first_tile; tile < end_tile; ++tile) {
+    // The products lie a row of `y` apart, which the hardware does not foresee.
+    const int64_t row = std::max<int64_t>(0, tile * weight.tile_rows - first_row);
+    for (int i = 0; i < batch.count; ++i) __builtin_prefetch(y[i] + row, 0, 2);
+    run.kernel->multiply(weight, tile, prepared, batch.count, {y, first_row, rows});
   }
 }
 
-// `chosen` has an expert for each row of `y`, or is empty for a single matrix.
+// There is a result for each weight. `chosen` has an expert for each of its rows, or is empty for one matrix.
 ffi::Error handle(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> x, ffi::BufferR1<ffi::S32> chosen,
-                  ffi::Buffer<ffi::U8> codes, ffi::RemainingArgs factors, ffi::ResultBufferR2<ffi::F32> y,
-                  int64_t experts, int64_t bits, int64_t reading, ffi::Span<const float> table, float step,
-                  float offset, ffi::Span<const int32_t> factor_types, int64_t group_size,
-                  int64_t super_groups, int64_t tile_rows, int64_t arithmetic, int64_t instruction_set) {
-  const auto refuse = [](const char* cause) {
-    return ffi::Error::InvalidArgument(std::string("jaxq_matmul: ") + cause);
-  };
-  const int64_t inputs = x.dimensions()[0], columns = x.dimensions()[1];
-  const int64_t products = y->dimensions()[0], rows = y->dimensions()[1];
-  if (instruction_set < 0 || instruction_set >= jaxq_instruction_sets() ||
-      (Arithmetic(arithmetic) == Arithmetic::kInt8Vnni && !jaxq_has_vnni()) ||
-      (Arithmetic(arithmetic) == Arithmetic::kBfloat16 && !jaxq_has_bfloat16())) {
-    return refuse("this CPU lacks the instruction set");
+                  ffi::RemainingArgs buffers, ffi::RemainingRets results, int64_t experts,
+                  ffi::Span<const int32_t> forms, ffi::Span<const float> levels, int64_t arithmetic,
+                  int64_t instruction_set) {
+  if (!can_run(instruction_set, Arithmetic(arithmetic))) return refuse("this CPU lacks the instruction set");
+  const int64_t inputs = x.dimensions()[0], columns = x.dimensions()[1], choices = chosen.element_count();
+  WeightReader reader(buffers, forms, levels);
+  std::vector<Multiplication> multiplications(results.size());
+  for (size_t index = 0; index < results.size(); ++index) {
+    Multiplication& one = multiplications[index];
+    auto y = results.get<ffi::BufferR2<ffi::F32>>(index);
+    if (!y.has_value() || experts < 1) return refuse("a product is not a matrix of floats");
+    const int64_t products = (*y)->dimensions()[0], rows = (*y)->dimensions()[1];
+    if (const char* fault = reader.read(experts * rows, columns, one.weight)) return refuse(fault);
+    one.for_batches = kKernels[instruction_set](one.weight, Arithmetic(arithmetic), false);
+    one.for_lone_tokens = kKernels[instruction_set](one.weight, Arithmetic(arithmetic), true);
+    if (!one.for_batches.multiply) return refuse("no kernel reads these codes, groups and tiles");
+    if (products == 0 || rows == 0) continue;
+    if (inputs == 0 || products % inputs || (choices != 0 && choices != products)) {
+      return refuse("x, the choices and the product differ in their tokens");
+    }
+    one.operands = {x.typed_data(), (*y)->typed_data(), products, products / inputs, rows};
+    const int64_t most = one.for_batches.most_tokens;
+    one.plan = choices ? plan_for_experts(one.operands, chosen.typed_data(), experts, most)
+                       : plan_for_one_matrix(one.operands, most);
   }
-  if (columns < 1 || group_size < 1 || columns % group_size || super_groups < 1 ||
-      columns / group_size % super_groups || (tile_rows != kShortTileRows && tile_rows != kTallTileRows)) {
-    return refuse("the groups or the tiles do not fit the shapes");
-  }
-  Weight weight{};
-  weight.codes = codes.typed_data();
-  weight.columns = columns;
-  weight.blocks = divide_up(columns, kBlockColumns);
-  weight.group_size = group_size;
-  weight.groups = columns / group_size;
-  weight.super_groups = super_groups;
-  weight.super_group_size = columns / super_groups;
-  weight.tile_rows = tile_rows;
-  weight.bits = bits;
-  weight.reading = Reading(reading);
-  weight.step = step;
-  weight.offset = offset;
-  read_table(table, weight);
-
-  const int64_t tiles = divide_up(experts * rows, tile_rows);
-  if (experts < 1 || int64_t(codes.element_count()) != tiles * tile_bytes(weight)) {
-    return refuse("the codes do not fit the shapes of x and the product");
-  }
-  if (!read_factors(factor_types, factors, tiles * tile_rows, weight)) {
-    return refuse("the scales or biases have the wrong size or type");
-  }
-  const Kernel kernel = kKernels[instruction_set](weight, Arithmetic(arithmetic));
-  if (!kernel.multiply) return refuse("no kernel reads these codes, groups and tiles");
-  if (products == 0 || rows == 0) return ffi::Error::Success();
-  const int64_t choices = chosen.element_count();
-  if (inputs == 0 || products % inputs || (choices != 0 && choices != products)) {
-    return refuse("x, the choices and the product differ in their tokens");
-  }
-
-  const Operands operands{x.typed_data(), y->typed_data(), products, products / inputs, rows};
-  const Plan plan = choices ? plan_for_experts(operands, chosen.typed_data(), experts, kernel.most_tokens)
-                            : plan_for_one_matrix(operands, kernel.most_tokens);
-  multiply(kernel, weight, operands, plan, pool);
+  int64_t tasks = 0;
+  const std::vector<Run> runs = plan_runs(multiplications, tasks);
+  run_tasks(pool, tasks, [&](int64_t index, int64_t& prepared_for) {
+    const auto starts_later = [](int64_t task, const Run& run) { return task < run.first_task; };
+    const Run& run = std::upper_bound(runs.begin(), runs.end(), index, starts_later)[-1];
+    run_task(run, index - run.first_task, prepared_for);
+  });
   return ffi::Error::Success();
 }
 
@@ -230,19 +191,11 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxq_matmul, jaxq::handle,
                                   .Ctx<xla::ffi::ThreadPool>()
                                   .Arg<xla::ffi::BufferR2<xla::ffi::F32>>()
                                   .Arg<xla::ffi::BufferR1<xla::ffi::S32>>()
-                                  .Arg<xla::ffi::Buffer<xla::ffi::U8>>()
                                   .RemainingArgs()
-                                  .Ret<xla::ffi::BufferR2<xla::ffi::F32>>()
+                                  .RemainingRets()
                                   .Attr<int64_t>("experts")
-                                  .Attr<int64_t>("bits")
-                                  .Attr<int64_t>("reading")
-                                  .Attr<xla::ffi::Span<const float>>("table")
-                                  .Attr<float>("step")
-                                  .Attr<float>("offset")
-                                  .Attr<xla::ffi::Span<const int32_t>>("factor_types")
-                                  .Attr<int64_t>("group_size")
-                                  .Attr<int64_t>("super_groups")
-                                  .Attr<int64_t>("tile_rows")
+                                  .Attr<xla::ffi::Span<const int32_t>>("forms")
+                                  .Attr<xla::ffi::Span<const float>>("levels")
                                   .Attr<int64_t>("arithmetic")
                                   .Attr<int64_t>("instruction_set"));
 

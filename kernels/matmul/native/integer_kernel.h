@@ -16,8 +16,8 @@ struct RoundedBlock {
   float sums[kSpans];  // of the rounded values
 };
 
-// VNNI sums a whole word, which must then lie in one half of the block. This moves the first half's bytes to
-// the even words, and the second's to the odd ones.
+// To sum a whole word at once, it must lie in one half of the block. This moves the first half's bytes to the
+// even words, and the second's to the odd ones.
 template <typename Word>
 JAXQ_INLINE void separate_halves(Word* words) {
   JAXQ_UNROLL for (int p = 0; p < kStreamColumns; p += 2) {
@@ -72,13 +72,15 @@ void round_tokens(const Weight& weight, const float* const* x, int tokens, void*
   }
 }
 
-// With `kHalves`, groups may end in the middle of a block. A table's codes become bytes by a shuffle.
-template <int kBits, Reading kReading, bool kHalves, bool kVnni>
+// With `kHalves`, groups may end in the middle of a block. A table's codes become bytes by a shuffle. With
+// `kDots` the CPU multiplies and sums four bytes in one instruction, and otherwise two.
+template <int kBits, Reading kReading, bool kHalves, bool kDots>
 class IntegerKernel {
  public:
-  static Kernel describe(const Weight& weight) {
-    constexpr auto prepare = round_tokens<kSpans, !kVnni && kByteBits == 8, kVnni && kHalves>;
-    return {kMostTokens, weight.blocks * sizeof(Block), prepare, multiply};
+  static Kernel describe(const Weight& weight, bool lone) {
+    // The form for one token gains too little on the rarer types to be worth its time to compile.
+    constexpr bool kIsRare = kBits == 1 || kBits == 7 || (kHalves && (kBits == 5 || kBits == 8));
+    return lone ? form<!kIsRare>(weight) : form<false>(weight);
   }
 
  private:
@@ -87,126 +89,154 @@ class IntegerKernel {
   // The bytes of a number, and the bits that each may use.
   static constexpr int kPlanes = kReading == Reading::kShortTable ? 2 : 1;
   static constexpr int kByteBits = kReading == Reading::kInteger ? kBits : 8;
+  // Where dot products take signed bytes, each byte is counted from 128, and so a number from this.
+  static constexpr bool kFlipsBytes = kDots && kDotsAreSigned && kByteBits == 8;
+  static constexpr float kOrigin = kFlipsBytes ? (kPlanes == 2 ? 0x8080 : 0x80) : 0;
+
+  // A batch repays the work of separating the halves. A lone token sums them in the halves of each lane.
+  template <bool kLone>
+  static constexpr bool kSeparates = kHalves && (kDots || (!kLone && kByteBits < 8));
   // How many results of `dot_bytes` can be summed in 16 bits.
-  static constexpr int kRun = kByteBits <= 4 ? 8 : kByteBits <= 6 ? 128 >> kByteBits : 1;
-  // VNNI's sums wait for one another, so several tokens go side by side.
-  static constexpr int kAbreast = kVnni ? 8 / kSpans / kPlanes : 1;
+  static constexpr int kLongestRun = kByteBits <= 4 ? 8 : kByteBits <= 6 ? 128 >> kByteBits : 1;
+
+  // The sums of a register tile, whose parts share each load of a token, and whose tokens each of a part.
+  static constexpr int kTileSums = kVectorBytes == 16 && !kDots ? 2 : 8;
+  static constexpr int kTileTokens = larger(kTileSums / kTileParts / kPlanes / kSpans, 1);
 
   using Block = RoundedBlock<kSpans>;
+  using Affines = Affine<kShortTileRows>[kSpans];
+  using PartBytes = U32[kPlanes][kStreamColumns];
 
-  // One part of a block of the weight, in registers.
-  struct Unpacked {
-    U32 bytes[kPlanes][kStreamColumns];
-    F32 slopes[kSpans], intercepts[kSpans];
-  };
+  template <bool kLone>
+  static Kernel form(const Weight& weight) {
+    constexpr auto prepare = round_tokens<kSpans, !kDots && kByteBits == 8, kSeparates<kLone>>;
+    return {kMostTokens, weight.blocks * sizeof(Block), prepare, multiply<kLone>};
+  }
 
-  static JAXQ_INLINE void unpack_bytes(const Weight& weight, const uint8_t* lines, Unpacked& unpacked) {
+  template <bool kLone>
+  static JAXQ_INLINE void unpack_part(const Weight& weight, const uint8_t* lines, PartBytes& bytes) {
     JAXQ_UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
       JAXQ_UNROLL for (int p = 0; p < kStreamColumns; ++p) {
         const U32 codes = unpack<kBits>(lines, p);
-        unpacked.bytes[plane][p] =
-            kReading == Reading::kInteger ? codes : U32(look_up(weight.table_bytes[plane], codes));
+        bytes[plane][p] = kReading == Reading::kInteger ? codes : U32(look_up(weight.table_bytes[plane], codes));
+        if (kFlipsBytes) bytes[plane][p] ^= 0x80 * kEachByte;
       }
-      if (kVnni && kHalves) separate_halves(unpacked.bytes[plane]);
+      if (kSeparates<kLone>) separate_halves(bytes[plane]);
     }
   }
 
-  // Adds the products of a plane's bytes with each token's levels to its chains: one for each span,
-  // or two for a lone token's only span.
-  template <int kCount, int kChains>
-  static JAXQ_INLINE void add_plane(const U32* bytes, const Block* blocks, I32 (&dots)[kCount][kChains]) {
-    JAXQ_UNROLL for (int first = 0; first < kStreamColumns; first += kVnni ? 1 : kRun) {
-      JAXQ_UNROLL for (int token = 0; token < kCount; ++token) {
-        if constexpr (kVnni) {
-          add_dots(dots[token][first % kChains], bytes[first], blocks[token].levels[first]);
-        } else {
-          I16 run = {};
-          JAXQ_UNROLL for (int p = first; p < first + kRun; ++p) {
-            run += dot_bytes(bytes[p], splat(blocks[token].levels[p]));
-            settle(run);
+  // Sums one plane's products with each token's levels, by span.
+  template <bool kSeparated, int kTokens, int kWide>
+  static JAXQ_INLINE void sum_plane(const PartBytes* bytes, int plane, const Block* blocks,
+                                    I32 (&dots)[kTokens][kWide][kSpans]) {
+    constexpr int kStride = kSeparated ? 2 : 1, kWords = kStreamColumns / kStride;
+    constexpr int kRun = kDots ? kWords : kLongestRun < kWords ? kLongestRun : kWords;
+    JAXQ_UNROLL for (int first = 0; first < kStreamColumns; first += kRun) {
+      const int span = first / kWords;
+      I32 runs[kTokens][kWide] = {};
+      JAXQ_UNROLL for (int word = first; word < first + kRun; ++word) {
+        const int p = word % kWords * kStride + span;
+        U32 codes[kWide];
+        JAXQ_UNROLL for (int part = 0; part < kWide; ++part) {
+          codes[part] = bytes[part][plane][p];
+          hold_in_register(codes[part]);
+        }
+        JAXQ_UNROLL for (int token = 0; token < kTokens; ++token) {
+          JAXQ_UNROLL for (int part = 0; part < kWide; ++part) {
+            I32& run = runs[token][part];
+            if constexpr (kDots) {
+              add_dots(run, codes[part], blocks[token].levels[p]);
+            } else {
+              run = I32(I16(run) + dot_bytes(codes[part], splat(blocks[token].levels[p])));
+              settle(run);
+            }
           }
-          dots[token][0] += kHalves ? low_shorts(run) : dot_shorts(run, I16{} + 1);
-          if constexpr (kHalves) dots[token][1] += high_shorts(run);
-          settle(dots[token][0]);
+        }
+      }
+      JAXQ_UNROLL for (int token = 0; token < kTokens; ++token) {
+        JAXQ_UNROLL for (int part = 0; part < kWide; ++part) {
+          const I32 run = runs[token][part];
+          I32* const own = dots[token][part];
+          if constexpr (kHalves && !kSeparated) {
+            own[0] += low_shorts(I16(run));
+            own[1] += high_shorts(I16(run));
+          } else {
+            own[span] += kDots ? run : dot_shorts(I16(run), I16{} + 1);
+          }
+          settle(own[span]);
         }
       }
     }
   }
 
-  template <int kCount>
-  static JAXQ_INLINE void add_block(const Unpacked& unpacked, const Block* blocks, int part,
-                                    F32 (*sums)[kParts]) {
-    constexpr int kChains = kVnni && kCount == 1 && kPlanes == 1 ? 2 : kSpans;
-    I32 dots[kPlanes][kCount][kChains] = {};
+  // `kTokens` tokens times the `kWide` parts from `first_part` on.
+  template <bool kSeparated, int kTokens, int kWide>
+  static JAXQ_INLINE void add_block(const PartBytes* bytes, const Affines& affines, int first_part,
+                                    const Block* blocks, F32 (*sums)[kParts]) {
+    I32 dots[kPlanes][kTokens][kWide][kSpans] = {};
     JAXQ_UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
-      add_plane(unpacked.bytes[plane], blocks, dots[plane]);
+      sum_plane<kSeparated>(bytes, plane, blocks, dots[plane]);
     }
-    JAXQ_UNROLL for (int token = 0; token < kCount; ++token) {
+    JAXQ_UNROLL for (int token = 0; token < kTokens; ++token) {
       const Block& block = blocks[token];
-      F32 sum = sums[token][part];
-      JAXQ_UNROLL for (int span = 0; span < kSpans; ++span) {
-        I32 dot = dots[0][token][span];
-        if constexpr (kChains > kSpans) dot += dots[0][token][1];
-        if constexpr (kPlanes == 2) dot += dots[1][token][span] * 256;
-        sum = multiply_add(unpacked.intercepts[span], splat(block.sums[span]), sum);
-        sum = multiply_add(to_float(dot), unpacked.slopes[span] * block.scale, sum);
+      JAXQ_UNROLL for (int part = 0; part < kWide; ++part) {
+        const int vector = first_part + part;
+        F32 sum = sums[token][vector];
+        JAXQ_UNROLL for (int span = 0; span < kSpans; ++span) {
+          I32 dot = dots[0][token][part][span];
+          if constexpr (kPlanes == 2) dot += dots[1][token][part][span] * 256;
+          sum = multiply_add(affines[span].intercepts[vector], splat(block.sums[span]), sum);
+          sum = multiply_add(to_float(dot), affines[span].slopes[vector] * block.scale, sum);
+        }
+        sums[token][vector] = sum;
       }
-      sums[token][part] = sum;
     }
   }
 
   // A batch's tokens overflow the nearest cache, and pass faster than the hardware fetches them.
   static JAXQ_INLINE void prefetch_tokens(const Block* blocks) {
     const uintptr_t ahead = reinterpret_cast<uintptr_t>(blocks) + kPrefetchBytes / 4;
-    JAXQ_UNROLL for (size_t byte = 0; byte < kAbreast * sizeof(Block); byte += kLineBytes) {
+    JAXQ_UNROLL for (size_t byte = 0; byte < kTileTokens * sizeof(Block); byte += kLineBytes) {
       __builtin_prefetch(reinterpret_cast<const void*>(ahead + byte));
     }
   }
 
-  // A block is unpacked into registers once, and all tokens pass it. One token's sums stay in registers.
-  template <int kTokens>
-  static void multiply_up_to(const Weight& weight, int64_t tile, const Block* blocks, int tokens,
-                             const Products& y) {
-    if (kTokens == 1) tokens = 1;
-    Sums<kTokens, kShortTileRows> sums(tokens);
-    Groups<kShortTileRows> groups(weight, tile);
+  // A block is unpacked once, and all tokens pass it. A lone token's sums stay in registers.
+  template <bool kLone>
+  static void multiply(const Weight& weight, int64_t tile, const void* prepared, int tokens, const Products& y) {
+    constexpr int kWide = kLone ? 1 : kTileParts;
+    constexpr bool kSeparated = kSeparates<kLone>;
+    if (kLone) tokens = 1;
+    Sums<kLone ? 1 : kMostTokens, kShortTileRows> sums(tokens);
+    Groups<kShortTileRows> groups(weight, tile, kOrigin);
+    const Block* blocks = static_cast<const Block*>(prepared);
     const uint8_t* lines = weight.codes + tile * weight.blocks * kBits * kLineBytes;
     for (int64_t column = 0; column < weight.columns; column += kBlockColumns) {
       prefetch_lines(lines, kBits);
-      Affine<kShortTileRows> affines[kSpans];
-      JAXQ_UNROLL for (int span = 0; span < kSpans; ++span) {
-        affines[span] = groups.at(column + span * kSpanColumns);
-      }
-      for (int part = 0; part < kParts; ++part) {
-        Unpacked unpacked;
-        unpack_bytes(weight, lines + part * kVectorBytes, unpacked);
-        JAXQ_UNROLL for (int span = 0; span < kSpans; ++span) {
-          unpacked.slopes[span] = affines[span].slopes[part];
-          unpacked.intercepts[span] = affines[span].intercepts[part];
+      Affines affines;
+      JAXQ_UNROLL for (int span = 0; span < kSpans; ++span) affines[span] = groups.at(column + span * kSpanColumns);
+      for (int first = 0; first < kParts; first += kWide) {
+        PartBytes bytes[kWide];
+        JAXQ_UNROLL for (int part = 0; part < kWide; ++part) {
+          unpack_part<kLone>(weight, lines + (first + part) * kVectorBytes, bytes[part]);
         }
         int token = 0;
-        if constexpr (kTokens > 1 && kAbreast > 1) {
-          for (; token + kAbreast <= tokens; token += kAbreast) {
+        if constexpr (!kLone && kTileTokens > 1) {
+#pragma GCC unroll 1
+          for (; token + kTileTokens <= tokens; token += kTileTokens) {
             prefetch_tokens(blocks + token);
-            add_block<kAbreast>(unpacked, blocks + token, part, sums.values + token);
+            add_block<kSeparated, kTileTokens, kWide>(bytes, affines, first, blocks + token, sums.values + token);
           }
         }
 #pragma GCC unroll 1
-        for (; token < tokens; ++token) add_block<1>(unpacked, blocks + token, part, sums.values + token);
+        for (; token < tokens; ++token) {
+          add_block<kSeparated, 1, kWide>(bytes, affines, first, blocks + token, sums.values + token);
+        }
       }
       lines += kBits * kLineBytes;
       blocks += tokens;
     }
     sums.write(tile, tokens, y);
-  }
-
-  static void multiply(const Weight& weight, int64_t tile, const void* prepared, int tokens,
-                       const Products& y) {
-    // The form for one token gains too little on the rarer types to be worth its time to compile.
-    constexpr bool kIsRare = kBits == 1 || kBits == 7 || (kHalves && (kBits == 5 || kBits == 8));
-    constexpr int kFewest = kIsRare ? kMostTokens : 1;
-    const auto form = tokens <= kFewest ? multiply_up_to<kFewest> : multiply_up_to<kMostTokens>;
-    form(weight, tile, static_cast<const Block*>(prepared), tokens, y);
   }
 };
 

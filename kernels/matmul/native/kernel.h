@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "native/instruction_sets.h"
+
 namespace jaxq {
 
 // Codes are stored in lines: one 32-bit word for each of 16 rows. Each of a word's four bytes belongs to
@@ -17,7 +19,7 @@ constexpr int kStreamColumns = 8;
 constexpr int kBlockColumns = kStreams * kStreamColumns;
 
 // In a short tile a word's streams are the four quarters of one row's block. In a tall tile, which holds
-// one-bit codes, they are the same columns of four rows, 16 apart.
+// codes of one or two bits, they are the same columns of four rows, 16 apart.
 constexpr int kShortTileRows = kLineRows;
 constexpr int kTallTileRows = kStreams * kLineRows;
 
@@ -63,6 +65,21 @@ struct Products {
   int64_t first_row, rows;
 };
 
+// The transposed product takes tokens in panels of this many, and gives a strip of so many columns at a time.
+constexpr int kPanelTokens = 32;
+constexpr int kStripColumns = 3 * kBlockColumns;
+// So many rows of a strip are unpacked at a time. Their padding keeps them in different sets of the cache.
+constexpr int kSlabRows = 128;
+constexpr int kSlabStride = kSlabRows + kLineRows;
+
+// `panels` is `[count, rows, kPanelTokens]`, where the rows are padded to whole tiles. `sums` is
+// `[count, kStripColumns, kPanelTokens]`, and `slab` has room for `[kStripColumns, kSlabStride]`.
+struct Strip {
+  const float* panels;
+  int64_t count, rows, first_column;
+  float *sums, *slab;
+};
+
 // A way to multiply. Each token's arithmetic is the same however many are given at a time.
 struct Kernel {
   int most_tokens;
@@ -71,19 +88,21 @@ struct Kernel {
   void (*prepare)(const Weight& weight, const float* const* x, int tokens, void* prepared);
   // Writes the products with those of one tile's rows that `y` has.
   void (*multiply)(const Weight& weight, int64_t tile, const void* prepared, int tokens, const Products& y);
+  // Writes the strip's products with the weight's columns. Only some kernels in floats have it.
+  void (*multiply_transposed)(const Weight& weight, const Strip& strip) = nullptr;
 };
 
 // What a kernel does with the activations.
 enum class Arithmetic {
   kFloat,
   kInt8,
-  kInt8Vnni,  // by AVX-512's dot products of four bytes, which the CPU must have
-  kBfloat16,  // by its dot products of two bfloat16, likewise. Every activation must be such a number
+  kInt8Dots,  // by dot products of four bytes, which the CPU must have: AVX-512's VNNI, or ARM's
+  kBfloat16,  // by AVX-512's dot products of two bfloat16, likewise. Each activation must be one
 };
 
 // `kernels.cc`, compiled once for each instruction set. `multiply` is null if no kernel reads the weight.
-Kernel portable_kernel(const Weight& weight, Arithmetic arithmetic);
-Kernel avx2_kernel(const Weight& weight, Arithmetic arithmetic);
-Kernel avx512_kernel(const Weight& weight, Arithmetic arithmetic);
+// One that is for a `lone` token takes no more.
+using ChooseKernel = Kernel(const Weight& weight, Arithmetic arithmetic, bool lone);
+ChooseKernel JAXQ_KERNELS;
 
 }  // namespace jaxq

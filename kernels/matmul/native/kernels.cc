@@ -16,40 +16,43 @@ bool groups_hold(const Weight& weight, int columns) {
   return (weight.groups == 1 ? weight.blocks * kBlockColumns : weight.group_size) % columns == 0;
 }
 
-Kernel tall_tile_kernel(const Weight& weight, Arithmetic arithmetic) {
-  if (weight.bits != 1 || weight.reading != Reading::kInteger || !groups_hold(weight, kBlockColumns)) {
+template <int kBits>
+Kernel tall_tile_kernel(const Weight& weight, Arithmetic arithmetic, bool lone) {
+  if (weight.bits != kBits || weight.reading != Reading::kInteger || !groups_hold(weight, kBlockColumns)) {
     return kNone;
   }
   if (weight.super_scales.values || weight.zeros.values) return kNone;
   if (arithmetic == Arithmetic::kFloat) {
-    return FloatKernel<1, Reading::kInteger, kTallTileRows>::describe(weight);
+    return FloatKernel<kBits, Reading::kInteger, kTallTileRows>::describe(weight);
   }
-  if (groups_hold(weight, 128)) return TableKernel<128>::describe(weight);
-  if (groups_hold(weight, 64)) return TableKernel<64>::describe(weight);
-  return TableKernel<kBlockColumns>::describe(weight);
+  if constexpr (kBits == 1) {
+    if (groups_hold(weight, 128)) return TableKernel<kBits, 128>::describe(weight, lone);
+  }
+  if (groups_hold(weight, 64)) return TableKernel<kBits, 64>::describe(weight, lone);
+  return TableKernel<kBits, kBlockColumns>::describe(weight, lone);
 }
 
 template <int kBits, Reading kReading, bool kHalves>
-Kernel integer_kernel(const Weight& weight, Arithmetic arithmetic) {
-  return arithmetic == Arithmetic::kInt8Vnni
-             ? IntegerKernel<kBits, kReading, kHalves, kIsAvx512>::describe(weight)
-             : IntegerKernel<kBits, kReading, kHalves, false>::describe(weight);
+Kernel integer_kernel(const Weight& weight, Arithmetic arithmetic, bool lone) {
+  return arithmetic == Arithmetic::kInt8Dots
+             ? IntegerKernel<kBits, kReading, kHalves, kIsAvx512 || kIsNeonDotprod>::describe(weight, lone)
+             : IntegerKernel<kBits, kReading, kHalves, kIsNeonDotprod>::describe(weight, lone);
 }
 
 // For codes of `kBits` to `kMostBits` bits.
 template <Reading kReading, int kBits, int kMostBits = kBits>
-Kernel short_tile_kernel(const Weight& weight, Arithmetic arithmetic) {
+Kernel short_tile_kernel(const Weight& weight, Arithmetic arithmetic, bool lone) {
   if constexpr (kBits < kMostBits) {
-    if (weight.bits > kBits) return short_tile_kernel<kReading, kBits + 1, kMostBits>(weight, arithmetic);
+    if (weight.bits > kBits) return short_tile_kernel<kReading, kBits + 1, kMostBits>(weight, arithmetic, lone);
   }
   if (weight.bits != kBits || !groups_hold(weight, kBlockColumns / 2)) return kNone;
   constexpr bool kIsWholeTable = kReading == Reading::kByteTable || kReading == Reading::kShortTable;
   if (arithmetic == Arithmetic::kFloat) {
     if constexpr (!kIsWholeTable) return FloatKernel<kBits, kReading>::describe(weight);
   } else if constexpr (kIsWholeTable || kReading == Reading::kInteger) {
-    if (groups_hold(weight, kBlockColumns)) return integer_kernel<kBits, kReading, false>(weight, arithmetic);
+    if (groups_hold(weight, kBlockColumns)) return integer_kernel<kBits, kReading, false>(weight, arithmetic, lone);
     if constexpr (kReading != Reading::kShortTable) {
-      return integer_kernel<kBits, kReading, true>(weight, arithmetic);
+      return integer_kernel<kBits, kReading, true>(weight, arithmetic, lone);
     }
   }
   return kNone;
@@ -67,13 +70,15 @@ Kernel float8_kernel(const Weight& weight, Arithmetic arithmetic) {
 
 }  // namespace
 
-Kernel JAXQ_KERNEL(const Weight& weight, Arithmetic arithmetic) {
-  if (weight.tile_rows == kTallTileRows) return tall_tile_kernel(weight, arithmetic);
+Kernel JAXQ_KERNEL(const Weight& weight, Arithmetic arithmetic, bool lone) {
+  if (weight.tile_rows == kTallTileRows) {
+    return (weight.bits == 1 ? tall_tile_kernel<1> : tall_tile_kernel<2>)(weight, arithmetic, lone);
+  }
   switch (weight.reading) {
-    case Reading::kInteger: return short_tile_kernel<Reading::kInteger, 1, 8>(weight, arithmetic);
-    case Reading::kByteTable: return short_tile_kernel<Reading::kByteTable, 2, 4>(weight, arithmetic);
-    case Reading::kShortTable: return short_tile_kernel<Reading::kShortTable, 4>(weight, arithmetic);
-    case Reading::kFloatTable: return short_tile_kernel<Reading::kFloatTable, 2, 4>(weight, arithmetic);
+    case Reading::kInteger: return short_tile_kernel<Reading::kInteger, 1, 8>(weight, arithmetic, lone);
+    case Reading::kByteTable: return short_tile_kernel<Reading::kByteTable, 2, 4>(weight, arithmetic, lone);
+    case Reading::kShortTable: return short_tile_kernel<Reading::kShortTable, 4>(weight, arithmetic, lone);
+    case Reading::kFloatTable: return short_tile_kernel<Reading::kFloatTable, 2, 4>(weight, arithmetic, lone);
     case Reading::kE4m3: return float8_kernel<Reading::kE4m3>(weight, arithmetic);
     case Reading::kE5m2: return float8_kernel<Reading::kE5m2>(weight, arithmetic);
   }

@@ -1,8 +1,10 @@
-// Tall tiles of one-bit codes, by table look-up.
+// Tall tiles of one-bit and two-bit codes, by table look-up.
 //
 // Four activations have 16 signed sums. These are rounded to bytes, and one byte shuffle then applies four
 // columns to a whole vector of rows. Rounding each sum once, not its four terms, halves the error, which
 // pays for a scale that covers up to 128 columns in place of 32.
+//
+// A two-bit code counts as two columns, of which the second has twice the activation.
 #pragma once
 
 #include "activations.h"
@@ -13,19 +15,21 @@ namespace jaxq {
 namespace {
 
 // A span is the columns that share a scale of the activations. It lies within one group.
-template <int kSpanColumns>
+template <int kBits, int kSpanColumns>
 class TableKernel {
  public:
-  static Kernel describe(const Weight& weight) {
+  static Kernel describe(const Weight& weight, bool lone) {
     const int64_t spans = (weight.columns + kSpanColumns - 1) / kSpanColumns;
-    return {kBatchTokens, spans * sizeof(Span), prepare, multiply};
+    return {kBatchTokens, spans * sizeof(Span), prepare, lone ? multiply<true> : multiply<false>};
   }
 
  private:
   static constexpr int kBatchTokens = 16;
-  static constexpr int kTables = kSpanColumns / 4;
-  static constexpr int kSpanLines = kSpanColumns / kStreamColumns;
+  static constexpr int kSpanBits = kBits * kSpanColumns;
+  static constexpr int kTables = kSpanBits / 4;
+  static constexpr int kSpanLines = kSpanBits / kStreamColumns;
   static constexpr int kZeroEntry = 128;
+  static constexpr int kTopCode = (1 << kBits) - 1;
 
   // One token's share of a span. They are prepared as `[spans, tokens]`.
   struct alignas(16) Span {
@@ -51,7 +55,7 @@ class TableKernel {
   static JAXQ_INLINE void make_span(const float* x, Span& span) {
     I32 largest_entries = {};
     F32 sums = {};
-    for (int i = 0; i < kSpanColumns; i += kLanes) {
+    for (int i = 0; i < kSpanBits; i += kLanes) {
       const F32 sizes = F32(load<U32>(x + i) & 0x7FFFFFFF);
       const F32 entries = (spread<0>(sizes) + spread<1>(sizes)) + (spread<2>(sizes) + spread<3>(sizes));
       const I32 is_larger = I32(entries) > largest_entries;
@@ -64,9 +68,10 @@ class TableKernel {
       largest = larger(largest, largest_entries[lane]);
       span.sum += (sums[lane] + sums[lane + 1]) + (sums[lane + 2] + sums[lane + 3]);
     }
+    if (kBits > 1) span.sum /= kTopCode;
     const float scale = scale_for(largest) * kSumMargin, reciprocal = 1 / scale;
     span.scale = scale / 2;
-    for (int i = 0; i < kSpanColumns; i += kLanes) {
+    for (int i = 0; i < kSpanBits; i += kLanes) {
       const U32 tables = make_tables(load<F32>(x + i) * reciprocal);
       std::memcpy(span.tables + i / 4, &tables, sizeof tables);
     }
@@ -77,25 +82,35 @@ class TableKernel {
       for (int64_t column = 0; column < weight.columns; column += kSpanColumns) {
         float spare[kSpanColumns];
         const float* values = padded(x[token] + column, weight.columns - column, spare);
+        float by_bit[kSpanBits];
+        if constexpr (kBits == 2) {
+          for (int i = 0; i < kSpanColumns; ++i) by_bit[2 * i] = values[i], by_bit[2 * i + 1] = 2 * values[i];
+          values = by_bit;
+        }
         make_span(values, static_cast<Span*>(prepared)[column / kSpanColumns * tokens + token]);
       }
     }
   }
 
-  // Adds `kCount` tables' entries to `wrapped`, and returns their mean, too high by up to a half for each
-  // halving.
+  // Adds `kCount` tables' entries to each part's `wrapped`, and gives their mean, too high by up to a half
+  // for each halving.
   template <int kCount, typename Indices>
-  static JAXQ_INLINE U8 mean_entry(const Span& span, int first, Indices indices, U8& wrapped) {
+  static JAXQ_INLINE void mean_entry(const Span& span, int first, Indices indices, U8 (&wrapped)[kTileParts],
+                                     U8 (&means)[kTileParts]) {
     if constexpr (kCount == 1) {
-      const U8 entries = look_up(span.tables[first], indices(first));
-      wrapped += entries;
-      settle(wrapped);
-      return entries;
+      JAXQ_UNROLL for (int part = 0; part < kTileParts; ++part) {
+        means[part] = look_up(span.tables[first], indices(first, part));
+        wrapped[part] += means[part];
+        settle(wrapped[part]);
+      }
     } else {
-      const U8 earlier = mean_entry<kCount / 2>(span, first, indices, wrapped);
-      U8 mean = average(earlier, mean_entry<kCount / 2>(span, first + kCount / 2, indices, wrapped));
-      settle(mean);
-      return mean;
+      U8 later[kTileParts];
+      mean_entry<kCount / 2>(span, first, indices, wrapped, means);
+      mean_entry<kCount / 2>(span, first + kCount / 2, indices, wrapped, later);
+      JAXQ_UNROLL for (int part = 0; part < kTileParts; ++part) {
+        means[part] = average(means[part], later[part]);
+        settle(means[part]);
+      }
     }
   }
 
@@ -103,45 +118,50 @@ class TableKernel {
   // then gives it exactly.
   template <typename Indices>
   static JAXQ_INLINE void add_span(const Span& span, Indices indices, const Affine<kTallTileRows>& affine,
-                                   int part, F32* sums) {
-    U8 wrapped = {};
-    const U8 mean = mean_entry<kTables>(span, 0, indices, wrapped) - kZeroEntry;
-    const U8 remainder = wrapped - U8(U32(mean) * kTables & uint8_t(0xFF * kTables) * kEachByte);
-    JAXQ_UNROLL for (int odd = 0; odd < 2; ++odd) {
-      const uint32_t pick = 0x00010001 << 8 * odd;
-      const I16 pair = dot_bytes(splat(pick * kTables), U32(mean)) + dot_bytes(splat(pick), U32(remainder));
-      JAXQ_UNROLL for (int high = 0; high < 2; ++high) {
-        const int vector = (2 * high + odd) * kParts + part;
-        const F32 dot = to_float(high ? high_shorts(pair) : low_shorts(pair));
-        const F32 sum = multiply_add(affine.intercepts[vector], splat(span.sum), sums[vector]);
-        sums[vector] = multiply_add(dot, affine.slopes[vector] * span.scale, sum);
+                                   int first_part, F32* sums) {
+    U8 wrapped[kTileParts] = {}, means[kTileParts];
+    mean_entry<kTables>(span, 0, indices, wrapped, means);
+    JAXQ_UNROLL for (int part = 0; part < kTileParts; ++part) {
+      const U8 mean = means[part] - kZeroEntry;
+      const U8 remainder = wrapped[part] - U8(U32(mean) * kTables & uint8_t(0xFF * kTables) * kEachByte);
+      JAXQ_UNROLL for (int odd = 0; odd < 2; ++odd) {
+        const uint32_t pick = 0x00010001 << 8 * odd;
+        const I16 pair = dot_bytes(splat(pick * kTables), U32(mean)) + dot_bytes(splat(pick), U32(remainder));
+        JAXQ_UNROLL for (int high = 0; high < 2; ++high) {
+          const int vector = (2 * high + odd) * kParts + first_part + part;
+          const F32 dot = to_float(high ? high_shorts(pair) : low_shorts(pair));
+          const F32 sum = multiply_add(affine.intercepts[vector], splat(span.sum), sums[vector]);
+          sums[vector] = multiply_add(dot, affine.slopes[vector] * span.scale, sum);
+        }
       }
     }
   }
 
-  // One token takes its indices straight from the codes. Several share them.
-  template <int kTokens>
-  static void multiply_up_to(const Weight& weight, int64_t tile, const Span* spans, int tokens,
-                             const Products& y) {
-    if (kTokens == 1) tokens = 1;
-    Sums<kTokens, kTallTileRows> sums(tokens);
-    Groups<kTallTileRows> groups(weight, tile, 0.5f);
-    const uint8_t* lines = weight.codes + tile * weight.blocks * kStreams * kLineBytes;
+  // A lone token takes its indices straight from the codes. Several share them.
+  template <bool kLone>
+  static void multiply(const Weight& weight, int64_t tile, const void* prepared, int tokens, const Products& y) {
+    if (kLone) tokens = 1;
+    Sums<kLone ? 1 : kBatchTokens, kTallTileRows> sums(tokens);
+    Groups<kTallTileRows> groups(weight, tile, kTopCode / 2.0f);
+    const Span* spans = static_cast<const Span*>(prepared);
+    const uint8_t* lines = weight.codes + tile * weight.blocks * kStreams * kBits * kLineBytes;
     for (int64_t column = 0; column < weight.columns; column += kSpanColumns) {
       const Affine<kTallTileRows> affine = groups.at(column);
-      for (int part = 0; part < kParts; ++part) {
-        const auto unpack_indices = [&](int table) {
-          if (table % (2 * kParts) == 0) prefetch_lines(lines + (table / 2 + part) * kLineBytes, 1);
-          return unpack<4>(lines + part * kVectorBytes, table);
+      for (int first = 0; first < kParts; first += kTileParts) {
+        const auto unpack_indices = [&](int table, int part) {
+          if (table % (2 * kParts) == 0) prefetch_lines(lines + (table / 2 + first + part) * kLineBytes, 1);
+          return unpack<4>(lines + (first + part) * kVectorBytes, table);
         };
-        if constexpr (kTokens == 1) {
-          add_span(spans[0], unpack_indices, affine, part, sums.values[0]);
+        if constexpr (kLone) {
+          add_span(spans[0], unpack_indices, affine, first, sums.values[0]);
         } else {
-          U32 indices[kTables];
-          JAXQ_UNROLL for (int table = 0; table < kTables; ++table) indices[table] = unpack_indices(table);
+          U32 indices[kTables][kTileParts];
+          JAXQ_UNROLL for (int table = 0; table < kTables; ++table) {
+            JAXQ_UNROLL for (int part = 0; part < kTileParts; ++part) indices[table][part] = unpack_indices(table, part);
+          }
+          const auto kept_indices = [&](int table, int part) { return indices[table][part]; };
           for (int token = 0; token < tokens; ++token) {
-            add_span(
-                spans[token], [&](int table) { return indices[table]; }, affine, part, sums.values[token]);
+            add_span(spans[token], kept_indices, affine, first, sums.values[token]);
           }
         }
       }
@@ -149,12 +169,6 @@ class TableKernel {
       spans += tokens;
     }
     sums.write(tile, tokens, y);
-  }
-
-  static void multiply(const Weight& weight, int64_t tile, const void* prepared, int tokens,
-                       const Products& y) {
-    const auto form = tokens == 1 ? multiply_up_to<1> : multiply_up_to<kBatchTokens>;
-    form(weight, tile, static_cast<const Span*>(prepared), tokens, y);
   }
 };
 

@@ -10,6 +10,9 @@ namespace {
 // A line is read as this many vectors.
 constexpr int kParts = kLineBytes / kVectorBytes;
 
+// So many of them go side by side in a batch's register tile.
+constexpr int kTileParts = smaller(kParts, 2);
+
 // The hardware's prefetchers stop at the end of each page.
 constexpr int kPrefetchBytes = 4096;
 

@@ -290,7 +290,10 @@ _GGUF = GgufForm(
         **_NORMS,
         "*.A_log": Conversion(_read_decay, _write_decay),
         "*.out_proj.weight": Conversion(
-            _move_columns, partial(_move_columns, to_gguf=True), unless_rotated="prism.hadamard.gdn_v_grouped"
+            _move_columns,
+            partial(_move_columns, to_gguf=True),
+            unless_rotated="prism.hadamard.gdn_v_grouped",
+            moves_columns=True,
         ),
         "*.linear_attn.*": Conversion(_move_rows, partial(_move_rows, to_gguf=True)),
     },

@@ -56,6 +56,9 @@ JAXQ_INLINE F32 load_quads(const float* first, int64_t stride) {
 #ifdef JAXQ_X86
 JAXQ_INLINE F32 zip_low(F32 a, F32 b) { return JAXQ_X86(unpacklo_ps)(a, b); }
 JAXQ_INLINE F32 zip_high(F32 a, F32 b) { return JAXQ_X86(unpackhi_ps)(a, b); }
+#elif defined(__aarch64__)
+JAXQ_INLINE F32 zip_low(F32 a, F32 b) { return vzip1q_f32(a, b); }
+JAXQ_INLINE F32 zip_high(F32 a, F32 b) { return vzip2q_f32(a, b); }
 #else
 JAXQ_INLINE F32 zip_low(F32 a, F32 b) { return F32{a[0], b[0], a[1], b[1]}; }
 JAXQ_INLINE F32 zip_high(F32 a, F32 b) { return F32{a[2], b[2], a[3], b[3]}; }

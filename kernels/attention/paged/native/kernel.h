@@ -7,6 +7,8 @@
 
 #include <cstdint>
 
+#include "native/instruction_sets.h"
+
 namespace jaxq::paged {
 
 constexpr int kSegmentKeys = 128;
@@ -67,8 +69,7 @@ struct Kernel {
 };
 
 // `kernels.cc`, compiled once for each instruction set.
-Kernel portable_kernel();
-Kernel avx2_kernel();
-Kernel avx512_kernel();
+using MakeKernel = Kernel();
+MakeKernel JAXQ_KERNELS;
 
 }  // namespace jaxq::paged

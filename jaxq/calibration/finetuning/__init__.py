@@ -1,0 +1,1 @@
+"""Training a LoRA on a base that stays packed."""

@@ -1,0 +1,60 @@
+"""`jaxq finetune`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from jaxq.calibration.finetuning.run import run
+from jaxq.calibration.finetuning.settings import Settings
+from jaxq.calibration.output import Output
+from jaxq.cli.convert import Overwrite
+from jaxq.cli.flags import Json, Model, load_flags
+from jaxq.runtime.options import LoadOptions
+from jaxq.sources import load_language_model
+from jaxq.text.corpus import Corpus
+
+
+def _option(description: str, default: str) -> Any:
+    return typer.Option(help=description, show_default=default)
+
+
+@load_flags("quantize", "dtype", "mesh", "revision", "context")
+def finetune(
+    model: Model,
+    out: Annotated[str, typer.Argument(help="The folder to write the PEFT adapter to.")],
+    data: Annotated[Path, typer.Option(help="JSON Lines of chats, pairs or texts; or plain text.")],
+    options: LoadOptions,
+    rank: Annotated[int, typer.Option(help="Of each layer's update.")] = Settings.rank,
+    alpha: Annotated[float | None, _option("The update's scale, times the rank.", "twice the rank")] = None,
+    steps: Annotated[int | None, _option("Steps of training.", "two epochs, and at least 50")] = None,
+    epochs: Annotated[float | None, typer.Option(help="Passes over the data, in place of --steps.")] = None,
+    batch: Annotated[int | None, _option("Rows in a step.", "4")] = None,
+    learning_rate: Annotated[float, typer.Option(help="Adam's, at its peak.")] = Settings.learning_rate,
+    targets: Annotated[str | None, _option("The layers to adapt, as in q_proj,v_proj.", "all")] = None,
+    seed: Annotated[int, typer.Option(help="The same seed gives the same result.")] = 0,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+) -> None:
+    """Train a LoRA on a model that stays packed. Repeat the command to resume a killed run."""
+    settings = Settings(
+        rank=rank,
+        alpha=alpha,
+        steps=steps,
+        epochs=epochs,
+        batch=batch,
+        learning_rate=learning_rate,
+        context=options.context,
+        targets=targets or (),
+        seed=seed,
+    )
+    output, corpus = Output.parse(out, None, overwrite), Corpus(data)
+    _, report = run(load_language_model(model, options), corpus, settings, output)
+    if as_json:
+        print(json.dumps(report.as_json()))
+        return
+    losses, rows = list(report.held_out_loss.values()), report.rows
+    print(f"held-out loss {losses[0]:.4f} to {losses[-1]:.4f}, on {rows['held_out']} rows")
+    print(f"{rows['training']} rows learned, {rows['left_out']} left out as too long")
+    print(f"wrote {out} and {output.report}")

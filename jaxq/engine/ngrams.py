@@ -1,0 +1,41 @@
+"""Drafts from a sequence's own tokens: what followed its last few, where they occurred before."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from jaxq.engine.job import Job
+
+# The longer match goes first. Two tokens match by chance too often.
+_MATCH_LENGTHS = (8, 3)
+
+
+class NgramIndex:
+    """For each run of tokens in one growing sequence, the position that last followed it."""
+
+    def __init__(self) -> None:
+        self._following: dict[tuple[int, ...], int] = {}
+        self._indexed = 0
+
+    def draft(self, tokens: list[int], length: int) -> list[int]:
+        for size in _MATCH_LENGTHS:
+            ends = range(max(self._indexed, size), len(tokens))
+            self._following.update((tuple(tokens[end - size : end]), end) for end in ends)
+        self._indexed = len(tokens)
+        for size in _MATCH_LENGTHS:
+            if start := self._following.get(tuple(tokens[-size:])):
+                # A match that reaches the sequence's end is a loop, which goes on.
+                return [tokens[start + offset % (len(tokens) - start)] for offset in range(length)]
+        return []
+
+
+class NgramDrafter:
+    cost = 0.0
+
+    def __init__(self) -> None:
+        self._indices: dict[Job, NgramIndex] = defaultdict(NgramIndex)
+
+    def propose(self, lengths: Mapping[Job, int]) -> dict[Job, list[int]]:
+        return {job: self._indices[job].draft(job.sequence.tokens, length) for job, length in lengths.items()}
+
+    def forget(self, job: Job) -> None:
+        self._indices.pop(job, None)

@@ -1,0 +1,70 @@
+"""A language model's LoRA adapter, as PEFT, mlx-lm or llama.cpp saved it.
+
+Each reader gives the updates under the model's own names of layers. That of an embedding is stored as if the
+layer multiplied one-hot vectors: `down` is `[rank, vocabulary]`.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from jaxq.errors import JaxqError
+from jaxq.fields import brief
+from jaxq.formats.adapters.gguf import read_gguf_adapter
+from jaxq.formats.adapters.mlx import MLX_WEIGHTS, is_mlx_config, read_mlx_adapter
+from jaxq.formats.adapters.peft import read_peft_adapter
+from jaxq.formats.files import opened, read_fields
+from jaxq.formats.hub import locate_file
+from jaxq.formats.lora import PEFT_CONFIG, PEFT_WEIGHTS, StoredLoRA
+from jaxq.formats.shards import PICKLES, weight_files
+from jaxq.models.language.adapters import adaptable_shapes
+from jaxq.models.language.config import DecoderConfig
+from jaxq.models.language.decoder import Decoder
+
+
+def open_adapter(source: str, config: DecoderConfig) -> dict[str, StoredLoRA]:
+    """The updates in a file, a folder or a hub repository. Raises unless each fits a layer of the model."""
+    file = _weights_of(locate_file(source))
+    with opened(file) as stream:
+        is_gguf = stream.read(4) == b"GGUF"
+    if is_gguf:
+        updates = read_gguf_adapter(file, config)
+    else:
+        if not file.with_name(PEFT_CONFIG).exists():
+            raise JaxqError(
+                f"{file}: an adapter needs the {PEFT_CONFIG} that was saved beside it, for its scale"
+            )
+        settings = read_fields(file.with_name(PEFT_CONFIG))
+        updates = (read_mlx_adapter if is_mlx_config(settings) else read_peft_adapter)(file, settings, config)
+    _require_fit(updates, adaptable_shapes(Decoder(config)), file)
+    return updates
+
+
+def _weights_of(path: Path) -> Path:
+    if path.name.lower() == PEFT_CONFIG:
+        path = path.parent
+    if path.is_dir():
+        usual = [path / name for name in (PEFT_WEIGHTS, MLX_WEIGHTS) if (path / name).exists()]
+        ggufs = sorted(path.glob("[!.]*.gguf", case_sensitive=False))
+        if not usual and len(ggufs) > 1:
+            raise JaxqError(f"{path} has several GGUF files: name the adapter's")
+        return (usual or ggufs or weight_files(path))[0]
+    if path.suffix.lower() in PICKLES:
+        raise JaxqError(f"{path}: a pickle, which jaxq never loads; convert it to safetensors")
+    return path
+
+
+def _require_fit(
+    updates: Mapping[str, StoredLoRA], shapes: Mapping[str, tuple[int, int]], file: Path
+) -> None:
+    if not updates:
+        raise JaxqError(f"{file} updates no layer of the language model: give a LoRA for it")
+    for layer, update in updates.items():
+        if ".experts." in layer:
+            raise JaxqError(f"{file}: {brief(layer)} is an expert's, and jaxq adapts only the other layers")
+        if layer not in shapes:
+            raise JaxqError(f"{file}: the model has no layer {brief(layer)}: the adapter is for another base")
+        if update.shape != shapes[layer]:
+            raise JaxqError(
+                f"{file}: the update of {brief(layer)} is {list(update.shape)}, but the layer is "
+                f"{list(shapes[layer])}: the adapter is for another base"
+            )

@@ -1,0 +1,37 @@
+"""mlx-lm's folder: `adapter_config.json` and `adapters.safetensors`, whose factors are transposed."""
+
+import dataclasses
+import re
+from pathlib import Path
+
+from jaxq.fields import Fields
+from jaxq.formats.adapters.peft import with_model_names
+from jaxq.formats.hf import safetensors
+from jaxq.formats.lora import StoredLoRA, lora_layers
+from jaxq.formats.tensor_forms import transposed
+from jaxq.models.language.config import DecoderConfig
+
+MLX_WEIGHTS = "adapters.safetensors"
+_FACTOR = re.compile(r"(.+)\.lora_([ab])")
+_EMBEDDING = "model.embed_tokens"
+
+
+def is_mlx_config(settings: Fields) -> bool:
+    return "lora_parameters" in settings or "fine_tune_type" in settings
+
+
+def read_mlx_adapter(file: Path, settings: Fields, config: DecoderConfig) -> dict[str, StoredLoRA]:
+    settings.require("fine_tune_type", "lora")
+    settings.require("use_dora", False)
+    scale, tensors = settings.child("lora_parameters").number("scale"), {}
+    for name, tensor in safetensors.open_files([file]).items():
+        if factor := _FACTOR.fullmatch(name):
+            tensors[f"{factor[1]}.lora_{factor[2].upper()}.weight"] = transposed(tensor)
+        else:
+            tensors[name] = tensor
+    layers = with_model_names(lora_layers(tensors, {}, file), config, file)
+    updates = {layer: dataclasses.replace(update, scale=scale) for layer, update in layers.items()}
+    # Unlike PEFT's, its embedding keeps the update where it serves as the output layer too.
+    if config.tie_word_embeddings and (table := updates.get(_EMBEDDING)):
+        updates["lm_head"] = StoredLoRA(transposed(table.up), transposed(table.down), scale)
+    return updates

@@ -1,0 +1,149 @@
+"""What jaxq keeps on disk between launches, within a bound. Any of it may be lost, at a cost of time alone.
+
+An entry is named by a digest of all that it depends on, and ends with a checksum. It is never changed in
+place, so a process that has it mapped keeps what it checked.
+"""
+
+import contextlib
+import functools
+import hashlib
+import io
+import logging
+import mmap
+import os
+import pickle
+import tempfile
+import types
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+import flax
+import jax
+import jaxlib
+
+from jaxq.runtime.options import byte_count
+
+# `xla` is JAX's own cache of compilations, which it fills by itself.
+Kind = Literal["weights", "programs", "xla"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+
+_DEFAULT_LIMIT = "20GB"
+_CHECKSUM_BYTES = 4
+# Code from anywhere else may change while every name in a key stays the same.
+_KNOWN_PACKAGES = {"jaxq", "jax", "jaxlib", "flax", "numpy", "ml_dtypes", "builtins", "functools", "copyreg"}
+
+
+def folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxq"
+
+
+def limit() -> int:
+    """In bytes. Zero turns the cache of weights and programs off."""
+    setting = os.environ.get("JAXQ_CACHE_LIMIT", "").strip() or _DEFAULT_LIMIT
+    return 0 if setting.lower() in ("0", "off") else byte_count("JAXQ_CACHE_LIMIT", setting)
+
+
+def key_of(*facts: Any) -> str | None:
+    """A name for these facts and the code that is running. None if they hold anything of the user's own."""
+    stream = io.BytesIO()
+    pickler = _KnownCodePickler(stream)
+    pickler.fast = True  # Otherwise the bytes would depend on which equal objects are the same one.
+    try:
+        pickler.dump((_code_stamp(), facts))
+    except (pickle.PicklingError, TypeError, AttributeError, ValueError):
+        return None
+    return hashlib.sha256(stream.getvalue()).hexdigest()
+
+
+def file_stamps(paths: Iterable[Path]) -> list[tuple[Any, ...]]:
+    """What changes when a file does. No program can set the time of a file's last change of status."""
+    stats = {str(path): path.stat() for path in paths}
+    return [
+        (path, one.st_ino, one.st_size, one.st_mtime_ns, one.st_ctime_ns)
+        for path, one in sorted(stats.items())
+    ]
+
+
+def read(kind: Kind, key: str) -> memoryview | None:
+    """An entry, mapped and checked. None if it is absent or damaged."""
+    path = folder() / kind / key
+    try:
+        with path.open("rb") as file:
+            mapped = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    except (OSError, ValueError):
+        return None
+    contents = mapped[:-_CHECKSUM_BYTES]
+    if zlib.crc32(contents, zlib.crc32(key.encode())).to_bytes(_CHECKSUM_BYTES) != mapped[-_CHECKSUM_BYTES:]:
+        return None
+    with contextlib.suppress(OSError):
+        path.touch()  # Those that were used longest ago go first.
+    return contents
+
+
+def write(kind: Kind, key: str, pieces: list[Any]) -> None:
+    """Keeps the `pieces`, which are buffers of bytes, end to end. An entry past the limit is not kept."""
+    size, place = sum(map(len, pieces)) + _CHECKSUM_BYTES, folder() / kind
+    if size > limit():
+        return
+    try:
+        place.mkdir(mode=0o700, parents=True, exist_ok=True)
+        _trim(limit() - size)
+        with tempfile.NamedTemporaryFile(dir=place, suffix=".partial", delete_on_close=False) as file:
+            checksum = zlib.crc32(key.encode())
+            for piece in pieces:
+                file.write(piece)
+                checksum = zlib.crc32(piece, checksum)
+            file.write(checksum.to_bytes(_CHECKSUM_BYTES))
+            file.close()
+            Path(file.name).replace(place / key)
+    except OSError as error:
+        warn_once(f"jaxq: {kind} cannot be kept in {folder()} ({error.strerror}): starts will be slower")
+
+
+def entries(kind: Kind) -> dict[Path, os.stat_result]:
+    found = {}
+    for path in (folder() / kind).glob("*"):
+        with contextlib.suppress(FileNotFoundError):  # Another process has just removed it.
+            found[path] = path.stat()
+    return {path: status for path, status in found.items() if path.is_file()}
+
+
+def clear() -> None:
+    _trim(-1)
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    logging.getLogger(__name__).warning(message)
+
+
+def _trim(most_bytes: int) -> None:
+    found = {path: status for kind in KINDS for path, status in entries(kind).items()}
+    total = sum(status.st_size for status in found.values())
+    for path in sorted(found, key=lambda path: found[path].st_mtime_ns):
+        if total <= most_bytes:
+            return
+        path.unlink(missing_ok=True)
+        total -= found[path].st_size
+
+
+@functools.cache
+def _code_stamp() -> bytes:
+    sources = [
+        Path(parent, name)
+        for parent, _, names in os.walk(Path(__file__).parents[1], followlinks=True)
+        for name in names
+        if name.endswith((".py", ".so", ".toml"))
+    ]
+    versions = jax.__version__, jaxlib.__version__, flax.__version__
+    return hashlib.sha256(repr((versions, file_stamps(sources))).encode()).digest()
+
+
+class _KnownCodePickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        owner = value if isinstance(value, type | types.FunctionType) else type(value)
+        if owner.__module__.partition(".")[0] not in _KNOWN_PACKAGES:
+            raise pickle.PicklingError(f"{owner} may change")
+        return NotImplemented

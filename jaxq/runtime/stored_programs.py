@@ -1,0 +1,89 @@
+"""Compiled programs, kept on disk under a name that needs no tracing.
+
+JAX's own cache finds a program by its lowered text, so it spares the compiler and none of the Python.
+"""
+
+import functools
+import os
+import pickle
+import platform
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax._src.config import trace_context
+from jax.experimental import serialize_executable
+
+from jaxq.kernels import dispatch, native
+from jaxq.runtime import disk_cache
+from jaxq.runtime.compilation_cache import can_compile_afresh, compile_afresh
+
+# By their keys, so that a model's stages which are alike, and models which are, load a program once.
+_loaded: dict[str, Any] = {}
+
+
+def are_kept() -> bool:
+    """Only on a CPU. An accelerator's programs are traced anyway, for the check of its kernels."""
+    is_cpu = dispatch.target_chip().platform == "cpu"
+    return (
+        is_cpu
+        and can_compile_afresh()
+        and bool(jax.config.jax_enable_compilation_cache and disk_cache.limit())
+    )
+
+
+class StoredProgram:
+    """A jitted function whose first arguments are `bound`, and whose keywords are static.
+
+    `identity` tells it from any other function, in this process and in later ones.
+    """
+
+    def __init__(self, jitted: Any, identity: Any, *bound: Any) -> None:
+        self._jitted, self._identity, self._bound = jitted, identity, bound
+        self._by_call: dict[Hashable, Callable[..., Any]] = {}
+
+    def __call__(self, *arguments: Any, **static: Any) -> Any:
+        leaves, structure = jax.tree.flatten(arguments)
+        call = structure, trace_context(), *static.values(), *[leaf.shape for leaf in leaves]
+        if (program := self._by_call.get(call)) is None:
+            program = self._by_call[call] = self._find((*self._bound, *arguments), static)
+        return program(*self._bound, *arguments)
+
+    def _find(self, arguments: tuple[Any, ...], static: dict[str, Any]) -> Callable[..., Any]:
+        leaves, structure = jax.tree.flatten(arguments)
+        types = [(leaf.shape, leaf.dtype.name) for leaf in leaves]
+        settings = repr(trace_context()), os.environ.get("XLA_FLAGS"), dispatch.kernels_are_on(), _processor()
+        key = disk_cache.key_of(self._identity, static, structure, types, settings)
+        if key is None or not are_kept():
+            return functools.partial(self._jitted, **static)
+        if key not in _loaded:
+            _loaded[key] = _read(key) or _compile_and_keep(key, self._jitted.lower(*arguments, **static))
+        return _loaded[key]
+
+
+def _read(key: str) -> Any:
+    if (entry := disk_cache.read("programs", key)) is None:
+        return None
+    native.register_handlers()
+    try:
+        code, inputs, outputs = pickle.loads(entry)
+        device = jax.local_devices()[:1]
+        return serialize_executable.deserialize_and_load(code, inputs, outputs, execution_devices=device)
+    except Exception:  # From the unpickler or from XLA, which has no narrower one.
+        return None
+
+
+def _compile_and_keep(key: str, lowered: Any) -> Any:
+    compiled = compile_afresh(lowered)
+    disk_cache.write("programs", key, [pickle.dumps(serialize_executable.serialize(compiled))])
+    return compiled
+
+
+@functools.cache
+def _processor() -> tuple[Any, ...]:
+    """XLA compiles for the very processor that it runs on, and a home folder may be shared among several."""
+    listing = Path("/proc/cpuinfo")
+    first = listing.read_text().partition("\n\n")[0] if listing.exists() else ""
+    features = [line for line in first.splitlines() if line.startswith(("flags", "Features", "model name"))]
+    return platform.machine(), os.cpu_count(), features, native.instruction_sets()
