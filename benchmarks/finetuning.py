@@ -95,7 +95,8 @@ def reply_format() -> str:
                 sum(got == reply for got, (_, reply) in zip(replies, unseen, strict=True)),
             ]
         )
-    return f"{markdown([f'of {len(unseen)} unseen', 'in the format', 'wholly right'], lines)}\n\n{minutes:.1f} minutes"
+    header = [f"of {len(unseen)} unseen", "in the format", "wholly right"]
+    return f"{markdown(header, lines)}\n\n{minutes:.1f} minutes"
 
 
 def time_steps(path: Path, steps: int) -> dict[str, float]:

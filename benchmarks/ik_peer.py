@@ -9,7 +9,7 @@ VARIABLE = "IK_LLAMA_BENCH"
 
 
 def speed(path: Path, prompt_tokens: int, new_tokens: int) -> tuple[float, float]:
-    """Prefill, and decoding after that prompt, in tokens a second. It repacks the weights, and does not sample."""
+    """Prefill, and decoding after that prompt, in tokens a second. It does not sample."""
     flags = [
         "-t",
         os.cpu_count(),

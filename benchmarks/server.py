@@ -33,6 +33,7 @@ def tokens_per_second(client: Client, streams: int) -> float:
 
 
 def seconds_to_import() -> float:
+    """Of a whole process that does nothing else."""
     command = [sys.executable, "-c", "import jax; from flax import nnx"]
     return timeit.timeit(lambda: subprocess.run(command, check=True), number=1)
 
@@ -62,9 +63,7 @@ def main() -> None:
                 return [seconds]
 
         [warm], [imports] = alternate([warm_launch, lambda: [seconds_to_import()]], repeats=5)
-        print(
-            f"warm cache: {warm:.2f} s, {warm / imports:.2f} times the {imports:.2f} s of importing JAX and Flax"
-        )
+        print(f"warm: {warm:.2f} s, {warm / imports:.2f} times the {imports:.2f} s to import JAX and Flax")
 
 
 if __name__ == "__main__":

@@ -13,9 +13,9 @@ from benchmarks.rows import markdown
 from jaxq.engine.request import Request, Sampling
 
 NOTICE = (
-    "The harbour office opens at eight and closes at four. Boats longer than twelve metres must book a berth "
-    "two days ahead, and pay on arrival. Fresh water is free, but electricity is metered. Please keep dogs on "
-    "a lead, and take your rubbish to the bins behind the slipway."
+    "The harbour office opens at eight and closes at four. Boats longer than twelve metres must book a "
+    "berth two days ahead, and pay on arrival. Fresh water is free, but electricity is metered. Please keep "
+    "dogs on a lead, and take your rubbish to the bins behind the slipway."
 )
 CODE = """def total_price(items, tax):
     total = 0

@@ -8,7 +8,7 @@ from flax import nnx
 
 from jaxq.kernels.matmul.reference import dense_matmul
 from jaxq.models.layers import Linear
-from jaxq.models.submodules import part_of, with_parts
+from jaxq.models.submodules import named_modules, part_of, with_parts
 
 
 class Strength(nnx.Variable):
@@ -49,5 +49,4 @@ def with_updates[M: nnx.Module](module: M, updates: Mapping[str, Sequence[LowRan
 
 def linear_layers(module: nnx.Module) -> dict[str, Linear]:
     """The layers that can take an update, by name."""
-    layers = nnx.iter_modules(module)
-    return {".".join(map(str, path)): layer for path, layer in layers if isinstance(layer, Linear)}
+    return {name: layer for name, layer in named_modules(module) if isinstance(layer, Linear)}

@@ -23,6 +23,7 @@ from jaxq.kernels.mesh import Axis, by_token, on_each_device
 from jaxq.kernels.packed import PackedWeight
 from jaxq.kernels.split import SplitWeight, multiply_each
 from jaxq.models.parameters import described, value_of
+from jaxq.models.submodules import named_modules
 
 Axes = tuple[tuple[Literal["out", "in"], Axis], ...]
 
@@ -170,8 +171,8 @@ def in_sections(
 def packable_layers(module: nnx.Module) -> list[str]:
     """The names of the layers whose `weight` a recipe may round."""
     return [
-        ".".join(map(str, path))
-        for path, layer in nnx.iter_modules(module)
+        name
+        for name, layer in named_modules(module)
         if isinstance(layer, Linear | Embedding) and layer.roundable
     ]
 

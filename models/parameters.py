@@ -9,6 +9,7 @@ from flax import nnx
 
 from jaxq.kernels.packed import PackedWeight
 from jaxq.kernels.split import SplitWeight
+from jaxq.models.submodules import joined_name, named_modules
 
 
 class Codes(nnx.Variable):
@@ -43,10 +44,10 @@ def assign(module: nnx.Module, values: Mapping[str, Any]) -> None:
 
 def parameter_slots(module: nnx.Module) -> Iterator[tuple[str, nnx.Module, str]]:
     """Each parameter's name, the module that owns it, and its attribute there."""
-    for path, owner in nnx.iter_modules(module):
+    for name, owner in named_modules(module):
         for field, held in vars(owner).items():
             if isinstance(held, nnx.Param | PackedWeight | SplitWeight):
-                yield ".".join(map(str, (*path, field))), owner, field
+                yield joined_name(name, field), owner, field
 
 
 def _variable(leaf: Any) -> nnx.Variable:

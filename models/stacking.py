@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxq.models.parameters import parameter_slots
+from jaxq.models.submodules import joined_name, named_modules
 
 
 class Blocks(nnx.List):
@@ -74,8 +75,9 @@ def stacked_names(module: nnx.Module) -> dict[str, list[str]]:
 
 def block_lists(module: nnx.Module) -> dict[str, Blocks]:
     """Each `Blocks` in the module, by the prefix of its parameters' names."""
-    found = nnx.iter_modules(module)
-    return {"".join(f"{part}." for part in path): child for path, child in found if isinstance(child, Blocks)}
+    return {
+        joined_name(name, ""): child for name, child in named_modules(module) if isinstance(child, Blocks)
+    }
 
 
 def _signature(block: nnx.Module) -> tuple[Any, list[Any]]:

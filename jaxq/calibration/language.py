@@ -30,7 +30,7 @@ from jaxq.errors import JaxqError
 from jaxq.formats.checkpoint import Checkpoint, Spec, StoredTensor, Tensor
 from jaxq.kernels.packed import PackedWeight
 from jaxq.kernels.tiles import cdiv
-from jaxq.models.language.decoder import Decoder
+from jaxq.models.language.decoder import described_decoder
 from jaxq.models.layers import packable_layers
 from jaxq.models.parameters import named_parameters
 from jaxq.quantize.recipes import Recipe, mean_bits, read_recipe
@@ -193,7 +193,7 @@ class LanguageCalibration:
         module = self._model.module
         if self.options.mesh is not None:
             options = dataclasses.replace(self._model.options, mesh=None)
-            module = Decoder(module.config, options.compute_dtype)
+            module = described_decoder(module.config, options.compute_dtype)
             module.model.context = self._model.context
             weights.fill(module, self._checkpoint.tensors, options, self._checkpoint.path)
         return self._devices.copied(Parts.of(module))

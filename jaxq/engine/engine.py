@@ -1,5 +1,6 @@
 """Continuous batching: each step, the scheduler's choice goes through the runner and out to the jobs."""
 
+import contextlib
 import itertools
 import threading
 from collections import Counter, deque
@@ -50,7 +51,7 @@ class Engine:
         self.overlaps = plan.buckets.on_accelerator
         self.speculation = drafter and Speculation(drafter, plan.buckets)
         self.draft_model = drafter if isinstance(drafter, DraftModel) else None
-        # What `warm_up` has left for steps that find nothing else to do.
+        # What `warm_up` has left for `warm_up_next`.
         self.warm_ups: deque[Callable[[], None]] = deque()
         self._in_flight: Launched | None = None
         self._arrivals: deque[Job] = deque()
@@ -111,15 +112,11 @@ class Engine:
 
     def step(self) -> bool:
         """Launches the next step, and hands out the tokens of one. False if there was nothing to do."""
-        with self._lock:
-            try:
-                return self._step()
-            except BaseException as error:
-                self._recover(error if isinstance(error, Exception) else InterruptedError())
-                raise
+        with self._recovering():
+            return self._step()
 
     def warm_up(self, everything: bool = True) -> None:
-        """Compiles every program that any request can need, or else leaves the rarer ones for idle steps."""
+        """Compiles every program that any request can need, or else leaves the rarer ones in `warm_ups`."""
         with self._lock:
             self._finish_in_flight()
             usual, rare = warm_ups(self.runner, self.run_command)
@@ -132,6 +129,23 @@ class Engine:
                     warm()
                     advance(1)
 
+    def warm_up_next(self) -> None:
+        with self._recovering():
+            self._finish_in_flight()
+            try:
+                self.warm_ups[0]()
+            finally:
+                self.warm_ups.popleft()
+
+    @contextlib.contextmanager
+    def _recovering(self) -> Iterator[None]:
+        with self._lock:
+            try:
+                yield
+            except BaseException as error:
+                self._recover(error if isinstance(error, Exception) else InterruptedError())
+                raise
+
     def _step(self) -> bool:
         self._update_jobs()
         speculation = (
@@ -141,7 +155,7 @@ class Engine:
             self._finish_in_flight()  # A draft follows from the last token.
         plans = [scheduler.plan() for scheduler in self.schedulers]
         if not any(plans):
-            return self._finish_in_flight() or self._warm_one_more()
+            return self._finish_in_flight()
         if speculation and (drafted := speculation.with_drafts(plans, self.schedulers, self._jobs)):
             self._check_drafts(drafted, speculation)
             return True
@@ -172,15 +186,6 @@ class Engine:
         if owed:
             self._report_prompts(launched, owed)
         return launched
-
-    def _warm_one_more(self) -> bool:
-        if not self.warm_ups:
-            return False
-        try:
-            self.warm_ups[0]()
-        finally:
-            self.warm_ups.popleft()
-        return True
 
     def _check_drafts(self, plans: list[list[Span]], speculation: Speculation) -> None:
         """One step over each sequence's last token and its draft, which keeps the tokens that agree."""

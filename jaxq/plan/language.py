@@ -2,8 +2,6 @@
 
 from functools import partial
 
-from flax import nnx
-
 from jaxq.engine.dry_run import dry_run
 from jaxq.engine.warm_up import largest_step
 from jaxq.errors import JaxqError
@@ -11,6 +9,7 @@ from jaxq.formats import Checkpoint
 from jaxq.models.language.decoder import Decoder
 from jaxq.models.language.experts import MoeConfig
 from jaxq.models.layers import Embedding, ExpertLinear
+from jaxq.models.submodules import named_modules
 from jaxq.plan.compiler import StepCompiler
 from jaxq.plan.targets import Target
 from jaxq.plan.workload import Workload
@@ -51,7 +50,7 @@ def _unread_bytes(module: Decoder) -> int:
     """What one token does not read: the tables that it only looks up, and the experts that it leaves."""
     config, unread = module.config, 0.0
     head = module.lm_head or module.model.embed_tokens
-    for _, layer in nnx.iter_modules(module):
+    for _, layer in named_modules(module):
         if isinstance(layer, ExpertLinear) and isinstance(config, MoeConfig):
             unread += bytes_per_device(layer) * (1 - config.num_experts_per_tok / config.num_experts)
         elif isinstance(layer, Embedding) and layer is not head:

@@ -13,7 +13,6 @@ import mmap
 import os
 import pickle
 import tempfile
-import types
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
@@ -37,6 +36,20 @@ _KNOWN_PACKAGES = {"jaxq", "jax", "jaxlib", "flax", "numpy", "ml_dtypes", "built
 
 def folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxq"
+
+
+def place_of(kind: Kind) -> Path:
+    """Programs follow a folder that the user has chosen for JAX's own cache, which they then replace."""
+    chosen = jax.config.jax_compilation_cache_dir
+    if kind == "programs" and chosen and Path(chosen) != folder() / "xla" and "://" not in chosen:
+        return Path(chosen) / "jaxq-programs"
+    return folder() / kind
+
+
+def is_writable(kind: Kind) -> bool:
+    with contextlib.suppress(OSError):
+        place_of(kind).mkdir(mode=0o700, parents=True, exist_ok=True)
+    return os.access(place_of(kind), os.W_OK)
 
 
 def limit() -> int:
@@ -68,7 +81,7 @@ def file_stamps(paths: Iterable[Path]) -> list[tuple[Any, ...]]:
 
 def read(kind: Kind, key: str) -> memoryview | None:
     """An entry, mapped and checked. None if it is absent or damaged."""
-    path = folder() / kind / key
+    path = place_of(kind) / key
     try:
         with path.open("rb") as file:
             mapped = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
@@ -84,7 +97,7 @@ def read(kind: Kind, key: str) -> memoryview | None:
 
 def write(kind: Kind, key: str, pieces: list[Any]) -> None:
     """Keeps the `pieces`, which are buffers of bytes, end to end. An entry past the limit is not kept."""
-    size, place = sum(map(len, pieces)) + _CHECKSUM_BYTES, folder() / kind
+    size, place = sum(map(len, pieces)) + _CHECKSUM_BYTES, place_of(kind)
     if size > limit():
         return
     try:
@@ -99,12 +112,12 @@ def write(kind: Kind, key: str, pieces: list[Any]) -> None:
             file.close()
             Path(file.name).replace(place / key)
     except OSError as error:
-        warn_once(f"jaxq: {kind} cannot be kept in {folder()} ({error.strerror}): starts will be slower")
+        warn_once(f"jaxq: {kind} cannot be kept in {place} ({error.strerror}): starts will be slower")
 
 
 def entries(kind: Kind) -> dict[Path, os.stat_result]:
     found = {}
-    for path in (folder() / kind).glob("*"):
+    for path in place_of(kind).glob("*"):
         with contextlib.suppress(FileNotFoundError):  # Another process has just removed it.
             found[path] = path.stat()
     return {path: status for path, status in found.items() if path.is_file()}
@@ -143,7 +156,10 @@ def _code_stamp() -> bytes:
 
 class _KnownCodePickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        owner = value if isinstance(value, type | types.FunctionType) else type(value)
-        if owner.__module__.partition(".")[0] not in _KNOWN_PACKAGES:
-            raise pickle.PicklingError(f"{owner} may change")
-        return NotImplemented
+        is_function = callable(value) and not isinstance(value, type) and hasattr(value, "__qualname__")
+        owner = value if is_function or isinstance(value, type) else type(value)
+        if str(owner.__module__).partition(".")[0] not in _KNOWN_PACKAGES or "<" in owner.__qualname__:
+            raise pickle.PicklingError(f"the name of {owner} does not say what it does")
+        # Pickle finds no jitted function by its name.
+        is_jitted = is_function and hasattr(value, "lower")
+        return (str, (f"{owner.__module__}.{owner.__qualname__}",)) if is_jitted else NotImplemented

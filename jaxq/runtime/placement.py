@@ -18,17 +18,18 @@ from jaxq.kernels.packed import PackedWeight
 from jaxq.kernels.rows import take_rows
 from jaxq.kernels.split import Split, SplitWeight, divide
 from jaxq.models.layers import Embedding, ExpertLinear, Linear
+from jaxq.models.submodules import joined_name, named_modules
 from jaxq.runtime.options import LoadOptions
 
 
 def splits(module: nnx.Module, options: LoadOptions) -> dict[str, Split]:
     """How the matrices are divided, by their layers' logical axes. The others are whole on each device."""
     found = {}
-    for path, layer in nnx.iter_modules(module):
+    for name, layer in named_modules(module):
         if options.mesh and isinstance(layer, Linear | Embedding):
             split = _split_of(layer, options.mesh)
             if split.count > 1:
-                found[".".join(map(str, (*path, "weight")))] = split
+                found[joined_name(name, "weight")] = split
     return found
 
 

@@ -7,17 +7,21 @@ import functools
 import os
 import pickle
 import platform
+import re
 from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
 
 import jax
+from jax import monitoring
 from jax._src.config import trace_context
 from jax.experimental import serialize_executable
 
 from jaxq.kernels import dispatch, native
 from jaxq.runtime import disk_cache
 from jaxq.runtime.compilation_cache import can_compile_afresh, compile_afresh
+
+LOADED_EVENT = "/jaxq/stored_programs/loaded"
 
 # By their keys, so that a model's stages which are alike, and models which are, load a program once.
 _loaded: dict[str, Any] = {}
@@ -53,13 +57,17 @@ class StoredProgram:
     def _find(self, arguments: tuple[Any, ...], static: dict[str, Any]) -> Callable[..., Any]:
         leaves, structure = jax.tree.flatten(arguments)
         types = [(leaf.shape, leaf.dtype.name) for leaf in leaves]
-        settings = repr(trace_context()), os.environ.get("XLA_FLAGS"), dispatch.kernels_are_on(), _processor()
+        context = re.sub(" at 0x[0-9a-f]+", "", repr(trace_context()))
+        settings = context, os.environ.get("XLA_FLAGS"), dispatch.kernels_are_on(), _processor()
         key = disk_cache.key_of(self._identity, static, structure, types, settings)
         if key is None or not are_kept():
             return functools.partial(self._jitted, **static)
-        if key not in _loaded:
-            _loaded[key] = _read(key) or _compile_and_keep(key, self._jitted.lower(*arguments, **static))
-        return _loaded[key]
+        if key not in _loaded and (stored := _read(key)):
+            _loaded[key] = stored
+            monitoring.record_event(LOADED_EVENT)
+        if key not in _loaded and disk_cache.is_writable("programs"):
+            _loaded[key] = _compile_and_keep(key, self._jitted.lower(*arguments, **static))
+        return _loaded.get(key) or functools.partial(self._jitted, **static)
 
 
 def _read(key: str) -> Any:

@@ -19,6 +19,7 @@ from jaxq.kernels.split import Split
 from jaxq.models.layers import Attention, Embedding, Linear, packable_layers
 from jaxq.models.parameters import assign, named_parameters, parameter_slots
 from jaxq.models.stacking import block_lists, stack_blocks, stacked_names
+from jaxq.models.submodules import named_modules
 from jaxq.runtime.memory import require_memory
 from jaxq.runtime.options import LoadOptions
 from jaxq.runtime.placement import description, device_bytes, neutral, place, splits, with_sharding
@@ -93,7 +94,7 @@ def device_sizes(
 
 def configure(module: nnx.Module, options: LoadOptions) -> None:
     """Sets the precision of every layer's arithmetic."""
-    for _, layer in nnx.iter_modules(module):
+    for _, layer in named_modules(module):
         if isinstance(layer, Linear | Embedding):
             layer.activations = options.activations
         elif isinstance(layer, Attention):

@@ -9,6 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from jaxq.engine.engine import Engine
 from jaxq.engine.scheduler import Scheduler
+from jaxq.runtime.stored_programs import LOADED_EVENT
 
 _COMPILATION = "/jax/core/compile/backend_compile_duration"
 _DISK_HIT = "/jax/compilation_cache/cache_hits"
@@ -51,7 +52,12 @@ class Metrics:
         monitoring.register_event_duration_secs_listener(
             lambda event, duration_secs, **_: self._compilations.inc(event == _COMPILATION)
         )
-        monitoring.register_event_listener(lambda event, **_: self._disk_hits.inc(event == _DISK_HIT))
+
+        def count_read(event: str, **details: Any) -> None:
+            self._compilations.inc(event == LOADED_EVENT)
+            self._disk_hits.inc(event in (_DISK_HIT, LOADED_EVENT))
+
+        monitoring.register_event_listener(count_read)
 
     def for_engine(self, name: str, engine: Engine) -> EngineMetrics:
         def total(gauge: Gauge, count: Callable[[Scheduler], int]) -> None:

@@ -24,6 +24,9 @@ from jaxq.text.model import LanguageModel
 # A client that has fallen behind catches up in turns of this many deltas, between other clients' turns.
 _DELTAS_A_TURN = 64
 
+# A request waits for any warm-up that has begun, so those begin only after a lull.
+_QUIET_SECONDS = 1
+
 _log = logging.getLogger("jaxq.serve")
 
 
@@ -174,13 +177,18 @@ class Worker:
                 job.cancelled = True
 
     def _run(self) -> None:
+        last_step = time.monotonic()
         while True:
             self._wake.clear()
             if self._closing.is_set():
                 return
             try:
-                if not self.engine.step():
+                if self.engine.step():
+                    last_step = time.monotonic()
+                elif not self.engine.warm_ups:
                     self._wake.wait()
+                elif not self._wake.wait(last_step + _QUIET_SECONDS - time.monotonic()):
+                    self.engine.warm_up_next()
             except HostLostError:
                 pass  # The leader reports it, once.
             except Exception:

@@ -6,8 +6,6 @@ from functools import partial
 from itertools import starmap, zip_longest
 from typing import Any, NamedTuple
 
-from flax import nnx
-
 from jaxq.engine.adapters import Adapters
 from jaxq.engine.cache_plan import CachePlan, plan_cache
 from jaxq.engine.draft_model import DraftModel
@@ -22,9 +20,10 @@ from jaxq.formats.adapters import open_adapter
 from jaxq.formats.checkpoint import StoredTensor
 from jaxq.formats.hf.config import decoder_config
 from jaxq.kernels.mesh import devices_along
-from jaxq.models.language.decoder import Decoder
+from jaxq.models.language.decoder import Decoder, described_decoder
 from jaxq.models.layers import ExpertLinear
 from jaxq.models.parameters import assign, named_parameters
+from jaxq.models.submodules import named_modules
 from jaxq.quantize.merging import merged
 from jaxq.quantize.recipes import Recipe, read_recipe
 from jaxq.runtime import memory, weights
@@ -129,7 +128,7 @@ def _place(checkpoint: Checkpoint, options: LoadOptions, as_opened: bool) -> _Pl
     )
 
     def trace() -> None:
-        described = Decoder(checkpoint.config, options.compute_dtype)
+        described = described_decoder(checkpoint.config, options.compute_dtype)
         described.model.context = plan.context
         weights.describe(described, tensors, options)
         trace_every_step(adapters.applied(described), plan)
@@ -182,8 +181,8 @@ def prepare(checkpoint: Checkpoint, options: LoadOptions) -> tuple[Decoder, Mapp
         raise JaxqError(f"attention_scales are for FLUX, and {checkpoint.path} is a language model")
     if options.parts:
         raise JaxqError(f"parts are for image models, and {checkpoint.path} is a language model")
-    module = Decoder(checkpoint.config, options.compute_dtype)
-    has_experts = any(isinstance(layer, ExpertLinear) for _, layer in nnx.iter_modules(module))
+    module = described_decoder(checkpoint.config, options.compute_dtype)
+    has_experts = any(isinstance(layer, ExpertLinear) for _, layer in named_modules(module))
     if devices_along(options.mesh, "experts") > 1 and not has_experts:
         raise JaxqError(
             f"the mesh has an expert axis, but {checkpoint.path} has no experts: use tensor instead"
@@ -198,7 +197,7 @@ def default_mesh(devices: int) -> dict[str, int]:
 
 def quantized_checkpoint(checkpoint: Checkpoint, options: LoadOptions) -> Checkpoint:
     """`checkpoint` with tensors that are rounded as they are read."""
-    tensors = weights.quantized(Decoder(checkpoint.config), checkpoint.tensors, options)
+    tensors = weights.quantized(described_decoder(checkpoint.config), checkpoint.tensors, options)
     return dataclasses.replace(checkpoint, tensors=tensors)
 
 
@@ -215,5 +214,5 @@ def converted_checkpoint(checkpoint: Checkpoint, options: LoadOptions) -> Checkp
 
 def random_checkpoint(source: str, table: Mapping[str, Any], recipe: Recipe | None) -> Checkpoint:
     config = decoder_config(Fields(table["config"], source))
-    tensors = random_tensors(Decoder(config), recipe or read_recipe(table["quantize"]))
+    tensors = random_tensors(described_decoder(config), recipe or read_recipe(table["quantize"]))
     return Checkpoint(format="random", path=source, config=config, vocabulary=None, tensors=tensors)

@@ -13,7 +13,7 @@ from jaxq.models.adapters import LoRALinear
 from jaxq.models.language.decoder import Decoder
 from jaxq.models.layers import Embedding, ExpertLinear, Linear
 from jaxq.models.parameters import value_of
-from jaxq.models.submodules import part_of, with_parts
+from jaxq.models.submodules import named_modules, part_of, with_parts
 
 NO_ADAPTER = -1
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
@@ -75,8 +75,8 @@ def adaptable_shapes(decoder: Decoder) -> dict[str, tuple[int, int]]:
 def linear_shapes(module: nnx.Module) -> dict[str, tuple[int, int]]:
     """Of all linear layers but the experts."""
     return {
-        ".".join(map(str, path)): tuple(value_of(layer.weight).shape)
-        for path, layer in nnx.iter_modules(module)
+        name: tuple(value_of(layer.weight).shape)
+        for name, layer in named_modules(module)
         if isinstance(layer, Linear) and not isinstance(layer, ExpertLinear)
     }
 

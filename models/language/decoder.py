@@ -1,5 +1,7 @@
 """A language model of any family: its trunk, and the output layer."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -8,6 +10,7 @@ from jax.typing import DTypeLike
 from jaxq.models.language.config import DecoderConfig
 from jaxq.models.language.families import FAMILIES
 from jaxq.models.layers import Linear
+from jaxq.models.submodules import with_parts
 
 
 class Decoder(nnx.Module):
@@ -30,3 +33,11 @@ class Decoder(nnx.Module):
         logits = head(hidden).astype(jnp.float32)
         cap = self.config.final_logit_softcapping
         return logits if cap is None else cap * jnp.tanh(logits / cap)
+
+
+def described_decoder(config: DecoderConfig, dtype: DTypeLike = jnp.float32) -> Decoder:
+    """A new `Decoder`, as a copy of one that is kept: loading needs several, and each takes long to build."""
+    return with_parts(_kept_decoder(config, jnp.dtype(dtype)), {})
+
+
+_kept_decoder = functools.lru_cache(maxsize=4)(Decoder)

@@ -187,8 +187,8 @@ def test_sampled_speculation_keeps_the_distribution(model):
 def test_nothing_compiles_after_warm_up_and_metrics_give_the_share_accepted(model):
     model.engine.warm_up(everything=False)
     assert model.engine.warm_ups
-    while model.engine.step():
-        pass
+    while model.engine.warm_ups:
+        model.engine.warm_up_next()
     with compilations() as compiled, ScriptedServer(model) as server:
         body = {
             "model": "m",

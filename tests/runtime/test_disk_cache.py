@@ -24,6 +24,7 @@ IDS = list(b"the river rose")
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "my cache"))
     monkeypatch.setenv("JAXQ_CACHE_LIMIT", "1GB")
+    monkeypatch.setattr(disk_cache, "place_of", lambda kind: disk_cache.folder() / kind)
     monkeypatch.setattr(stored_weights, "_FEWEST_BYTES", 0)
     monkeypatch.setattr(stored_programs, "_loaded", {})
     with compiled_quickly():

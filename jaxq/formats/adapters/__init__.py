@@ -18,7 +18,7 @@ from jaxq.formats.lora import PEFT_CONFIG, PEFT_WEIGHTS, StoredLoRA
 from jaxq.formats.shards import PICKLES, weight_files
 from jaxq.models.language.adapters import adaptable_shapes
 from jaxq.models.language.config import DecoderConfig
-from jaxq.models.language.decoder import Decoder
+from jaxq.models.language.decoder import described_decoder
 
 
 def open_adapter(source: str, config: DecoderConfig) -> dict[str, StoredLoRA]:
@@ -35,7 +35,7 @@ def open_adapter(source: str, config: DecoderConfig) -> dict[str, StoredLoRA]:
             )
         settings = read_fields(file.with_name(PEFT_CONFIG))
         updates = (read_mlx_adapter if is_mlx_config(settings) else read_peft_adapter)(file, settings, config)
-    _require_fit(updates, adaptable_shapes(Decoder(config)), file)
+    _require_fit(updates, adaptable_shapes(described_decoder(config)), file)
     return updates
 
 
