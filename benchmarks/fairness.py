@@ -19,7 +19,7 @@ def seconds(client: Client, **body: Any) -> float:
 
 
 def main(model: str, tokens: int = 64) -> None:
-    with serving(model, "--context", 256) as client, ThreadPoolExecutor(1) as pool:
+    with serving(model, "--context", 256, "--warm-up") as client, ThreadPoolExecutor(1) as pool:
         alone = seconds(client, prompt="Two and two are", max_tokens=2)
         large = pool.submit(seconds, client, prompt="Once upon a time", n=128, max_tokens=tokens)
         wait_for(lambda: client.metric("jaxq_generated_tokens_total") > 2 or large.done())

@@ -67,7 +67,7 @@ def mixed_request(client: Client, stalled: deque[socket], number: int) -> str:
 
 def main(model: str, requests: int = 20_000) -> None:
     outcomes, resident, stalled = Counter[str](), [], deque[socket]()
-    with serving(model, "--context", 256) as client, ThreadPoolExecutor(CLIENTS) as pool:
+    with serving(model, "--context", 256, "--warm-up") as client, ThreadPoolExecutor(CLIENTS) as pool:
         start, compiled = time.perf_counter(), client.metric("jaxq_compilations_total")
         for done, outcome in enumerate(pool.map(partial(mixed_request, client, stalled), range(requests)), 1):
             outcomes[outcome] += 1

@@ -14,7 +14,7 @@ import os
 import pickle
 import tempfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -30,6 +30,8 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 
 _DEFAULT_LIMIT = "20GB"
 _CHECKSUM_BYTES = 4
+# Linux maps a file in huge pages where it was written or read in such blocks, and decoding then reads faster.
+_HUGE_PAGE_BYTES = 2**21
 # Code from anywhere else may change while every name in a key stays the same.
 _KNOWN_PACKAGES = {"jaxq", "jax", "jaxlib", "flax", "numpy", "ml_dtypes", "builtins", "functools", "copyreg"}
 
@@ -84,10 +86,12 @@ def read(kind: Kind, key: str) -> memoryview | None:
     path = place_of(kind) / key
     try:
         with path.open("rb") as file:
-            mapped = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except (OSError, ValueError):
         return None
-    contents = mapped[:-_CHECKSUM_BYTES]
+    with contextlib.suppress(AttributeError, OSError):  # Not every system has them.
+        mapped.madvise(mmap.MADV_HUGEPAGE)
+    contents = memoryview(mapped)[:-_CHECKSUM_BYTES]
     if zlib.crc32(contents, zlib.crc32(key.encode())).to_bytes(_CHECKSUM_BYTES) != mapped[-_CHECKSUM_BYTES:]:
         return None
     with contextlib.suppress(OSError):
@@ -95,24 +99,26 @@ def read(kind: Kind, key: str) -> memoryview | None:
     return contents
 
 
-def write(kind: Kind, key: str, pieces: list[Any]) -> None:
-    """Keeps the `pieces`, which are buffers of bytes, end to end. An entry past the limit is not kept."""
+def write(kind: Kind, key: str, pieces: list[Any]) -> bool:
+    """Keeps the `pieces`, which are buffers of bytes, end to end. False if they could not be kept."""
     size, place = sum(map(len, pieces)) + _CHECKSUM_BYTES, place_of(kind)
     if size > limit():
-        return
+        return False
     try:
         place.mkdir(mode=0o700, parents=True, exist_ok=True)
         _trim(limit() - size)
         with tempfile.NamedTemporaryFile(dir=place, suffix=".partial", delete_on_close=False) as file:
             checksum = zlib.crc32(key.encode())
-            for piece in pieces:
-                file.write(piece)
-                checksum = zlib.crc32(piece, checksum)
+            for block in _in_huge_pages(pieces):
+                file.write(block)
+                checksum = zlib.crc32(block, checksum)
             file.write(checksum.to_bytes(_CHECKSUM_BYTES))
             file.close()
             Path(file.name).replace(place / key)
     except OSError as error:
         warn_once(f"jaxq: {kind} cannot be kept in {place} ({error.strerror}): starts will be slower")
+        return False
+    return True
 
 
 def entries(kind: Kind) -> dict[Path, os.stat_result]:
@@ -130,6 +136,16 @@ def clear() -> None:
 @functools.cache
 def warn_once(message: str) -> None:
     logging.getLogger(__name__).warning(message)
+
+
+def _in_huge_pages(pieces: list[Any]) -> Iterator[bytearray]:
+    block = bytearray()
+    for rest in map(memoryview, pieces):
+        while len(rest) >= (room := _HUGE_PAGE_BYTES - len(block)):
+            yield block + rest[:room]
+            block, rest = bytearray(), rest[room:]
+        block += rest
+    yield block
 
 
 def _trim(most_bytes: int) -> None:

@@ -1,6 +1,8 @@
 """How much memory each device has left."""
 
+import ctypes
 import os
+import platform
 import weakref
 from pathlib import Path
 from typing import Any
@@ -77,3 +79,9 @@ def _free_on_host() -> int:
         if limit.exists() and (text := limit.read_text().strip()).isdigit():
             free = min(free, int(text) - psutil.Process().memory_info().rss)
     return free
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what small arrays have freed, until it is asked for it."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxq.formats.checkpoint import Checkpoint, StoredTensor
 from jaxq.kernels import dispatch
-from jaxq.runtime import disk_cache
+from jaxq.runtime import disk_cache, memory
 from jaxq.runtime.options import LoadOptions
 from jaxq.runtime.placement import description
 
@@ -45,13 +45,21 @@ def kept_weights(
         stamps = _source_stamps(checkpoint)
         return disk_cache.key_of(stamps, options.recipe, structure, types) if stamps else None
 
-    if (before := key()) and (entry := disk_cache.read("weights", before)) is not None:
-        return jax.tree.unflatten(structure, _arrays_in(entry, described))
+    def mapped(name: str) -> dict[str, Any] | None:
+        entry = disk_cache.read("weights", name)
+        return None if entry is None else jax.tree.unflatten(structure, _arrays_in(entry, described))
+
+    if (before := key()) and (kept := mapped(before)):
+        return kept
     placed = place()
     # A file that changed meanwhile may have given a mixture of two versions.
-    if before and key() == before:
-        disk_cache.write("weights", before, _pieces(jax.tree.leaves(placed)))
-    return placed
+    if not before or key() != before:
+        return placed
+    if not disk_cache.write("weights", before, _pieces(jax.tree.leaves(placed))):
+        return placed
+    del placed  # Mapped weights are read faster, and both copies at once would double the peak.
+    memory.return_freed_memory()
+    return mapped(before) or place()
 
 
 def _source_stamps(checkpoint: Checkpoint) -> list[tuple[Any, ...]]:

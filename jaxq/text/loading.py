@@ -6,6 +6,8 @@ from functools import partial
 from itertools import starmap, zip_longest
 from typing import Any, NamedTuple
 
+from flax import nnx
+
 from jaxq.engine.adapters import Adapters
 from jaxq.engine.cache_plan import CachePlan, plan_cache
 from jaxq.engine.draft_model import DraftModel
@@ -137,8 +139,9 @@ def _place(checkpoint: Checkpoint, options: LoadOptions, as_opened: bool) -> _Pl
     vet_steps(trace)
 
     def fill() -> dict[str, Any]:
-        weights.fill(module, tensors, options, checkpoint.path)
-        return named_parameters(module)
+        filled = nnx.clone(module)
+        weights.fill(filled, tensors, options, checkpoint.path)
+        return named_parameters(filled)
 
     weights.configure(module, options)
     assign(module, kept_weights(checkpoint, tensors, options, fill) if as_opened else fill())

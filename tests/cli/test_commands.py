@@ -102,7 +102,7 @@ def test_bench_runs_a_random_model(run, monkeypatch):
         (["generate", "TINY"], "prompt"),
         (["generate", "TINY", "a", "--max-tokens", "many"], "--max-tokens"),
         (["generate", "TINY", "a", "--temperature", "-1"], "-1"),
-        (["generate", "TINY", "a", "--quantize", "int5"], "int5"),
+        (["generate", "TINY", "a", "--quantize", "int9"], "int9"),
         (["generate", "TINY", "a", "--colour"], "--colour"),
         (["convert", "TINY", "out", "--format", "onnx"], "onnx"),
         (["eval", "TINY", "--data", "missing.txt"], "missing.txt"),

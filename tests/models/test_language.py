@@ -111,7 +111,7 @@ def test_the_default_cache_fits_the_memory_there_is(monkeypatch):
 @pytest.mark.parametrize(
     "options",
     [
-        {"quantize": "int5"},
+        {"quantize": "int9"},
         {"dtype": "int8"},
         {"attention": "fast"},
         {"kv_cache": "fp4"},

@@ -8,7 +8,7 @@ from tests.text.scripted import scripted_model
 @pytest.fixture(scope="session")
 def server(smollm2):
     """SmolLM2 with its real weights. No test may make it compile, or log a failure."""
-    with Server(smollm2, "--name", "smol", "--quantize", "int8", "--context", 1024) as running:
+    with Server(smollm2, "--name", "smol", "--quantize", "int8", "--context", 1024, "--warm-up") as running:
         compiled = running.metric("jaxq_compilations_total")
         yield running
         assert running.metric("jaxq_compilations_total") == compiled > 0

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
+from jaxq.engine.adapters import NO_ADAPTERS
 from jaxq.engine.request import Delta, Score
 from jaxq.errors import ContextLengthError, JaxqError
 from jaxq.formats.checkpoint import Vocabulary
@@ -68,7 +69,8 @@ def allows(constraint, token):
 class ScriptedEngine:
     """Each sequence says the next of `replies`, and then ends. One that its grammar forbids fails."""
 
-    schedulers, max_batch = (), 16
+    schedulers, max_batch, warm_ups, speculation = (), 16, (), None
+    runner = SimpleNamespace(adapters=NO_ADAPTERS)
 
     def __init__(self, tokenizer, context):
         self.context, self.vocab_size, self._tokenizer = context, tokenizer.size, tokenizer
