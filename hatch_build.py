@@ -66,6 +66,8 @@ def compile_library(kernels: Path, library: Path, command: str, machine: str) ->
         raise FileNotFoundError("jaxlib, which has XLA's headers, is not in the build environment")
     compiler = [*shlex.split(command), *FLAGS]
     includes = ["-I", str(kernels), "-isystem", str(Path(jaxlib.origin).parent / "include")]
+    if _assembles(compiler, "{vex} vpdpbusd %ymm0, %ymm0, %ymm0", library.with_name("probe.o")):
+        compiler.append("-DJAXQ_AVX2_VNNI")
     instruction_sets = {"portable": [], **INSTRUCTION_SETS.get(machine, {})}
     variants = [[f"-DJAXQ_KERNEL={name}_kernel", *flags] for name, flags in instruction_sets.items()]
     units = [
@@ -84,6 +86,14 @@ def compile_library(kernels: Path, library: Path, command: str, machine: str) ->
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         run("-shared", *pool.map(compile_unit, range(len(units))), "-o", library)
+
+
+def _assembles(compiler: list[str], instruction: str, scratch: Path) -> bool:
+    """An old assembler should cost one instruction, not the whole library."""
+    command = [*compiler, "-x", "assembler", "-c", "-", "-o", str(scratch)]
+    return not subprocess.run(
+        command, input=instruction.encode(), capture_output=True, check=False
+    ).returncode
 
 
 def _first_error(error: OSError | subprocess.CalledProcessError) -> str:

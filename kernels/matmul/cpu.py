@@ -55,15 +55,20 @@ def why_unsupported(weight: PackedWeight, activations: Activations | None) -> st
 
 def layout(weight: PackedWeight) -> Layout:
     """At two bits, looking up takes a fifth fewer instructions than AVX2's products, and more than VNNI's."""
-    is_narrow = weight.code.is_integer and weight.code.bits <= (1 if native.has_byte_dots() else 2)
+    has_dots = any(map(native.has_byte_dots, native.instruction_sets()[-1:]))
+    is_narrow = weight.code.is_integer and weight.code.bits <= (1 if has_dots else 2)
     by_table = is_narrow and _groups_hold(weight, BLOCK_COLUMNS) and weight.scaling == "float"
     return Tiles(TALL_TILE_ROWS if by_table else LINE_ROWS)
 
 
 def instruction_sets() -> tuple[str, ...]:
-    """The library's on this CPU, the fastest last, and one more for AVX-512's dot products."""
-    built = native.instruction_sets()
-    return (*built, "avx512-vnni") if "avx512" in built and native.has_byte_dots() else built
+    """The library's on this CPU, the fastest last, and one more for each that has VNNI."""
+    names = []
+    for name in native.instruction_sets():
+        names.append(name)
+        if name.startswith("avx") and native.has_byte_dots(name):
+            names.append(f"{name}-vnni")
+    return tuple(names)
 
 
 def matmul(
@@ -151,7 +156,7 @@ def _arithmetic(
     x: jax.Array, weight: PackedWeight, activations: Activations | None, name: str
 ) -> _Arithmetic:
     if activations in (None, "int8") and _levels(weight, in_integers=True).reading < _Reading.FLOAT_TABLE:
-        return _Arithmetic.INT8_DOTS if name in ("avx512-vnni", "neon-dotprod") else _Arithmetic.INT8
+        return _Arithmetic.INT8_DOTS if name.endswith(("-vnni", "-dotprod")) else _Arithmetic.INT8
     in_pairs = name == "avx512-vnni" and weight.code.is_float and x.dtype == jnp.bfloat16
     return _Arithmetic.BFLOAT16 if in_pairs and native.has_bfloat16() else _Arithmetic.FLOAT
 

@@ -33,10 +33,10 @@ def instruction_sets() -> tuple[str, ...]:
     return () if isinstance(library, str) else INSTRUCTION_SETS[: library.jaxq_instruction_sets()]
 
 
-def has_byte_dots() -> bool:
-    """Whether this CPU has dot products of four bytes: AVX-512's VNNI, or ARM's."""
-    library = _library()
-    return not isinstance(library, str) and bool(library.jaxq_has_byte_dots())
+def has_byte_dots(instruction_set: str) -> bool:
+    """Whether this CPU adds dot products of four bytes to it: VNNI, or ARM's."""
+    library, index = _library(), INSTRUCTION_SETS.index(instruction_set)
+    return not isinstance(library, str) and bool(library.jaxq_has_byte_dots(index))
 
 
 def has_bfloat16() -> bool:

@@ -3,8 +3,8 @@
 // How many of `INSTRUCTION_SETS` in `__init__.py` this CPU runs. Each includes those before it.
 extern "C" __attribute__((visibility("default"))) int jaxq_instruction_sets();
 
-// Whether the best of them has dot products of four bytes, which the first generation of AVX-512 lacks.
-extern "C" __attribute__((visibility("default"))) int jaxq_has_byte_dots();
+// Whether this CPU adds dot products of four bytes to one of them. Many with AVX2 or AVX-512 do not.
+extern "C" __attribute__((visibility("default"))) int jaxq_has_byte_dots(int instruction_set);
 
 // And AVX-512's of two bfloat16.
 extern "C" __attribute__((visibility("default"))) int jaxq_has_bfloat16();

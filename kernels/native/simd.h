@@ -296,13 +296,18 @@ JAXQ_INLINE F32 widen_float16(U16 separated) {
 
 #endif
 
-// Only these compilations have the two functions below. AVX-512's are written in assembly, so that the
-// compiler uses their instructions nowhere else: some CPUs with AVX-512 lack them.
+// Only some compilations have the two functions below. For x86 they are written in assembly, so that the
+// compiler uses their instructions nowhere else: some CPUs with AVX2 or AVX-512 lack them.
 constexpr bool kIsAvx512 = kVectorBytes == 64;
 #ifdef JAXQ_NEON_DOTPROD
 constexpr bool kIsNeonDotprod = true;
 #else
 constexpr bool kIsNeonDotprod = false;
+#endif
+#ifdef JAXQ_AVX2_VNNI
+constexpr bool kHasDots = kVectorBytes >= 32;
+#else
+constexpr bool kHasDots = kIsAvx512 || kIsNeonDotprod;
 #endif
 
 // Adds to each lane the dot product of its two bfloat16 numbers with two others.
@@ -317,6 +322,8 @@ constexpr bool kDotsAreSigned = kIsNeonDotprod;
 JAXQ_INLINE void add_dots(I32& sums, U32 bytes, const uint32_t& four) {
 #if defined(__AVX512BW__)
   asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(bytes), "m"(four));
+#elif defined(__AVX2__) && defined(JAXQ_AVX2_VNNI)
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(bytes), "x"(splat(four)));
 #elif defined(JAXQ_NEON_DOTPROD)
   sums = vdotq_lane_s32(sums, int8x16_t(bytes), vcreate_s8(four), 0);
 #endif

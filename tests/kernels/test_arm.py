@@ -96,7 +96,7 @@ def on_arm(emulate, new_traces, monkeypatch):
     monkeypatch.setattr(jax.ffi, "ffi_call", ffi_call)
     monkeypatch.setattr(native, "INSTRUCTION_SETS", BUILDS)
     monkeypatch.setattr(native, "instruction_sets", lambda: BUILDS)
-    monkeypatch.setattr(native, "has_byte_dots", lambda: True)
+    monkeypatch.setattr(native, "has_byte_dots", lambda name: name == "neon-dotprod")
     with new_traces(True), compiled_quickly():
         yield
 

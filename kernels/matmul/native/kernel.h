@@ -96,7 +96,7 @@ struct Kernel {
 enum class Arithmetic {
   kFloat,
   kInt8,
-  kInt8Dots,  // by dot products of four bytes, which the CPU must have: AVX-512's VNNI, or ARM's
+  kInt8Dots,  // by dot products of four bytes, which the CPU must have: VNNI, or ARM's
   kBfloat16,  // by AVX-512's dot products of two bfloat16, likewise. Each activation must be one
 };
 

@@ -35,7 +35,7 @@ Kernel tall_tile_kernel(const Weight& weight, Arithmetic arithmetic, bool lone) 
 template <int kBits, Reading kReading, bool kHalves>
 Kernel integer_kernel(const Weight& weight, Arithmetic arithmetic, bool lone) {
   return arithmetic == Arithmetic::kInt8Dots
-             ? IntegerKernel<kBits, kReading, kHalves, kIsAvx512 || kIsNeonDotprod>::describe(weight, lone)
+             ? IntegerKernel<kBits, kReading, kHalves, kHasDots>::describe(weight, lone)
              : IntegerKernel<kBits, kReading, kHalves, kIsNeonDotprod>::describe(weight, lone);
 }
 

@@ -123,7 +123,7 @@ class WeightReader {
 
 bool can_run(int64_t instruction_set, Arithmetic arithmetic) {
   return instruction_set >= 0 && instruction_set < jaxq_instruction_sets() &&
-         (arithmetic != Arithmetic::kInt8Dots || jaxq_has_byte_dots()) &&
+         (arithmetic != Arithmetic::kInt8Dots || jaxq_has_byte_dots(instruction_set)) &&
          (arithmetic != Arithmetic::kBfloat16 || jaxq_has_bfloat16());
 }
 
