@@ -47,8 +47,6 @@ class Engine:
         self.schedulers = [self.runner.plan.scheduler() for _ in range(plan.replicas)]
         # A leader of several hosts puts in a function that has the others run the command too.
         self.run_command: Callable[[Command], Outputs] = runner.run
-        # Whether a step is launched before the last one's tokens are read. A CPU has no idle device to fill.
-        self.overlaps = plan.buckets.on_accelerator
         self.speculation = drafter and Speculation(drafter, plan.buckets)
         self.draft_model = drafter if isinstance(drafter, DraftModel) else None
         # What `warm_up` has left for `warm_up_next`.
@@ -163,8 +161,6 @@ class Engine:
         # The device now has this step to work on, while the host deals with the one before.
         self._finish_in_flight()
         self._commit(launched)
-        if not self.overlaps:
-            self._finish_in_flight()
         return True
 
     def _launch(self, plans: list[list[Span]]) -> Launched:

@@ -1,6 +1,7 @@
 """How much memory each device has left."""
 
 import ctypes
+import gc
 import os
 import platform
 import weakref
@@ -82,6 +83,7 @@ def _free_on_host() -> int:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps what small arrays have freed, until it is asked for it."""
+    """Arrays may be held by cycles, and glibc keeps what small ones have freed until it is asked for it."""
+    gc.collect()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

@@ -11,9 +11,8 @@ from tests.models import tiny
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("name", ["qwen3.5", pytest.param("gemma3", marks=pytest.mark.slow)])
-def test_a_cramped_cache_gives_the_choices_of_whole_passes_and_a_chat_is_not_recomputed(name, monkeypatch):
+def test_a_cramped_cache_gives_the_choices_of_whole_passes_and_a_chat_is_not_recomputed(name):
     model, ids = tiny.model(name), tiny.expected(name)["ids"].tolist()
-    monkeypatch.setattr(model.engine, "overlaps", True)
 
     def ask(prompts, count):
         deltas = deltas_of(

@@ -63,7 +63,10 @@ def test_overlap_changes_no_token_and_goes_on_while_requests_wait(model, monkeyp
         ]
         return [[delta.score[:2] for delta in deltas] for deltas in deltas_of(model, requests)]
 
-    expected, engine, overlapped = replies(), model.engine, []
+    engine, step, overlapped = model.engine, model.engine.step, []
+    with monkeypatch.context() as waiting:
+        waiting.setattr(engine, "step", lambda: step() | engine._finish_in_flight())
+        expected = replies()
     assert len(set(map(len, expected))) > 4
 
     def spy(command):
@@ -71,7 +74,6 @@ def test_overlap_changes_no_token_and_goes_on_while_requests_wait(model, monkeyp
             overlapped.append((command.tokens < 0).any())
         return engine.runner.run(command)
 
-    monkeypatch.setattr(engine, "overlaps", True)
     monkeypatch.setattr(engine, "run_command", spy)
     assert replies() == expected
     assert sum(overlapped) > 0.7 * len(overlapped) > 5
@@ -178,10 +180,8 @@ def test_one_failing_request_harms_no_other(model):
     assert [str(event) for event in events] == ["broken grammar"]
 
 
-@pytest.mark.parametrize("overlaps", [False, True])
-def test_the_engine_recovers_from_a_step_that_took_the_cache_with_it(model, monkeypatch, overlaps):
+def test_the_engine_recovers_from_a_step_that_took_the_cache_with_it(model, monkeypatch):
     engine, prompt = model.engine, PROMPTS[8]
-    monkeypatch.setattr(engine, "overlaps", overlaps)
     [expected] = scored_tokens(model, [prompt])
 
     def interrupt(command):

@@ -128,6 +128,7 @@ def test_two_bit_codes_by_table():
 
 def test_attention():
     test_paged_attention.test_every_instruction_set_computes_the_definition("float16", "fp8")
+    test_paged_attention.test_decoding_straight_from_bfloat16_has_the_bits_of_a_prompt(2, 96, 70)
 
 
 def test_the_delta_rule():

@@ -175,6 +175,25 @@ def test_on_the_cpu_no_bit_depends_on_the_batch_or_on_the_steps(dtype, precision
     np.testing.assert_array_equal(run(in_pieces), run([([0], 300, 300)]))
 
 
+@pytest.mark.parametrize(
+    ("group", "width", "window"), [(1, 64, None), (2, 96, 70), (3, 32, 5), (4, 128, None)]
+)
+def test_decoding_straight_from_bfloat16_has_the_bits_of_a_prompt(group, width, window):
+    heads = (2 * group, 2, width)
+    prompt = Step([250], [20], 20, heads, "float32", "bfloat16", window=window)
+    decoding = Step([269], [1], 1, heads, "float32", "bfloat16", decoding=True, window=window)
+    decoding.q, decoding.k, decoding.v = prompt.q[:, -1:], prompt.k, prompt.v
+
+    @jax.jit
+    def last_rows(q, k, v, cache, sequences):
+        queries, new = prepare(q[0], cache, None, "float", width**-0.5, window), cache.entries(k[0], v[0])
+        return [cpu.attend(queries, new, cache, sequences, name)[0][-1] for name in native.instruction_sets()]
+
+    rows = last_rows(*decoding.operands())
+    assert rows and np.isfinite(rows).all()
+    np.testing.assert_array_equal(rows, last_rows(*prompt.operands()))
+
+
 def test_tiles_cover_each_token_once_and_in_order():
     generator = np.random.default_rng(0)
     cut = jax.jit(lambda sequences: cut_into_tiles(sequences, 30, 4, 8, 5))

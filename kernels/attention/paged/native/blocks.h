@@ -64,19 +64,25 @@ JAXQ_INLINE F32 zip_low(F32 a, F32 b) { return F32{a[0], b[0], a[1], b[1]}; }
 JAXQ_INLINE F32 zip_high(F32 a, F32 b) { return F32{a[2], b[2], a[3], b[3]}; }
 #endif
 
+// Four columns of `kLanes` rows, each column as a vector.
+JAXQ_INLINE void load_columns(const float* first, int64_t stride, F32 (&columns)[4]) {
+  F32 quads[4];
+  for (int i = 0; i < 4; ++i) quads[i] = load_quads(first + i * stride, 4 * stride);
+  const F32 even_low = zip_low(quads[0], quads[2]), even_high = zip_high(quads[0], quads[2]);
+  const F32 odd_low = zip_low(quads[1], quads[3]), odd_high = zip_high(quads[1], quads[3]);
+  columns[0] = zip_low(even_low, odd_low);
+  columns[1] = zip_high(even_low, odd_low);
+  columns[2] = zip_low(even_high, odd_high);
+  columns[3] = zip_high(even_high, odd_high);
+}
+
 // `[kBlockKeys, width]` to `[width, kBlockKeys]`. With a key in each lane, no logit needs a sum across lanes.
 void transpose(const float* block, int64_t width, float* turned) {
   for (int key = 0; key < kBlockKeys; key += kLanes) {
     for (int64_t column = 0; column < width; column += 4) {
-      F32 quads[4];
-      for (int i = 0; i < 4; ++i) quads[i] = load_quads(block + (key + i) * width + column, 4 * width);
-      const F32 even_low = zip_low(quads[0], quads[2]), even_high = zip_high(quads[0], quads[2]);
-      const F32 odd_low = zip_low(quads[1], quads[3]), odd_high = zip_high(quads[1], quads[3]);
-      float* rows = turned + column * kBlockKeys + key;
-      store_floats(rows, zip_low(even_low, odd_low));
-      store_floats(rows + kBlockKeys, zip_high(even_low, odd_low));
-      store_floats(rows + 2 * kBlockKeys, zip_low(even_high, odd_high));
-      store_floats(rows + 3 * kBlockKeys, zip_high(even_high, odd_high));
+      F32 columns[4];
+      load_columns(block + key * width + column, width, columns);
+      for (int i = 0; i < 4; ++i) store_floats(turned + (column + i) * kBlockKeys + key, columns[i]);
     }
   }
 }

@@ -1,6 +1,7 @@
 // Attention over one segment. The build compiles this once for each instruction set, and names it JAXQ_KERNEL.
 
 #include "blocks.h"
+#include "decoding.h"
 #include "native/float_product.h"
 
 namespace jaxq::paged {
@@ -107,7 +108,14 @@ void sum_segment(const Cache& cache, const Queries& queries, const Tile& tile, i
   read_scales(cache.key_scales, slots, count, key_scales);
   read_scales(cache.value_scales, slots, count, value_scales);
 
-  for (int key = first; key < count; key += kBlockKeys) {
+  const bool is_direct = reads_directly(cache, tile);
+  for (int key = first; is_direct && key < count; key += kBlockKeys) {
+    // Counted from the last, since those before a window stand on its first.
+    const int64_t start = (slots[key + kBlockKeys - 1] + 1 - kBlockKeys) * width;
+    kMultiplyKeys[tile.count - 1](rows, static_cast<const uint16_t*>(cache.keys) + start,
+                                  static_cast<const uint16_t*>(cache.values) + start, width, logits + key);
+  }
+  for (int key = first; !is_direct && key < count; key += kBlockKeys) {
     widen(cache.keys, slots + key, smaller(kBlockKeys, count - key), cache.values, slots + key, width, block);
     transpose(block, width, turned);
     if (cache.rounding != Rounding::kNone) round_keys(cache.rounding, width, turned, key_scales + key);
@@ -120,6 +128,9 @@ void sum_segment(const Cache& cache, const Queries& queries, const Tile& tile, i
     float* const tail = sums + row * sums_floats(width) + width;
     weigh(logits + row * kSegmentKeys, first, padded_count, larger<int64_t>(end - queries.window, 0),
           smaller<int64_t>(count, end), scale, key_scales, value_scales, tail[0], tail[1]);
+  }
+  if (is_direct) {
+    return kMultiplyValues[tile.count - 1](cache, logits + first, slots + first, next_slots, count - first, sums);
   }
   for (int key = first; key < count; key += kBlockKeys) {
     widen(cache.values, slots + key, smaller(kBlockKeys, count - key), cache.keys, next_slots + key, width, block);
