@@ -126,23 +126,23 @@ class IntegerKernel {
   }
 
   // Sums one plane's products with each token's levels, by span.
-  template <bool kSeparated, int kTokens, int kWide>
+  template <bool kSeparated, int kTokens>
   static JAXQ_INLINE void sum_plane(const PartBytes* bytes, int plane, const Block* blocks,
-                                    I32 (&dots)[kTokens][kWide][kSpans]) {
+                                    I32 (&dots)[kTokens][kTileParts][kSpans]) {
     constexpr int kStride = kSeparated ? 2 : 1, kWords = kStreamColumns / kStride;
     constexpr int kRun = kDots ? kWords : kLongestRun < kWords ? kLongestRun : kWords;
     JAXQ_UNROLL for (int first = 0; first < kStreamColumns; first += kRun) {
       const int span = first / kWords;
-      I32 runs[kTokens][kWide] = {};
+      I32 runs[kTokens][kTileParts] = {};
       JAXQ_UNROLL for (int word = first; word < first + kRun; ++word) {
         const int p = word % kWords * kStride + span;
-        U32 codes[kWide];
-        JAXQ_UNROLL for (int part = 0; part < kWide; ++part) {
+        U32 codes[kTileParts];
+        JAXQ_UNROLL for (int part = 0; part < kTileParts; ++part) {
           codes[part] = bytes[part][plane][p];
-          hold_in_register(codes[part]);
+          if (kTokens > 1) hold_in_register(codes[part]);
         }
         JAXQ_UNROLL for (int token = 0; token < kTokens; ++token) {
-          JAXQ_UNROLL for (int part = 0; part < kWide; ++part) {
+          JAXQ_UNROLL for (int part = 0; part < kTileParts; ++part) {
             I32& run = runs[token][part];
             if constexpr (kDots) {
               add_dots(run, codes[part], blocks[token].levels[p]);
@@ -154,7 +154,7 @@ class IntegerKernel {
         }
       }
       JAXQ_UNROLL for (int token = 0; token < kTokens; ++token) {
-        JAXQ_UNROLL for (int part = 0; part < kWide; ++part) {
+        JAXQ_UNROLL for (int part = 0; part < kTileParts; ++part) {
           const I32 run = runs[token][part];
           I32* const own = dots[token][part];
           if constexpr (kHalves && !kSeparated) {
@@ -169,17 +169,17 @@ class IntegerKernel {
     }
   }
 
-  // `kTokens` tokens times the `kWide` parts from `first_part` on.
-  template <bool kSeparated, int kTokens, int kWide>
+  // `kTokens` tokens times the `kTileParts` parts from `first_part` on.
+  template <bool kSeparated, int kTokens>
   static JAXQ_INLINE void add_block(const PartBytes* bytes, const Affines& affines, int first_part,
                                     const Block* blocks, F32 (*sums)[kParts]) {
-    I32 dots[kPlanes][kTokens][kWide][kSpans] = {};
+    I32 dots[kPlanes][kTokens][kTileParts][kSpans] = {};
     JAXQ_UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
       sum_plane<kSeparated>(bytes, plane, blocks, dots[plane]);
     }
     JAXQ_UNROLL for (int token = 0; token < kTokens; ++token) {
       const Block& block = blocks[token];
-      JAXQ_UNROLL for (int part = 0; part < kWide; ++part) {
+      JAXQ_UNROLL for (int part = 0; part < kTileParts; ++part) {
         const int vector = first_part + part;
         F32 sum = sums[token][vector];
         JAXQ_UNROLL for (int span = 0; span < kSpans; ++span) {
@@ -204,7 +204,6 @@ class IntegerKernel {
   // A block is unpacked once, and all tokens pass it. A lone token's sums stay in registers.
   template <bool kLone>
   static void multiply(const Weight& weight, int64_t tile, const void* prepared, int tokens, const Products& y) {
-    constexpr int kWide = kLone ? 1 : kTileParts;
     constexpr bool kSeparated = kSeparates<kLone>;
     if (kLone) tokens = 1;
     Sums<kLone ? 1 : kMostTokens, kShortTileRows> sums(tokens);
@@ -215,9 +214,9 @@ class IntegerKernel {
       prefetch_lines(lines, kBits);
       Affines affines;
       JAXQ_UNROLL for (int span = 0; span < kSpans; ++span) affines[span] = groups.at(column + span * kSpanColumns);
-      for (int first = 0; first < kParts; first += kWide) {
-        PartBytes bytes[kWide];
-        JAXQ_UNROLL for (int part = 0; part < kWide; ++part) {
+      for (int first = 0; first < kParts; first += kTileParts) {
+        PartBytes bytes[kTileParts];
+        JAXQ_UNROLL for (int part = 0; part < kTileParts; ++part) {
           unpack_part<kLone>(weight, lines + (first + part) * kVectorBytes, bytes[part]);
         }
         int token = 0;
@@ -225,12 +224,12 @@ class IntegerKernel {
 #pragma GCC unroll 1
           for (; token + kTileTokens <= tokens; token += kTileTokens) {
             prefetch_tokens(blocks + token);
-            add_block<kSeparated, kTileTokens, kWide>(bytes, affines, first, blocks + token, sums.values + token);
+            add_block<kSeparated, kTileTokens>(bytes, affines, first, blocks + token, sums.values + token);
           }
         }
 #pragma GCC unroll 1
         for (; token < tokens; ++token) {
-          add_block<kSeparated, 1, kWide>(bytes, affines, first, blocks + token, sums.values + token);
+          add_block<kSeparated, 1>(bytes, affines, first, blocks + token, sums.values + token);
         }
       }
       lines += kBits * kLineBytes;
