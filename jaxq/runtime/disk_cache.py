@@ -140,7 +140,8 @@ def warn_once(message: str) -> None:
 
 def _in_huge_pages(pieces: list[Any]) -> Iterator[bytearray]:
     block = bytearray()
-    for rest in map(memoryview, pieces):
+    for piece in pieces:
+        rest = memoryview(piece)
         while len(rest) >= (room := _HUGE_PAGE_BYTES - len(block)):
             yield block + rest[:room]
             block, rest = bytearray(), rest[room:]
