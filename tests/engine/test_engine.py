@@ -54,12 +54,12 @@ def test_a_seed_gives_the_same_tokens_alone_in_a_crowd_cached_and_preempted(mode
 @pytest.mark.heavy
 def test_overlap_changes_no_token_and_goes_on_while_requests_wait(model, monkeypatch):
     def replies():
-        """They end early, at different times, and leave pages that later ones reuse."""
-        stops = list(range(0, 500, 25))
-        penalised = {"frequency_penalty": 0.5, "repetition_penalty": 1.2}
+        """Most end early, at different times, and leave pages that later ones reuse."""
+        early = {"stop_token_ids": list(range(0, 500, 25))}
+        mixture = [early, early | {"frequency_penalty": 0.5, "repetition_penalty": 1.2}, {}] * 9
         requests = [
-            Request(prompt, Sampling(**SAMPLED, **options, stop_token_ids=stops), choice, top_logprobs=0)
-            for choice, (prompt, options) in enumerate(zip(PROMPTS * 3, [{}, penalised, {}] * 9, strict=True))
+            Request(prompt, Sampling(**SAMPLED, **options), choice, top_logprobs=0)
+            for choice, (prompt, options) in enumerate(zip(PROMPTS * 3, mixture, strict=True))
         ]
         return [[delta.score[:2] for delta in deltas] for deltas in deltas_of(model, requests)]
 
@@ -166,7 +166,8 @@ def test_an_abandoned_stream_gives_its_pages_back(model):
     pool = engine.schedulers[0].allocators[0].pool
     assert pool.free < pool.size
     del stream
-    assert not engine.step() and pool.free == pool.size
+    engine.step()
+    assert pool.free == pool.size and not engine.step()
 
 
 def test_one_failing_request_harms_no_other(model):

@@ -154,7 +154,7 @@ def test_loading_checks_the_engines_own_shapes_and_replaces_a_kernel_that_is_wro
     in_this_process, monkeypatch, one_bit_tiny
 ):
     """The kernel is right for all but one bucket of tokens, which the engine then runs."""
-    seen, right = [], cpu.matmul
+    seen, right = [], cpu.matmuls
     monkeypatch.setattr(self_check, "_is_wanted", lambda: True)
     with monkeypatch.context() as patch:
         patch.setattr(self_check, "vet", seen.extend)
@@ -165,9 +165,9 @@ def test_loading_checks_the_engines_own_shapes_and_replaces_a_kernel_that_is_wro
     most = min(tokens for check in matmuls if (tokens := check.arguments["x"].shape[0]) >= 60)
 
     def wrong(x, *arguments):
-        return right(x, *arguments)[:, ::-1] if len(x) == most else right(x, *arguments)
+        return [y[:, ::-1] if len(x) == most else y for y in right(x, *arguments)]
 
-    monkeypatch.setattr(cpu, "matmul", wrong)
+    monkeypatch.setattr(cpu, "matmuls", wrong)
     jax.clear_caches()
     with compiled_quickly(), pytest.warns(jaxq.JaxqWarning, match="matmul.cpu FAILED"):
         self_check.vet([check for check in matmuls if check.arguments["x"].shape[0] == most][:2])
@@ -225,7 +225,8 @@ def test_doctor_finds_the_kernels_here_sound(flags, capsys):
 
 @pytest.mark.heavy
 def test_doctor_finds_a_wrong_kernel(monkeypatch, capsys, tmp_path):
-    fault = "from jaxq.kernels.matmul import cpu\nright = cpu.matmul\ncpu.matmul = lambda *a: -right(*a)"
+    fault = "from jaxq.kernels.matmul import cpu\nright = cpu.matmuls\n"
+    fault += "cpu.matmuls = lambda *a: [-y for y in right(*a)]"
     (tmp_path / "sitecustomize.py").write_text(fault)
     monkeypatch.syspath_prepend(tmp_path)
     status, report = run_doctor(capsys, "--only", "q4_k, 1 tokens")
