@@ -27,6 +27,9 @@ class DraftModel:
         self._schedulers = [self.runner.plan.scheduler() for _ in range(self.runner.plan.replicas)]
         self._followers: dict[Job, SequenceState] = {}
 
+    def may_propose(self, job: Job) -> bool:
+        return len(job.sequence.tokens) < self.runner.plan.context
+
     def propose(self, lengths: Mapping[Job, int]) -> dict[Job, list[int]]:
         context = self.runner.plan.context
         jobs = {

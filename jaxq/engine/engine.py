@@ -149,8 +149,8 @@ class Engine:
         speculation = (
             self.speculation if self.speculation and self.speculation.has_room(self.schedulers) else None
         )
-        if speculation:
-            self._finish_in_flight()  # A draft follows from the last token.
+        if speculation and speculation.begin_step(self.schedulers, self._jobs):
+            self._finish_in_flight()
         plans = [scheduler.plan() for scheduler in self.schedulers]
         if not any(plans):
             return self._finish_in_flight()

@@ -7,6 +7,7 @@ from jaxq.engine.job import Job
 
 # The longer match goes first. Two tokens match by chance too often.
 _MATCH_LENGTHS = (8, 3)
+_ONE_SHORT = min(_MATCH_LENGTHS) - 1
 
 
 class NgramIndex:
@@ -16,16 +17,24 @@ class NgramIndex:
         self._following: dict[tuple[int, ...], int] = {}
         self._indexed = 0
 
+    def may_match(self, tokens: list[int]) -> bool:
+        """Whether some next token would complete a match."""
+        self._follow(tokens)
+        return tuple(tokens[-_ONE_SHORT:]) in self._following
+
     def draft(self, tokens: list[int], length: int) -> list[int]:
+        self._follow(tokens)
         for size in _MATCH_LENGTHS:
-            ends = range(max(self._indexed, size), len(tokens))
-            self._following.update((tuple(tokens[end - size : end]), end) for end in ends)
-        self._indexed = len(tokens)
-        for size in _MATCH_LENGTHS:
-            if start := self._following.get(tuple(tokens[-size:])):
+            if len(tokens) > size and (start := self._following.get(tuple(tokens[-size:]))):
                 # A match that reaches the sequence's end is a loop, which goes on.
                 return [tokens[start + offset % (len(tokens) - start)] for offset in range(length)]
         return []
+
+    def _follow(self, tokens: list[int]) -> None:
+        for size in (*_MATCH_LENGTHS, _ONE_SHORT):
+            ends = range(max(self._indexed, size), len(tokens))
+            self._following.update((tuple(tokens[end - size : end]), end) for end in ends)
+        self._indexed = len(tokens)
 
 
 class NgramDrafter:
@@ -33,6 +42,9 @@ class NgramDrafter:
 
     def __init__(self) -> None:
         self._indices: dict[Job, NgramIndex] = defaultdict(NgramIndex)
+
+    def may_propose(self, job: Job) -> bool:
+        return self._indices[job].may_match(job.sequence.tokens)
 
     def propose(self, lengths: Mapping[Job, int]) -> dict[Job, list[int]]:
         return {job: self._indices[job].draft(job.sequence.tokens, length) for job, length in lengths.items()}

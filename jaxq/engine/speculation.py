@@ -4,6 +4,7 @@ The model then chooses a token at every position, as it would have one at a time
 only if it is that choice. So a draft changes the speed, and never the text.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
@@ -30,6 +31,9 @@ class Drafter(Protocol):
     @property
     def cost(self) -> float:
         """The time to draft one token, as a share of a step that decodes one."""
+
+    def may_propose(self, job: Job) -> bool:
+        """Whether it could have a guess once the job's next token is known."""
 
     def propose(self, lengths: Mapping[Job, int]) -> dict[Job, list[int]]:
         """Guesses at so many of each job's next tokens. It may give fewer, or none."""
@@ -58,10 +62,18 @@ class Speculation:
         self.drafter, self.drafted, self.accepted = drafter, 0, 0
         self._rows = min(buckets.rows[-1], _MOST_ROWS)
         self._token_cost = _TOKEN_COST_ON_ACCELERATOR if buckets.on_accelerator else _TOKEN_COST_ON_CPU
-        self._records: dict[Job, _Record] = {}
+        self._records: dict[Job, _Record] = defaultdict(_Record)
 
     def has_room(self, schedulers: list[Scheduler]) -> bool:
         return all(2 * len(scheduler.running) <= self._rows for scheduler in schedulers)
+
+    def begin_step(self, schedulers: list[Scheduler], jobs: Mapping[SequenceState, Job]) -> bool:
+        """Whether the step may get a draft, and so should wait for the tokens that are being chosen."""
+        running = [jobs[sequence] for scheduler in schedulers for sequence in scheduler.running]
+        for job in running:
+            self._records[job].fade(_KEPT_AFTER_REST)
+        batch = max(len(scheduler.running) for scheduler in schedulers)
+        return any(self._length(job, batch) and self.drafter.may_propose(job) for job in running)
 
     def with_drafts(
         self, plans: list[list[Span]], schedulers: list[Scheduler], jobs: Mapping[SequenceState, Job]
@@ -96,8 +108,7 @@ class Speculation:
 
     def _length(self, job: Job, batch: int) -> int:
         """The one that promises the most tokens for the sequence's share of the step's time."""
-        record = self._records.setdefault(job, _Record())
-        record.fade(_KEPT_AFTER_REST)
+        record = self._records[job]
 
         def rate(length: int) -> float:
             tokens = sum(record.chance**position for position in range(length + 1))

@@ -56,9 +56,11 @@ def test_overlap_changes_no_token_and_goes_on_while_requests_wait(model, monkeyp
     def replies():
         """Most end early, at different times, and leave pages that later ones reuse."""
         early = {"stop_token_ids": list(range(0, 500, 25))}
-        mixture = [early, early | {"frequency_penalty": 0.5, "repetition_penalty": 1.2}, {}] * 9
+        penalised = early | {"frequency_penalty": 0.5, "repetition_penalty": 1.2}
+        # The first three are admitted together, and then outgrow seven pages.
+        mixture = [{"max_tokens": 100}] * 3 + [early, penalised, early] * 8
         requests = [
-            Request(prompt, Sampling(**SAMPLED, **options), choice, top_logprobs=0)
+            Request(prompt, Sampling(**SAMPLED | options), choice, top_logprobs=0)
             for choice, (prompt, options) in enumerate(zip(PROMPTS * 3, mixture, strict=True))
         ]
         return [[delta.score[:2] for delta in deltas] for deltas in deltas_of(model, requests)]

@@ -32,6 +32,9 @@ class Informant:
     def __init__(self, replies, wrong_share):
         self._replies, self._wrong_share, self._generator = replies, wrong_share, np.random.default_rng(0)
 
+    def may_propose(self, job):
+        return True
+
     def propose(self, lengths):
         return {job: self._draft(job, length) for job, length in lengths.items()}
 
@@ -230,6 +233,14 @@ def test_an_ngram_draft_follows_the_latest_of_the_longest_matches():
             e for size in (3, 8) for e in range(size, len(tokens)) if tokens[e - size : e] == tokens[-size:]
         ]
         assert index.draft(tokens, 5) == ((tokens[matches[-1] :] * 5)[:5] if matches else [])
+
+
+def test_a_step_waits_only_where_some_next_token_would_give_a_draft():
+    tokens, index, waits = np.random.default_rng(0).integers(6, size=80).tolist(), NgramIndex(), []
+    for end in range(1, len(tokens)):
+        waits.append(index.may_match(tokens[:end]))
+        assert waits[-1] == any(NgramIndex().draft([*tokens[:end], token], 1) for token in range(6))
+    assert 10 < sum(waits) < 70
 
 
 def test_a_draft_model_with_another_vocabulary_is_refused(folder, tmp_path):
