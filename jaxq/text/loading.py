@@ -42,6 +42,8 @@ from jaxq.text.tokenizer import load_tokenizer
 _TEMPORARY_COPIES = 3
 _SLACK = 0.02
 _SMALL_MODEL_SLOWNESS = 1.5
+# A costlier draft model would never be tried, though it was asked for.
+_MOST_DRAFT_COST = 0.3
 
 
 class _Placed(NamedTuple):
@@ -96,7 +98,7 @@ def _assemble(model: _Placed, draft: _Placed | None) -> LanguageModel:
         # Decoding takes the time of reading the weights, and a small model reads less efficiently.
         cost = _SMALL_MODEL_SLOWNESS * bytes_per_device(draft.module) / bytes_per_device(model.module)
         runner = Runner(draft.module, draft.plan, key_sample(load_tokenizer(draft.checkpoint), draft.module))
-        drafter = DraftModel(runner, cost, model.module.config.vocab_size)
+        drafter = DraftModel(runner, min(cost, _MOST_DRAFT_COST), model.module.config.vocab_size)
     return LanguageModel(*model, drafter)
 
 

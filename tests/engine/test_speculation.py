@@ -219,7 +219,7 @@ def test_drafts_take_turns_with_overlapped_steps(folder):
 @pytest.mark.slow
 def test_a_draft_model_on_a_mesh(folder):
     model = jaxq.load(folder, dtype="float32", speculate=folder, mesh="tensor=2,data=2")
-    drafter, drafter.cost = model.engine.draft_model, 0.0
+    drafter = model.engine.draft_model
     requests = lambda: [Request(prompt, Sampling(max_tokens=12)) for prompt in PROMPTS[:3]]  # noqa: E731
     (plain, drafted), counts = with_and_without_drafts(model, requests, drafter=drafter)
     assert drafted == plain and counts.accepted > 12
