@@ -6,7 +6,7 @@ from pathlib import Path
 # jax and flax bring numpy, scipy, ml_dtypes, optax, orbax and rich.
 ABSENT = [
     *("fastapi", "starlette", "uvicorn", "pydantic", "llguidance", "python_multipart"),
-    *("gguf", "blake3", "safetensors", "huggingface_hub", "sentencepiece", "PIL", "torch", "pytest", "tests"),
+    *("gguf", "blake3", "safetensors", "huggingface_hub", "sentencepiece", "torch", "pytest", "tests"),
 ]
 
 

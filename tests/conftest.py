@@ -21,6 +21,7 @@ os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 # A stored program is not traced, and so would not see what a test has patched.
 os.environ["JAXQ_CACHE_LIMIT"] = "0"
 
+import jax
 import pytest
 
 from tests.kernels.quick import compiled_quickly
@@ -61,6 +62,16 @@ def optimisation(request):
     is_tiny = str(request.path.relative_to(Path(__file__).parent)).startswith(COMPILED_QUICKLY)
     with compiled_quickly() if is_tiny else contextlib.nullcontext():
         yield
+
+
+@pytest.fixture(autouse=True)
+def room_for_programs(request):
+    """Each compiled program takes several of the 65,530 mappings that Linux allows a process."""
+    yield
+    maps, is_long = Path("/proc/self/maps"), any(map(request.node.get_closest_marker, ("heavy", "slow")))
+    if is_long and maps.exists() and maps.read_bytes().count(b"\n") > 45_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")

@@ -19,7 +19,7 @@ def test_the_core_imports_with_jax_and_flax_alone(tmp_path):
     doctor = "del sys.modules['typer']; import jaxq.cli.doctor"
     bench = "del sys.modules['tokenizers']; import jaxq.cli.bench"
     program = f"import sys, {core}; {doctor}; {bench}"
-    environment = bare_machine.environment(tmp_path, also_absent=["typer", "jinja2", "tokenizers"])
+    environment = bare_machine.environment(tmp_path, also_absent=["typer", "jinja2", "tokenizers", "PIL"])
     result = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 

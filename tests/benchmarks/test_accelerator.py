@@ -27,7 +27,8 @@ if "jaxq.runtime.isolation" in sys.orig_argv:
 
 def run(folder, *arguments, faults=""):
     command = [sys.executable, "-m", "benchmarks.accelerator", "--out", folder / "out", *arguments]
-    environment = bare_machine.environment(folder, faults, also_absent=["typer"])
+    absent = ["typer"] if "flux-int8" in arguments else ["typer", "PIL"]
+    environment = bare_machine.environment(folder, faults, also_absent=absent)
     process = subprocess.run(command, env=environment, capture_output=True, text=True)
     written = folder / "out" / "results.jsonl"
     return process, list(map(json.loads, written.read_text().splitlines())) if written.exists() else []

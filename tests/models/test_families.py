@@ -75,7 +75,7 @@ def test_the_engine_decodes_as_whole_passes_do_through_preemptions_and_prefix_hi
     ids = expected["ids"].tolist()
     assert error(model.logits(ids), expected["logits"]) < 1e-4
     # Each crosses a page and the window, and together they outgrow the cache.
-    crowd = [ids[10:45], ids[50:110], ids[:3], ids[5:105]]
+    crowd = [ids[20:50], ids[50:80], ids[10:45], ids[:3], ids[5:105]]
     replies, _ = replies_and_hits(model, crowd)
     assert model.engine.schedulers[0].preemptions
     [again], hits = replies_and_hits(model, crowd[-1:])
