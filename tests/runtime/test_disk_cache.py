@@ -109,6 +109,14 @@ def test_a_model_with_the_users_own_code_or_values_runs_as_it_now_is(folder):
     assert disk_cache.key_of(programs.head) and not disk_cache.key_of(launch)
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_pieces_of_any_sizes_come_back_end_to_end(seed):
+    generator = np.random.default_rng(seed)
+    pieces = [generator.bytes(size) for size in generator.choice([0, 1, 2**20, 2**21, 5_000_001], 6)]
+    assert disk_cache.write("weights", "key", pieces)
+    assert disk_cache.read("weights", "key").tobytes() == b"".join(pieces)
+
+
 def test_the_entries_used_longest_ago_make_room(cache, monkeypatch):
     monkeypatch.setenv("JAXQ_CACHE_LIMIT", "350")
     for age, key in enumerate("abc"):
