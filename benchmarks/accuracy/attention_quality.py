@@ -48,7 +48,7 @@ def kernel_errors() -> str:
 
 
 class Recorded:
-    """Stands in for a model in `evaluation.evaluate`, with the logits of the scored tokens of each chunk."""
+    """Stands in for a model in `evaluation.score`, with the logits of the scored tokens of each chunk."""
 
     def __init__(self, chunks: np.ndarray, logits: Iterable[np.ndarray]) -> None:
         self._logits = {chunk[:-1].tobytes(): rows for chunk, rows in zip(chunks, logits, strict=True)}
@@ -102,7 +102,7 @@ def model_quality(text: Path) -> str:
         ("fp8 attention", {"attention": "fp8"}, by_prefill),
         ("int8 cache, token by token", {"kv_cache": "int8"}, by_decoding),
     ]:
-        quality = evaluation.evaluate(score(load(**options), chunks), chunks, reference)
+        quality = evaluation.score(score(load(**options), chunks), chunks, reference)
         rise = quality.perplexity / quality.reference_perplexity - 1
         lines.append([name, f"{quality.perplexity:.3f}", f"{rise:+.2%}", f"{quality.kl:.1e}"])
     lines.insert(0, ["float32", f"{quality.reference_perplexity:.3f}", "", ""])

@@ -23,7 +23,7 @@ import jaxq
 from benchmarks.rows import markdown
 from jaxq.progress import showing_progress
 from jaxq.training.data.corpus import Corpus
-from jaxq.training.evaluation import evaluate, read_chunks
+from jaxq.training.evaluation import read_chunks, score
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FLUX_TINY = Path(__file__).parents[2] / "tests" / "data" / "flux-tiny"
@@ -152,7 +152,7 @@ def scored(original: Original, folder: Path, reports: dict[str, Any], evaluation
     lines = []
     for name, report in reports.items():
         model = jaxq.load(folder / name, context=CONTEXT)
-        prose, code, chat = (evaluate(model, chunks, original) for chunks in texts)
+        prose, code, chat = (score(model, chunks, original) for chunks in texts)
         ratio = prose.perplexity / prose.reference_perplexity
         sizes = report["bytes"] / 1e6, report["settings"]["samples"], report["settings"]["steps"]
         figures = [f"{sizes[0]:.1f}", *sizes[1:], f"{prose.perplexity:.2f}", f"{ratio:.2f}"]

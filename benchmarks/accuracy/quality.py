@@ -29,7 +29,7 @@ CONTEXT, CHUNKS = 512, 12
 def against_float32(path: Path, text: Path, count: int) -> list[str]:
     fast, exact = (jaxq.load(path, dtype=dtype, context=CONTEXT) for dtype in (None, "float32"))
     chunks = evaluation.read_chunks(fast, Corpus(text), CONTEXT, count)
-    quality = evaluation.evaluate(fast, chunks, exact)
+    quality = evaluation.score(fast, chunks, exact)
     return [
         f"{quality.perplexity:.2f}",
         f"{quality.reference_perplexity:.2f}",
@@ -41,7 +41,7 @@ def against_float32(path: Path, text: Path, count: int) -> list[str]:
 def against_llama_cpp(path: Path, text: Path, count: int, program: Path, threads: int) -> list[str]:
     model = jaxq.load(path, context=CONTEXT)
     chunks = evaluation.read_chunks(model, Corpus(text), CONTEXT, count)
-    ours = evaluation.evaluate(model, chunks).perplexity
+    ours = evaluation.score(model, chunks).perplexity
     theirs = _llama_cpp_perplexity(program, path, text, count, threads)
     memory, size = _bytes_in_memory(model), path.stat().st_size
     widened_memory, widened_size = _widened_bytes(path)

@@ -2,8 +2,10 @@
 
 import itertools
 import math
+import os
 import sys
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +13,11 @@ import numpy as np
 
 from jaxq import progress
 from jaxq.errors import JaxqError
+from jaxq.fields import checked_integer
+from jaxq.runtime.options import LoadOptions, Source
+from jaxq.sources import load_language_model
 from jaxq.text.model import LanguageModel
-from jaxq.training.data.corpus import Corpus, as_chunks, text_tokens, with_one_bos
+from jaxq.training.data.corpus import Corpus, Data, as_chunks, text_tokens, with_one_bos
 from jaxq.training.decoder_parts import kl_divergence
 
 
@@ -25,6 +30,59 @@ class Quality:
     reference_perplexity: float | None = None
     kl: float | None = None
     top_token_agreement: float | None = None
+
+
+def evaluate(
+    model: LanguageModel | Source,
+    data: Data,
+    *,
+    context: int = 512,
+    chunks: int | None = None,
+    against: LanguageModel | Source | None = None,
+) -> Quality:
+    """The perplexity on `data`, a file or a list, and the KL divergence from the model `against`.
+
+    The second half of each chunk of `context` tokens is scored, in the first `chunks` or in all. A model may
+    be given by its source, and is then loaded for the call; `against` in float32.
+    """
+    return measure(model, LoadOptions(), data, context, chunks, against)
+
+
+def measure(
+    model: LanguageModel | Source,
+    options: LoadOptions,
+    data: Data,
+    context: int,
+    chunks: int | None,
+    against: LanguageModel | Source | None,
+) -> Quality:
+    """As `evaluate`, with the options that a source is loaded with."""
+    context = checked_integer("context", context, 4)
+    count = None if chunks is None else checked_integer("chunks", chunks, 1)
+    corpus = Corpus(data)
+    with ExitStack() as loaded:
+
+        def opened(name: str, given: LanguageModel | Source, options: LoadOptions) -> LanguageModel:
+            if isinstance(given, str | os.PathLike):
+                return loaded.enter_context(load_language_model(given, replace(options, context=context)))
+            if not isinstance(given, LanguageModel):
+                raise JaxqError(f"{name} is {type(given).__name__}: give a language model, or its source")
+            if context > given.context:
+                raise JaxqError(f"context is {context}, but {given.source} holds {given.context}: give fewer")
+            return given
+
+        scored = opened("model", model, options)
+        ids = read_chunks(scored, corpus, context, count)
+        if against is None:
+            return score(scored, ids)
+        exact = LoadOptions(dtype="float32", mesh_request=scored.options.mesh_request)
+        reference = opened("against", against, exact)
+        same_size = reference.module.config.vocab_size == scored.module.config.vocab_size
+        if not same_size or reference.tokenizer.decode(ids[0]) != scored.tokenizer.decode(ids[0]):
+            raise JaxqError(
+                f"{reference.source} and {scored.source} have different vocabularies, and cannot be compared"
+            )
+        return score(scored, ids, reference)
 
 
 def read_chunks(model: LanguageModel, corpus: Corpus, context: int, count: int | None = None) -> np.ndarray:
@@ -47,7 +105,7 @@ def read_chunks(model: LanguageModel, corpus: Corpus, context: int, count: int |
     return as_chunks(ids, context, tokenizer)
 
 
-def evaluate(model: LanguageModel, chunks: np.ndarray, reference: LanguageModel | None = None) -> Quality:
+def score(model: LanguageModel, chunks: np.ndarray, reference: LanguageModel | None = None) -> Quality:
     """Scores the second half of each chunk, so that every scored token has some context."""
     first = chunks.shape[1] // 2
     totals: dict[str, float] = {}

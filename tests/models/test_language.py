@@ -95,7 +95,7 @@ def test_saving_keeps_the_stored_type(tmp_path):
 def test_smollm2_has_transformers_perplexity(chunks, perplexity, smollm2, shared):
     model = jaxq.load(smollm2, dtype="float32", context=512)
     text = Corpus(shared / "data" / "wikitext" / "evaluation.txt")
-    quality = evaluation.evaluate(model, evaluation.read_chunks(model, text, 512, chunks))
+    quality = evaluation.score(model, evaluation.read_chunks(model, text, 512, chunks))
     assert (quality.tokens, quality.perplexity) == (chunks * 255, pytest.approx(perplexity, abs=0.002))
 
 

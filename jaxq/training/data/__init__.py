@@ -1,1 +1,1 @@
-"""Reading data sets: plain text, JSON Lines and CSV."""
+"""Reading data sets: plain text, JSON Lines, CSV and Parquet."""

@@ -1,4 +1,4 @@
-"""Texts to score or to learn from: a plain file, JSON, a CSV or a list. Only as much is read as is used."""
+"""Texts to score or to learn from: a plain file, JSON, CSV, Parquet or a list. Only what is used is read."""
 
 import collections
 import csv
@@ -18,7 +18,8 @@ from jaxq.formats.files import parse_json
 from jaxq.text.chat.messages import parse_messages
 from jaxq.text.model import LanguageModel
 from jaxq.text.tokenizer.tokenizer import Tokenizer
-from jaxq.training.data.records import COLUMNS, ChatRecord, TextRecord, parse_record
+from jaxq.training.data.parquet import is_parquet, parquet_rows
+from jaxq.training.data.records import COLUMNS, ChatRecord, PreferenceRecord, Record, parse_record
 
 if TYPE_CHECKING:
     from jaxq.text.chat.conversation import Conversation
@@ -29,7 +30,7 @@ Data = str | os.PathLike[str] | Sequence[Any]
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _JSON_START = re.compile(r"""\s*(\[\s*)?\{\s*["']|\s*\[\s*"[^"\n]*"\s*,""")
 _TABLE_SUFFIXES = (".csv", ".tsv")
-_BINARY_SUFFIXES = (".parquet", ".arrow", ".xlsx", ".gz", ".zst", ".zip")
+_BINARY_SUFFIXES = (".arrow", ".xlsx", ".gz", ".zst", ".zip")
 
 # In characters. Tokenizing takes over 100 bytes for each, so long texts go a block at a time.
 _BLOCK = 2**16
@@ -44,10 +45,14 @@ class Corpus:
 
     def __init__(self, data: Data) -> None:
         self._listed: Sequence[Any] | None = None
+        self._parquet: Iterator[tuple[str, Any]] | None = None
         self.file: str | None = None
         if isinstance(data, str | os.PathLike):
             self.name = self.file = str(data)
-            self._first_block, self.blocks = _open_text(data)
+            if is_parquet(path := _existing(data)):
+                self.is_plain_text, self._parquet = False, parquet_rows(path)
+                return
+            self._first_block, self.blocks = _open_text(path)
             # Rows are known by their content too, so that they are never learned as prose.
             suffix = Path(data).suffix.lower()
             is_json = suffix in _JSON_SUFFIXES or bool(_JSON_START.match(self._first_block))
@@ -62,6 +67,8 @@ class Corpus:
         """Each record, or each line of a plain file, after its place for errors to name."""
         if self._listed is not None:
             return ((f"data[{index}]", item) for index, item in enumerate(self._listed))
+        if self._parquet:
+            return self._parquet
         if self._delimiter:
             # A cell's first space is its own, unless the header too has one after the delimiter.
             is_spaced = f"{self._delimiter} " in self._first_block.strip().partition("\n")[0]
@@ -73,13 +80,20 @@ class Corpus:
         lines = ((f"{self.name}, line {number}", line) for number, line in numbered if line.strip())
         return lines if self.is_plain_text else ((where, parse_json(line, where)) for where, line in lines)
 
-    def records(self, tokenizer: Tokenizer) -> Iterator[tuple[str, TextRecord | ChatRecord]]:
+    def parsed(self, tokenizer: Tokenizer) -> Iterator[tuple[str, Record | PreferenceRecord]]:
         """Each of `items`, parsed, after its place. Blank texts are left out."""
         for where, item in self.items():
             with _naming(where):
                 record = parse_record(item, tokenizer)
-            if isinstance(record, ChatRecord) or "".join(record).strip():
+            if isinstance(record, ChatRecord | PreferenceRecord) or "".join(record).strip():
                 yield where, record
+
+    def records(self, tokenizer: Tokenizer) -> Iterator[tuple[str, Record]]:
+        """As `parsed`, but a preference gives a record for each of its replies."""
+        for where, record in self.parsed(tokenizer):
+            yield from (
+                (where, one) for one in (record if isinstance(record, PreferenceRecord) else [record])
+            )
 
     def tokens(self, model: LanguageModel) -> Iterator[int]:
         """The documents end to end: a text and then EOS, or a conversation as the model's template has it."""
@@ -235,14 +249,18 @@ def as_chunks(ids: np.ndarray, context: int, tokenizer: Tokenizer) -> np.ndarray
     return chunks
 
 
-def _open_text(file: str | os.PathLike[str]) -> tuple[str, Iterator[str]]:
-    """The first block that is not blank, and all the blocks."""
+def _existing(file: str | os.PathLike[str]) -> Path:
     path = os.path.expanduser(file)  # noqa: PTH111  Path's own methods raise on text too long to be a name.
     if not os.path.exists(path) or os.path.isdir(path):  # noqa: PTH110, PTH112
         raise JaxqError(f"data {str(file)[:200]!r} is not a file: give a file's path, or a list of texts")
-    if Path(path).suffix.lower() in _BINARY_SUFFIXES:
+    return Path(path)
+
+
+def _open_text(path: Path) -> tuple[str, Iterator[str]]:
+    """The first block that is not blank, and all the blocks."""
+    if path.suffix.lower() in _BINARY_SUFFIXES:
         raise JaxqError(f"{path} is not text: unpack it, or export its rows as JSON Lines")
-    blocks, seen = _read_blocks(Path(path)), []
+    blocks, seen = _read_blocks(path), []
     for block in blocks:
         seen.append(block)
         if "\0" in block[:_MARGIN]:

@@ -1,4 +1,4 @@
-"""One row of a dataset, in any of the common forms, as a text or as a chat.
+"""One row of a dataset, in any of the common forms, as a text, a chat or a preference.
 
 A part that would change what is learned is read, or the row is refused. Other columns, such as an id, are
 passed over. What a message may hold is decided by `parse_messages`, as in the server.
@@ -6,7 +6,7 @@ passed over. What a message may hold is decided by `parse_messages`, as in the s
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxq.errors import JaxqError
@@ -20,17 +20,16 @@ Json = dict[str, Any]
 _CHATS = ("messages", "conversations", "conversation")
 _PROMPTS = ("prompt", "instruction", "question", "query", "problem", "input")
 _COMPLETIONS = ("completion", "output", "response", "solution", "answer")
+_CHOSEN = ("chosen", "chosen_response")
+_REJECTED = ("rejected", "rejected_response")
 _INPUTS = ("input", "context")  # Alpaca's and Dolly's: what an instruction is about.
 _SYSTEMS = ("system", "system_prompt", "system_message", "developer")
 _TOOLS = ("tools", "functions")
-COLUMNS = frozenset(("text", *_CHATS, *_PROMPTS, *_COMPLETIONS))
+COLUMNS = frozenset(("text", *_CHATS, *_PROMPTS, *_COMPLETIONS, *_CHOSEN, *_REJECTED))
 
 # What no row or message may hold, and the remedy.
 _UNLEARNABLE = {
-    **dict.fromkeys(
-        ("chosen", "rejected", "chosen_response", "rejected_response", "completions"),
-        "jaxq does not learn preferences, so give the better reply alone, as the completion",
-    ),
+    "completions": "give one as the completion, or two as chosen and rejected",
     **dict.fromkeys(
         ("image", "images", "image_url", "image_path", "video", "videos", "audio", "audios"),
         "only text is supported",
@@ -54,6 +53,7 @@ _SWITCHES = ("weight", "train", "training", "loss")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
 _CONTROL_NAME = r"(</?s>|<[be]os>|<(?:start|end)_of_turn>|<[|\uff5c][\w\u2581]{1,40}[|\uff5c]>)"
 _LONGEST_NAME = 44
+_LISTED_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|content|from|value)"\s*:')
 
 
 class ChatRecord(NamedTuple):
@@ -71,15 +71,29 @@ class TextRecord(NamedTuple):
     prompt: str = ""
 
 
-def parse_record(row: Any, tokenizer: Tokenizer) -> TextRecord | ChatRecord:
+Record = TextRecord | ChatRecord
+
+
+class PreferenceRecord(NamedTuple):
+    """One prompt with the better reply, and the same prompt with the worse."""
+
+    chosen: Record
+    rejected: Record
+
+
+def parse_record(row: Any, tokenizer: Tokenizer) -> Record | PreferenceRecord:
     """A key that holds null counts as absent, since tables give every row every column."""
     fields = _columns({"text": row} if isinstance(row, str) else row)
     _refuse_unlearnable(fields, "the row")
-    record = _take_chat(fields, tokenizer) or _take_pair(fields, tokenizer) or _take_text(fields)
-    _refuse_unread(fields, record)
-    if isinstance(record, TextRecord):
-        _refuse_foreign_tokens(record.prompt + record.text, tokenizer)
-    return record
+    preference = _take_preference(fields, tokenizer)
+    records = preference or [
+        _take_chat(fields, tokenizer) or _take_pair(fields, tokenizer) or _take_text(fields)
+    ]
+    _refuse_unread(fields, records[0])
+    for record in records:
+        if isinstance(record, TextRecord):
+            _refuse_foreign_tokens(record.prompt + record.text, tokenizer)
+    return preference or records[0]
 
 
 def is_rendered(text: str, tokenizer: Tokenizer) -> bool:
@@ -87,6 +101,14 @@ def is_rendered(text: str, tokenizer: Tokenizer) -> bool:
     vocabulary = tokenizer.vocabulary
     of_any_text = (vocabulary.bos_token_id, vocabulary.eos_token_id, tokenizer.control_ids.get("<unk>"))
     return any(name in text for name, id in tokenizer.control_ids.items() if id not in of_any_text)
+
+
+def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """How many items they begin with alike."""
+    differences = (
+        place for place, (one, other) in enumerate(zip(first, second, strict=False)) if one != other
+    )
+    return next(differences, min(len(first), len(second)))
 
 
 def _columns(row: Any) -> Json:
@@ -111,11 +133,15 @@ def _take_chat(fields: Json, tokenizer: Tokenizer) -> ChatRecord | None:
     return _chat(_as_list(fields.pop(name), name), fields, tokenizer) if name else None
 
 
-def _take_pair(fields: Json, tokenizer: Tokenizer) -> TextRecord | ChatRecord | None:
+def _take_pair(fields: Json, tokenizer: Tokenizer) -> Record | None:
     if not (any(map(fields.get, _PROMPTS)) and any(name in fields for name in _COMPLETIONS)):
         return None
     prompt, completion = _take(fields, _PROMPTS), _take(fields, _COMPLETIONS)
-    completion = "" if completion is None else completion
+    return _pair(prompt, "" if completion is None else completion, fields, tokenizer)
+
+
+def _pair(prompt: Any, completion: Any, fields: Json, tokenizer: Tokenizer) -> Record:
+    """Takes what belongs to a pair from `fields`."""
     if isinstance(prompt, str):
         for name in _INPUTS:
             if isinstance(fields.get(name), str) and (about := fields.pop(name)).strip():
@@ -128,6 +154,53 @@ def _take_pair(fields: Json, tokenizer: Tokenizer) -> TextRecord | ChatRecord | 
     # Replies within the prompt are context: only the completion is learned.
     context = [one | {"weight": 0} if isinstance(one, dict) else one for one in _turns(prompt, "user")]
     return _chat([*_take_history(fields), *context, *_turns(completion, "assistant")], fields, tokenizer)
+
+
+def _take_preference(fields: Json, tokenizer: Tokenizer) -> PreferenceRecord | None:
+    if not any(map(fields.get, (*_CHOSEN, *_REJECTED))):
+        return None
+    chosen, rejected = _take_reply(fields, _CHOSEN), _take_reply(fields, _REJECTED)
+    if shared := _shared_turns(chosen, rejected):
+        prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
+    elif name := next(filter(fields.get, _CHATS), None):
+        prompt = _as_list(fields.pop(name), name)
+    elif (prompt := _take(fields, _PROMPTS)) is None:
+        return _texts_with_shared_start(chosen, rejected)
+    worse = _pair(prompt, rejected, dict(fields), tokenizer)
+    return PreferenceRecord(_pair(prompt, chosen, fields, tokenizer), worse)
+
+
+def _take_reply(fields: Json, names: tuple[str, ...]) -> Any:
+    """A text, which may be empty, or a list of messages."""
+    if (name := next((name for name in names if name in fields), None)) is None:
+        raise JaxqError(
+            f"it has no {names[0]}: give both chosen and rejected, or one reply as the completion"
+        )
+    reply = fields.pop(name)
+    if isinstance(reply, str) and _LISTED_MESSAGES.match(reply):
+        return _as_list(reply, name)
+    return [reply] if isinstance(reply, Mapping) else reply
+
+
+def _shared_turns(chosen: Any, rejected: Any) -> int:
+    """How many messages two whole conversations begin with alike. Each keeps its last, as its reply."""
+    if not (isinstance(chosen, list) and isinstance(rejected, list) and chosen and rejected):
+        return 0
+    first = chosen[0] if isinstance(chosen[0], Mapping) else {}
+    if str(first.get("role") or first.get("from")).lower() in ("assistant", "gpt", "function_call"):
+        return 0
+    if not (shared := shared_length(chosen[:-1], rejected[:-1])):
+        raise JaxqError("chosen and rejected begin with different prompts: give two replies to the same one")
+    return shared
+
+
+def _texts_with_shared_start(chosen: Any, rejected: Any) -> PreferenceRecord:
+    """Two whole texts. Their prompt is the words that they begin with alike."""
+    are_texts = isinstance(chosen, str) and isinstance(rejected, str)
+    start = chosen[: shared_length(chosen, rejected)] if are_texts else ""
+    if not (prompt := start[: max(start.rfind(" "), start.rfind("\n"), 0)]).strip():
+        raise JaxqError("chosen and rejected have no prompt: give prompt, or begin both with it")
+    return PreferenceRecord(*(TextRecord(text.removeprefix(prompt), prompt) for text in (chosen, rejected)))
 
 
 def _take_history(fields: Json) -> list[Json]:
@@ -191,6 +264,8 @@ def _message(turn: Any, name: str, tokenizer: Tokenizer) -> Json:
         raise JaxqError(f'{name} must be like {{"role": "user", "content": "some text"}}')
     message = _present(turn)
     _refuse_unlearnable(message, name)
+    if key := next(filter(message.get, (*_CHOSEN, *_REJECTED)), None):
+        raise JaxqError(f"{name} has {key}: give chosen and rejected beside the messages")
     if "from" in message:
         message |= _from_sharegpt(message.pop("from"), message.pop("value", message.get("content")))
     content, is_reply = message.get("content"), message.get("role") == "assistant"
@@ -272,7 +347,7 @@ def _refuse_unlearnable(fields: Json, name: str) -> None:
             raise JaxqError(f"{name} has {key}: {remedy}")
 
 
-def _refuse_unread(fields: Json, record: TextRecord | ChatRecord) -> None:
+def _refuse_unread(fields: Json, record: Record) -> None:
     """`fields` are the columns that the record has not taken."""
     # Beside a bare text, a label of 0 is a class and no verdict.
     is_document = isinstance(record, TextRecord) and not record.prompt

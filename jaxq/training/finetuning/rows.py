@@ -19,7 +19,7 @@ from jaxq.training.data.corpus import (
     text_tokens,
     with_one_bos,
 )
-from jaxq.training.data.records import ChatRecord, TextRecord, is_rendered
+from jaxq.training.data.records import ChatRecord, PreferenceRecord, TextRecord, is_rendered, shared_length
 
 # In tokens. Prose loses nothing by being divided, and a row's memory grows with its length.
 _LONGEST_WHOLE_TEXT, _PIECE = 8192, 2048
@@ -56,7 +56,9 @@ def read_dataset(model: LanguageModel, corpus: Corpus, context: int | None = Non
     if corpus.is_plain_text:
         return Dataset([[row] for row in _text_rows(tokenizer, corpus.blocks, piece, piece)], 0, 0)
     records, too_long, divided = [], [], 0
-    for where, record in corpus.records(tokenizer):
+    for where, record in corpus.parsed(tokenizer):
+        if isinstance(record, PreferenceRecord):
+            raise JaxqError(f"{where} has chosen and rejected: give the better reply alone")
         if isinstance(record, ChatRecord):
             rows = _chat_rows(chats, record, where, longest)
         elif record.prompt or is_rendered(record.text, tokenizer):
@@ -107,7 +109,7 @@ def _whole_rows(tokenizer: Tokenizer, record: TextRecord, context: int) -> list[
     if len(ids) > context:
         return []
     prompt = list(with_one_bos(tokenizer, text_tokens(tokenizer, blocks_of(record.prompt))))
-    return [Row.of(ids, [(_shared_length(prompt, ids), len(ids))])]
+    return [Row.of(ids, [(shared_length(prompt, ids), len(ids))])]
 
 
 def _chat_rows(chats: ChatEncoder, record: ChatRecord, where: str, context: int) -> list[Row]:
@@ -147,21 +149,14 @@ def _prompt_and_reply(
 ) -> tuple[list[int], int]:
     """The tokens of a chat that ends with `reply`, and where that starts."""
     prompt, turn = encode(earlier, opens_reply=True), encode([*earlier, reply])
-    if (start := _shared_length(prompt, turn)) == len(prompt):
+    if (start := shared_length(prompt, turn)) == len(prompt):
         return turn, start
     # A template may write the earlier messages otherwise once they have a reply: Mistral Nemo's drops the
     # system prompt. The reply is then joined to the prompt, at the place where a longer message would differ.
     *others, last = parse_messages(earlier)
     longer = [*others, last | {"content": last["content"] + "\n0"}]
-    in_prompt = _shared_length(prompt, encode(longer, opens_reply=True))
+    in_prompt = shared_length(prompt, encode(longer, opens_reply=True))
     if start >= in_prompt:
         return turn, start
-    rest = turn[_shared_length(turn, encode([*longer, reply])) :]
-    return prompt[:in_prompt] + rest, in_prompt + _shared_length(prompt[in_prompt:], rest)
-
-
-def _shared_length(first: list[int], second: list[int]) -> int:
-    differences = (
-        place for place, (one, other) in enumerate(zip(first, second, strict=False)) if one != other
-    )
-    return next(differences, min(len(first), len(second)))
+    rest = turn[shared_length(turn, encode([*longer, reply])) :]
+    return prompt[:in_prompt] + rest, in_prompt + shared_length(prompt[in_prompt:], rest)

@@ -164,7 +164,7 @@ def test_a_rows_own_variables_reach_the_template():
         (PAIR | {"label": 0}, "label is 0"),
         (PAIR | {"weight": 0}, "weight is 0"),
         ({"messages": [Q, A | {"weight": 0.5}]}, "message 1 has weight 0.5"),
-        ({"messages": [Q, A], "chosen": [Q, A], "rejected": [Q, A]}, "has chosen"),
+        ({"messages": [Q, A], "chosen": [Q, A]}, "has no rejected"),
         ({"messages": [Q, A], "images": ["a.png"]}, "has images"),
         ({"messages": [Q | {"images": ["aGk="]}, A]}, "message 0 has images"),
         ({"messages": [Q, A | {"thinking": "so"}]}, "leaves out the reasoning"),
@@ -214,7 +214,8 @@ def test_a_space_after_a_delimiter_is_text_unless_the_header_has_one_too(model, 
         ("a.csv", "prompt,completion,label\nQ,A,FALSE", "label is 'FALSE'"),
         ("a.csv", "text,text\nQ,A", "two columns named 'text'"),
         ("a.txt", '{"text": "a"}\n{"text": ', "line 2: not valid JSON"),
-        ("a.parquet", "PAR1", "export its rows as JSON Lines"),
+        ("a.parquet", "PAR1", "not whole Parquet"),
+        ("a.arrow", "ARROW1", "export its rows as JSON Lines"),
     ],
 )
 def test_a_bad_file_is_never_learned_as_prose(model, tmp_path, name, text, cause):
