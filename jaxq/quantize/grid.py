@@ -17,6 +17,7 @@ TERNARY = Code("centered", 2)
 
 # With two levels of scale, GGUF gives the lower one six bits, but in Q2_K and Q6_K.
 _LOWER_SCALE_BITS = {Code("unsigned", 2): 4, Code("centered", 6): 8}
+_LARGEST_E4M3 = 448
 
 
 class Grid(NamedTuple):
@@ -40,6 +41,7 @@ class Unrounded:
     """`units` `[out, in]` round to the levels, on a `grid` of `[out, groups]`.
 
     In a type with two levels, the grid rounds to whole multiples of `upper`, which is `[out, super groups]`.
+    NVFP4's multiples are 8-bit floats, and its `upper` rounds up to a power of two.
     """
 
     units: jax.Array
@@ -55,9 +57,11 @@ class Unrounded:
         return by_group.values(levels.reshape(*grid.scales.shape, -1)).reshape(self.units.shape)
 
     def packed(self) -> PackedWeight:
-        spec, upper = self.spec, for_each_group(self.upper, self.spec)
-        grid = self.grid if upper is None else _multiples(self.grid, _stored_upper(upper, spec), spec.code)
-        super_scales, super_biases = self.upper or (None, None)
+        spec, upper = self.spec, _stored_upper(self.upper, self.spec)
+        grid = self.grid if upper is None else _multiples(self.grid, for_each_group(upper, spec), spec)
+        if spec.scale_code:
+            grid = Grid(jax.lax.bitcast_convert_type(grid.scales.astype(jnp.float8_e4m3fn), jnp.uint8))
+        super_scales, super_biases = upper or (None, None)
         wide = dataclasses.replace(
             spec,
             codes=pack_bits(_codes(nearest_levels(self.units, spec.code), spec.code), spec.code.bits),
@@ -78,7 +82,7 @@ def storable(grid: Grid, upper: Grid | None, spec: PackedWeight) -> Grid:
     if upper is None:
         return jax.tree.map(lambda array: as_stored(array, spec.scales.dtype), grid)
     upper = _stored_upper(upper, spec)
-    held = jax.tree.map(jnp.multiply, _multiples(grid, upper, spec.code), upper)
+    held = jax.tree.map(jnp.multiply, _multiples(grid, upper, spec), upper)
     return jax.tree.map(_straight_through, grid, held)
 
 
@@ -88,6 +92,8 @@ def upper_level(grid: Grid, spec: PackedWeight) -> Grid | None:
         return None
     shape = (len(grid.scales), spec.super_scales.shape[1], -1)
     scales, biases = jax.tree.map(lambda array: array.reshape(shape), grid)
+    if spec.scale_code:
+        return Grid(scales.max(-1) / _LARGEST_E4M3)
     lowest, highest = _multiples_range(spec.code)
     if biases is not None:
         return Grid(scales.max(-1) / highest, jnp.maximum(-biases.min(-1), 0) / highest)
@@ -103,21 +109,21 @@ def level_range(code: Code) -> tuple[float, float]:
     if code.is_float:
         largest = float(jnp.finfo(code.dtype).max)
         return -largest, largest
-    levels = code.level_table().tolist()
+    levels = sorted(code.level_table().tolist())
     return -1 if code == TERNARY else levels[0], levels[-1]
 
 
 def level_spacing(code: Code) -> float:
     """The usual distance between neighbouring levels."""
-    return float(np.diff(code.level_table()).mean()) if code.is_table else code.step
+    return float(np.diff(np.unique(code.level_table())).mean()) if code.is_table else code.step
 
 
 def nearest_levels(units: jax.Array, code: Code) -> jax.Array:
-    """Rounds `units` to the code's nearest levels. A table's levels must ascend."""
+    """Rounds `units` to the code's nearest levels."""
     if code.is_sign:
         return jnp.where(units >= 0, 1.0, -1.0)
     if code.is_table:
-        table = code.level_table()
+        table = np.unique(code.level_table())
         steps = zip((table[1:] + table[:-1]) / 2, np.diff(table), strict=True)
         return table[0] + sum(jnp.where(units > middle, rise, 0) for middle, rise in steps)
     clipped = jnp.clip(units, *level_range(code))
@@ -133,17 +139,24 @@ def _codes(levels: jax.Array, code: Code) -> jax.Array:
     if code.is_float:
         return jax.lax.bitcast_convert_type(levels.astype(code.dtype), jnp.uint8)
     if code.is_table:
-        return jnp.searchsorted(code.level_table(), levels, method="compare_all")
+        table, codes = np.unique(code.level_table(), return_index=True)
+        return jnp.asarray(codes)[jnp.searchsorted(table, levels, method="compare_all")]
     return (levels + code.offset) / code.step
 
 
-def _stored_upper(upper: Grid, spec: PackedWeight) -> Grid:
+def _stored_upper(upper: Any, spec: PackedWeight) -> Any:
+    if spec.scale_code:
+        # Rows whose scales differ by powers of two can later share one, as NVFP4's files ask.
+        _, exponents = jnp.frexp(jnp.maximum(upper.scales, 2.0**-100))
+        return Grid(jnp.ldexp(jnp.ones_like(upper.scales), exponents))
     return jax.tree.map(lambda array: _through(array, spec.super_scales.dtype), upper)
 
 
-def _multiples(grid: Grid, upper: Grid, code: Code) -> Grid:
-    """The grid as whole multiples of `upper`. GGUF subtracts these types' biases, so none is positive."""
-    lowest, highest = _multiples_range(code)
+def _multiples(grid: Grid, upper: Any, spec: PackedWeight) -> Grid:
+    """The grid as multiples of `upper`. GGUF subtracts these types' biases, so none is positive."""
+    if spec.scale_code:
+        return Grid(_through(jnp.clip(grid.scales / upper.scales, 0, _LARGEST_E4M3), jnp.float8_e4m3fn))
+    lowest, highest = _multiples_range(spec.code)
     scales, biases = jax.tree.map(lambda own, unit: jnp.round(Grid(unit).units(own)), grid, upper)
     return Grid(scales.clip(lowest, highest), None if biases is None else biases.clip(-highest, 0))
 

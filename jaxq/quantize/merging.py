@@ -17,7 +17,7 @@ from jaxq.kernels.weights.packed import PackedWeight
 from jaxq.models.language.decoder import abstract_decoder
 from jaxq.models.layers.basic import packable_layers
 from jaxq.quantize.recipes import KEEP, Recipe
-from jaxq.quantize.schemes import SCHEMES, scheme_like
+from jaxq.quantize.schemes import FLOAT_SCHEMES, SCHEMES, in_floats, scheme_like
 
 # A type will do for a layer if this share of the update survives in it,
 _FAITHFUL_SHARE = 0.95
@@ -99,7 +99,9 @@ def _merged_layer(name: str, base: StoredTensor, update: StoredLoRA, scheme: str
 
 def _forms(name: str, exact: StoredTensor, base: Spec, scheme: str) -> Iterator[tuple[str, StoredTensor]]:
     """The types that a layer might take, by name: the one that was asked for, then from the narrowest."""
-    if scheme != KEEP and (asked := SCHEMES[scheme].with_scales_of(base).apply(name, exact)):
+    if scheme in FLOAT_SCHEMES:
+        yield scheme, in_floats(name, exact, scheme)
+    elif scheme != KEEP and (asked := SCHEMES[scheme].with_scales_of(base).apply(name, exact)):
         yield scheme, asked
     if isinstance(base, PackedWeight):
         if (own := scheme_like(base)) and own.bits == 8 and (same := own.apply(name, exact)):

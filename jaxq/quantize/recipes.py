@@ -15,23 +15,30 @@ from typing import Any, get_args
 from jaxq.errors import JaxqError, JaxqWarning
 from jaxq.formats.checkpoint import StoredTensor
 from jaxq.kernels.matmul import Activations
+from jaxq.kernels.weights.packed import PackedWeight
 from jaxq.quantize.mixtures import MIXTURES
-from jaxq.quantize.schemes import SCHEMES
+from jaxq.quantize.schemes import FLOAT_SCHEMES, SCHEMES, in_floats
 
 KEEP = "keep"
-RECIPE_NAMES = tuple(dict.fromkeys([*SCHEMES, *MIXTURES]))
+RECIPE_NAMES = tuple(dict.fromkeys([*SCHEMES, *MIXTURES, *FLOAT_SCHEMES]))
 _MAX_FILE_BYTES = 2**20
 # Rounding ordinary weights to these leaves noise.
 _NEED_LEARNING = ("int2", "ternary", "1bit")
+# As in llm-compressor, these leave the tables alone. vLLM's kernels take no layer as narrow as the last two.
+_SPARING_TABLES = ("w8a16", "w4a16", "nvfp4")
+_TABLES = ("*embed_tokens*", "lm_head", "*.in_proj_a", "*.in_proj_b")
 # Other programs' names for a width, and what to give here. The first that matches a whole name decides.
 _OTHER_SPELLINGS = {
-    r"none|auto|(b?fp?|b?float)(16|32)|(16|32)bits?|half": "leave it out to keep the weights as stored",
+    r"none|auto|(fp?|float)32|32bits?": "leave it out to keep the weights as stored",
+    r"(bfp?|bfloat)16|16bits?": "give bf16",
+    r"(fp|float)16|half": "give f16",
+    r"nvfp4.+|fp4": "give nvfp4",
     r".*(fp8|float8|e4m3).*": "give fp8",
     r"1[.,]58.*|tq\d.*": "give ternary",
     r"\D*8.*": "give q8_0",
     r"\D*6.*": "give int6, or q6_k for a GGUF",
     r"\D*5.*": "give int5, or q5_k_m for a GGUF",
-    r"\D*4.*|awq|gptq|bnb|bitsandbytes": "give int4, or q4_k_m for a GGUF",
+    r"\D*4.*|awq|gptq|bnb|bitsandbytes": "give int4, or q4_k_m for a GGUF, or w4a16 for transformers",
     r"\D*3.*": "give int3, or q3_k_m for a GGUF",
     r"\D*[12].*": "give int2, ternary or 1bit to `jaxq calibrate`",
 }
@@ -84,9 +91,16 @@ class Recipe:
                 raise JaxqError(f"{self.name}: {pattern!r} matches no layer; names are like {max(layers)!r}")
         recipe = self.for_shapes({name: tensor.spec.shape for name, tensor in tensors.items()})
         result, undivided = dict(tensors), []
+        if self.default in FLOAT_SCHEMES:  # A file may pack even the layers that no recipe would.
+            packed = [name for name, tensor in tensors.items() if isinstance(tensor.spec, PackedWeight)]
+            others = [name for name in packed if name.removesuffix(".weight") not in layers]
+            result |= {name: in_floats(name, tensors[name], self.default) for name in others}
         for layer in layers:
             name, scheme = f"{layer}.weight", recipe.scheme_of(layer)
             if scheme == KEEP:
+                continue
+            if scheme in FLOAT_SCHEMES:
+                result[name] = in_floats(name, tensors[name], scheme)
                 continue
             only_on_grid = self.only_on_grid and scheme == self.default
             rounding = dataclasses.replace(SCHEMES[scheme], only_on_grid=only_on_grid)
@@ -109,8 +123,10 @@ def read_recipe(recipe: str | os.PathLike[str]) -> Recipe:
     name = str(recipe).strip().lower()
     if name in MIXTURES:
         return Recipe(name, default=MIXTURES[name].default, mixture=name)
-    if name in SCHEMES:
+    if name in SCHEMES or name in FLOAT_SCHEMES:
         named = Recipe(name, default=name)
+        if name in _SPARING_TABLES:
+            return named.protecting(dict.fromkeys(_TABLES, KEEP))
         return named.protecting({"*embed_tokens": "q8_0"}) if name == "q4_0" else named
     path = Path(recipe).expanduser()
     if not path.is_file():
@@ -160,7 +176,7 @@ def _parse(name: str, table: dict[str, Any]) -> Recipe:
     layers, activations = settings.get("layers", {}), settings.get("activations")
     if not settings or not isinstance(layers, dict):
         raise JaxqError(f'{name}: a recipe sets default = "SCHEME", or has a [layers] table, or both')
-    schemes = (*SCHEMES, KEEP)
+    schemes = (*SCHEMES, *FLOAT_SCHEMES, KEEP)
     return Recipe(
         name,
         default=choice("default", settings.get("default", KEEP), schemes),
@@ -172,4 +188,4 @@ def _parse(name: str, table: dict[str, Any]) -> Recipe:
 
 
 def _bits(scheme: str) -> int:
-    return 16 if scheme == KEEP else SCHEMES[scheme].bits
+    return SCHEMES[scheme].bits if scheme in SCHEMES else 16

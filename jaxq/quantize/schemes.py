@@ -12,11 +12,11 @@ import numpy as np
 from jaxq.errors import JaxqError
 from jaxq.formats.checkpoint import Spec, StoredTensor, empty_rows
 from jaxq.formats.tensors.views import dense_blocks
-from jaxq.kernels.weights.codes import Code
-from jaxq.kernels.weights.packed import SUPER_GROUP_SIZE, PackedWeight
+from jaxq.kernels.weights.codes import E2M1, Code
+from jaxq.kernels.weights.packed import SUPER_GROUP_SIZE, PackedWeight, ScaleCode
 from jaxq.kernels.weights.rounding import Rule, round_weight
 from jaxq.kernels.weights.rows import take_rows
-from jaxq.kernels.weights.weight_types import WEIGHT_TYPES
+from jaxq.kernels.weights.weight_types import WEIGHT_TYPES, WeightType
 from jaxq.quantize.grid import TERNARY
 from jaxq.quantize.search import round_by_search
 
@@ -39,6 +39,7 @@ class Scheme:
     two_levels: bool = False
     fallback: "Scheme | None" = None
     only_on_grid: bool = False
+    scale_code: ScaleCode | None = None
 
     @property
     def bits(self) -> int:
@@ -50,11 +51,12 @@ class Scheme:
         if self.two_levels and columns % SUPER_GROUP_SIZE:
             return self.fallback.describe(tensor) if self.fallback else None
         for group_size in self.group_sizes:
-            if group_size is None or columns % group_size == 0:
-                scale_dtype = self.with_scales_of(tensor).scale_dtype
-                return _described(
-                    tensor.shape, self.code, group_size or columns, scale_dtype, self.two_levels
-                )
+            if group_size is not None and columns % group_size:
+                continue
+            if self.scale_code:
+                return WeightType(self.code, group_size, "float32", self.scale_code).describe(tensor.shape)
+            scale_dtype = self.with_scales_of(tensor).scale_dtype
+            return _described(tensor.shape, self.code, group_size or columns, scale_dtype, self.two_levels)
         return None
 
     def with_scales_of(self, tensor: Spec) -> "Scheme":
@@ -136,6 +138,14 @@ _FALLBACKS = {
     "q2_k": "q4_0",
 }
 SCHEMES |= {name: _gguf(name, fallback=SCHEMES[fallback]) for name, fallback in _FALLBACKS.items()}
+# The names are compressed-tensors'. Its runtimes hold scales in the model's type, which is mostly bfloat16.
+SCHEMES |= {
+    "w8a16": Scheme(Code("centered", 8), (128, 64, 32), "bfloat16"),
+    "w4a16": Scheme(Code("centered", 4), (128, 64, 32), "bfloat16"),
+    "nvfp4": Scheme(E2M1, (16,), "float32", scale_code="e4m3"),
+}
+# These unpack a weight, where the others pack it.
+FLOAT_SCHEMES = {"bf16": "bfloat16", "f16": "float16"}
 
 _described = cache(PackedWeight.abstract)
 
@@ -150,6 +160,25 @@ def scheme_like(weight: PackedWeight) -> Scheme | None:
             if own.describe(weight) == weight:
                 return own
     return None
+
+
+def in_floats(name: str, tensor: StoredTensor, scheme: str) -> StoredTensor:
+    """`tensor`, packed or dense, in one of the `FLOAT_SCHEMES` when it is read."""
+    spec = jax.ShapeDtypeStruct(tensor.spec.shape, jnp.dtype(FLOAT_SCHEMES[scheme]))
+    if not isinstance(tensor.spec, PackedWeight) and tensor.spec.dtype == spec.dtype:
+        return tensor
+
+    def read(*span: int) -> np.ndarray:
+        stored = tensor.read_rows(*span) if span and tensor.read_rows else tensor.read()
+        floats = np.empty(stored.shape, spec.dtype)
+        for block, dense in dense_blocks(stored):
+            with np.errstate(over="ignore"):
+                floats[block] = np.asarray(dense)
+        if scheme == "f16" and np.isinf(floats).any():
+            raise JaxqError(f"{tensor.file}: {name} has values too large for f16: use bf16")
+        return floats
+
+    return StoredTensor(spec, read, tensor.file, read if tensor.read_rows else None)
 
 
 def relative_error(rounded: PackedWeight, stored: Any) -> float:

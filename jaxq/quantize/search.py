@@ -60,6 +60,10 @@ def candidates(groups: jax.Array, spec: PackedWeight) -> Grid:
         return Grid(jnp.abs(groups).mean(0) * np.array([1, 0.75, 0.87, 1.15])[:, None])
     if code == TERNARY:
         return Grid(jnp.abs(groups).mean(0) * np.array([1.5, 1.1, 1.25, 1.4, 1.6, 1.75, 2, 2.5])[:, None])
+    if spec.scale_code:
+        # FP4's levels are far apart at the top, so the extreme may do better at 4 than at 6.
+        scales = jnp.maximum(high, -low) / np.array([6, 7, 6.5, 5.5, 5, 4.5, 4.2, 3.9])[:, None]
+        return Grid(jax.lax.reduce_precision(scales, exponent_bits=8, mantissa_bits=3))
     if code.bits == 8:
         return Grid(jnp.maximum(high, -low) / (highest * np.array([1, 0.995, 0.99, 0.985]))[:, None])
     # The lowest level has no opposite, so the extreme is tried at both ends, with scales of either sign.
@@ -75,7 +79,8 @@ def _best_candidates(groups: jax.Array, spec: PackedWeight) -> Grid:
 
     def refitted(candidate: Grid) -> tuple[jax.Array, Grid]:
         levels = nearest_levels(candidate.units(groups), spec.code)
-        grid = _least_squares(groups, levels, importance, spec)
+        # An 8-bit scale is too coarse to follow a fit.
+        grid = candidate if spec.scale_code else _least_squares(groups, levels, importance, spec)
         return (importance * jnp.square(grid.values(levels) - groups)).sum(0), grid
 
     losses, grids = jax.lax.map(refitted, candidates(groups, spec))

@@ -23,7 +23,7 @@ from jaxq.kernels.weights.packed import PackedWeight
 from jaxq.models.language.config import DecoderConfig
 from jaxq.models.layers.basic import packable_layers
 from jaxq.models.parameters import named_parameters
-from jaxq.quantize.recipes import KEEP, Recipe
+from jaxq.quantize.recipes import Recipe
 from jaxq.quantize.schemes import SCHEMES
 
 PREFIX = "random:"
@@ -46,7 +46,7 @@ def random_tensors(module: nnx.Module, recipe: Recipe | None) -> dict[str, Store
     specs: dict[str, Spec] = dict(dense)
     recipe = recipe and recipe.for_shapes({name: spec.shape for name, spec in dense.items()})
     for layer in packable_layers(module):
-        if recipe and (scheme := recipe.scheme_of(layer)) != KEEP:
+        if recipe and (scheme := recipe.scheme_of(layer)) in SCHEMES:
             name = f"{layer}.weight"
             specs[name] = SCHEMES[scheme].describe(dense[name]) or dense[name]
     return {name: StoredTensor(spec, partial(_make, name, spec), PREFIX) for name, spec in specs.items()}

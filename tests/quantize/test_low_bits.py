@@ -51,11 +51,12 @@ def test_random_weights_take_any_width(scheme):
 @pytest.mark.parametrize(
     ("typed", "hint"),
     [
-        *((name, "give int4, or q4_k_m") for name in ("4bit", "4-bit", "4", "nf4", "W4A16", "Q4_K_S", "awq")),
+        *((name, "give int4, or q4_k_m") for name in ("4bit", "4-bit", "4", "nf4", "W4A8", "Q4_K_S", "awq")),
         *((name, "give q8_0") for name in ("8bit", "Q8", "w8a8")),
         ("q4km", "give q4_k_m"),
         ("fp8_e4m3", "give fp8"),
-        ("bf16", "leave it out"),
+        ("fp32", "leave it out"),
+        ("bfloat16", "give bf16"),
         ("1.58bit", "give ternary"),
         ("3.5bit", "^3.5bit chooses each layer's width"),
     ],

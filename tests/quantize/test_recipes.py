@@ -6,6 +6,7 @@ import pytest
 
 import jaxq
 from jaxq.formats import StoredTensor, open_checkpoint
+from jaxq.formats.checkpoint import HEAD
 from jaxq.formats.tensors import views as row_blocks
 from jaxq.kernels import PackedWeight, pack
 from jaxq.kernels.weights.weight_types import WEIGHT_TYPES
@@ -57,6 +58,43 @@ def test_each_recipe_has_its_bits_groups_and_error(recipe, bits, groups, error):
         < np.linalg.norm(jax.jit(PackedWeight.unpack)(tensors[UP].read()) - dense) / np.linalg.norm(dense)
         < error
     )
+
+
+# The groups of rows of 64 and of 96, and a bound on the relative error of Gaussian weights.
+@pytest.mark.parametrize(
+    ("recipe", "groups", "error"),
+    [("w8a16", (64, 32), 0.0061), ("w4a16", (64, 32), 0.102), ("nvfp4", (16, 16), 0.095)],
+)
+def test_recipes_for_compressed_tensors_spare_the_tables(recipe, groups, error):
+    tensors, stored = tensors_under(recipe), open_checkpoint(LLAMA).tensors
+    assert (tensors[UP].spec.group_size, tensors[DOWN].spec.group_size) == groups
+    assert [tensors[name].spec for name in (EMBEDDING, HEAD)] == [
+        stored[name].spec for name in (EMBEDDING, HEAD)
+    ]
+    rounded, dense = tensors[UP].read(), stored[UP].read().astype(np.float32)
+    rounded.check()
+    assert (
+        error / 2
+        < np.linalg.norm(jax.jit(PackedWeight.unpack)(rounded) - dense) / np.linalg.norm(dense)
+        < error
+    )
+
+
+@pytest.mark.parametrize(("recipe", "dtype"), [("bf16", "bfloat16"), ("F16", "float16")])
+def test_float_recipes_unpack_even_what_no_recipe_would_round(recipe, dtype):
+    weight, dense = transformed(*random_weight("q4_k"))
+    tensors = {"layer.weight": in_memory(weight), "router.weight": in_memory(weight)}
+    for tensor in read_recipe(recipe).apply(tensors, ["layer"]).values():
+        assert tensor.read().dtype == tensor.spec.dtype == dtype
+        np.testing.assert_allclose(
+            tensor.read().astype(np.float32), dense, rtol=2**-8, atol=1e-5 * abs(dense).max()
+        )
+
+
+def test_f16_refuses_what_would_overflow():
+    tensors = read_recipe("f16").apply({"w.weight": in_memory(np.full((2, 2), 1e5, np.float32))}, ["w"])
+    with pytest.raises(jaxq.JaxqError, match="too large for f16: use bf16"):
+        tensors["w.weight"].read()
 
 
 @pytest.mark.heavy

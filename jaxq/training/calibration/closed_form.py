@@ -169,7 +169,9 @@ def _may_balance(
     """Whether scales can be folded into `source`. All its readers must be in `group`, one under 8 bits."""
     readers = {layer for layer, other in block_graph.sources.items() if other.name == source.name}
     coarse = any(specs[f"{layer}.weight"].code.bits < 8 for layer in group)  # type: ignore[union-attr]
-    return coarse and readers == set(group) and f"{source.name}.weight" in specs
+    own = specs.get(f"{source.name}.weight")
+    # The rows of an NVFP4 layer can be divided only by powers of two.
+    return coarse and readers == set(group) and own is not None and not getattr(own, "scale_code", None)
 
 
 def _divide_source(

@@ -52,7 +52,7 @@ def gptq_round(
     order = _column_order(jnp.diag(hessian), tile)
     tiles = _tiles(upper_factor(hessian, order), tile)
     upper = None
-    if spec.scaling == "two-level":
+    if spec.super_scales is not None:
         upper = jax.tree.map(lambda array: array * _HEADROOM, upper_level(best_grid(dense, spec), spec))
     tile_uppers = jax.tree.map(lambda array: array[:, order[::tile] // tile], for_each_group(upper, spec))
     # On the CPU, all the candidates for a run of rows should stay in the cache.

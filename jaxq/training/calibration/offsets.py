@@ -87,6 +87,8 @@ def _float_grid(weight: PackedWeight) -> Grid:
 
 
 def _moved_weight(weight: PackedWeight, offset: Mapping[str, jax.Array]) -> PackedWeight:
+    if weight.scale_code:  # NVFP4's files have one float scale for several layers.
+        return weight
     grid = _float_grid(weight)
     stored = partial(as_stored, dtype=grid.scales.dtype)
     if weight.super_scales is None:

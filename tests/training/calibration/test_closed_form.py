@@ -30,7 +30,21 @@ def loss(values, weight, hessian):
 
 @pytest.mark.parametrize(
     "scheme",
-    ["int8", "fp8", "fp8-fnuz", "q8_0", "q4_0", "int4", "int2", "1bit", "ternary", "q2_k", "q3_k", "iq4_xs"],
+    [
+        "int8",
+        "fp8",
+        "fp8-fnuz",
+        "q8_0",
+        "q4_0",
+        "int4",
+        "int2",
+        "1bit",
+        "ternary",
+        "q2_k",
+        "q3_k",
+        "iq4_xs",
+        "nvfp4",
+    ],
 )
 def test_feedback_halves_the_error_and_keeps_to_the_format(scheme, layer):
     weight, hessian = layer
