@@ -146,6 +146,13 @@ def _recording() -> Iterator[Record]:
 
 
 @contextmanager
+def unrecorded() -> Iterator[None]:
+    """For asking which kernel an operation would take, without taking it."""
+    with _recording():
+        yield
+
+
+@contextmanager
 def recording() -> Iterator[dict[str, set[str]]]:
     """The automatic choices that traces make meanwhile, by operation."""
     with _recording() as record:

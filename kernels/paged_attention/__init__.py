@@ -28,6 +28,7 @@ __all__ = [
     "PAGE_SIZE",
     "PagedCache",
     "Sequences",
+    "check_step",
     "paged_attention",
     "write_and_attend",
 ]
@@ -116,20 +117,29 @@ def _choose(
     return OPERATION.choose(requested, why_unsupported, variant)
 
 
-def _check(q: jax.Array, cache: PagedCache, sinks: jax.Array | None, options: _Options) -> None:
-    check_precision(options.precision)
+def check_step(
+    q: jax.Array,
+    cache: PagedCache,
+    sequences: Sequences,
+    precision: Precision,
+    scale: float | None,
+    window: int | None,
+    sinks: jax.Array | None,
+) -> None:
+    check_precision(precision)
     kv_heads = cache.heads.kv_heads
     if q.ndim != 4 or q.shape[2] % kv_heads or q.shape[3] != cache.head_dim:
         raise ValueError(
             f"q is {list(q.shape)}, but the cache takes "
             f"[replicas, tokens, a multiple of {kv_heads} heads, {cache.head_dim}]"
         )
-    if options.window is not None and options.window < 1:
-        raise ValueError(f"window is {options.window}, but a query sees its own key: pass 1 or more, or None")
-    if options.scale is not None and not options.scale > 0:
-        raise ValueError(f"scale is {options.scale}: pass a number above 0, or None")
+    if window is not None and window < 1:
+        raise ValueError(f"window is {window}, but a query sees its own key: pass 1 or more, or None")
+    if scale is not None and not scale > 0:
+        raise ValueError(f"scale is {scale}: pass a number above 0, or None")
     if sinks is not None and sinks.shape != q.shape[2:3]:
         raise ValueError(f"sinks is {list(sinks.shape)}, not one for each of {q.shape[2]} heads")
+    sequences.check("q", q, cache)
 
 
 def _step(
@@ -142,8 +152,7 @@ def _step(
     options: _Options,
 ) -> tuple[jax.Array, Any]:
     """The output and, if there are `new` keys and values, the cache with them."""
-    _check(q, cache, sinks, options)
-    sequences.check("q", q, cache)
+    check_step(q, cache, sequences, options.precision, options.scale, options.window, sinks)
     if sinks is not None:
         sinks = cache.heads.queries(sinks[:, None])[:, 0]
 
@@ -193,9 +202,7 @@ def _attend(
     tokens, scale = q.shape[1], float(options.scale or cache.head_dim**-0.5)
     if sequences.decoding:
         sequences = sequences.resized(tokens)
-    # A window that holds the whole context changes nothing, and so shares the kernel that has none.
-    capacity = sequences.page_table.shape[1] * cache.page_size
-    window = options.window if options.window and options.window < capacity else None
+    window = cache.effective_window(options.window, sequences)
     queries = prepare(q[0], cache, sinks, options.precision, scale, window)
     entries = None if new is None else cache.entries(new[0][0], new[1][0])
     ahead = {} if sees_ahead is None else {"sees_ahead": sees_ahead[0]}

@@ -105,6 +105,11 @@ class PagedCache:
                 f"but the cache takes [replicas, tokens, {kv_heads}, {self.head_dim}]"
             )
 
+    def effective_window(self, window: int | None, sequences: Sequences) -> int | None:
+        """A window that holds the whole context changes nothing, and so shares the kernel that has none."""
+        capacity = sequences.page_table.shape[1] * self.page_size
+        return window if window and window < capacity else None
+
     def axes(self) -> Self:
         """The logical axes of each array."""
         by_channel: Any = None if self.key_offset is None else P("heads")

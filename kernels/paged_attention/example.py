@@ -34,22 +34,13 @@ def example(
     writes: bool,
 ) -> Callable[[Implementation | None], jax.Array]:
     """A call with the recorded tokens and page table, which set the tiles and splits, and a small pool."""
-    step, pages = _random_step(rng, sequences, q.shape[1], cache.page_size)
+    step, pages = random_step(rng, sequences, q.shape[1], cache.page_size)
     kv_heads = cache.keys.shape[1]
 
     def normal(shape: tuple[int, ...], dtype: DTypeLike, deviation: float = 1) -> Any:
         return (rng.standard_normal(shape, np.float32) * deviation).astype(dtype)
 
-    def random_pages(like: Any) -> Any:
-        shape = (pages, *like.shape[1:])
-        if like.ndim == 3:
-            return rng.uniform(0.01, 0.02, shape).astype(np.float32)
-        return (
-            rng.integers(-127, 128, shape, np.int8) if like.dtype == jnp.int8 else normal(shape, like.dtype)
-        )
-
-    pool = dataclasses.replace(cache, key_offset=None, key_spread=None, heads=HeadSpread(kv_heads))
-    pool = jax.tree.map(random_pages, pool)
+    pool = random_pool(rng, cache, pages)
     k, v = (normal((*q.shape[:2], kv_heads, cache.head_dim), q.dtype) for _ in "kv")
     options: dict[str, Any] = {
         "window": window,
@@ -90,7 +81,22 @@ def cases(dtype: DTypeLike) -> Iterator[tuple[str, dict[str, Any]]]:
             yield f"{label}, {cache.keys.dtype} cache", arguments
 
 
-def _random_step(
+def random_pool(rng: np.random.Generator, like: PagedCache, pages: int) -> PagedCache:
+    """A cache of so many full pages, whose keys are not centred."""
+
+    def random_pages(array: Any) -> Any:
+        shape = (pages, *array.shape[1:])
+        if array.ndim == 3:
+            return rng.uniform(0.01, 0.02, shape).astype(np.float32)
+        if array.dtype == jnp.int8:
+            return rng.integers(-127, 128, shape, np.int8)
+        return rng.standard_normal(shape, np.float32).astype(array.dtype)
+
+    plain = dataclasses.replace(like, key_offset=None, key_spread=None, heads=HeadSpread(like.keys.shape[1]))
+    return jax.tree.map(random_pages, plain)
+
+
+def random_step(
     rng: np.random.Generator, like: Sequences, tokens: int, page_size: int
 ) -> tuple[Sequences, int]:
     """A few sequences, the first with the longest past and the last perhaps a prompt, and their pages."""

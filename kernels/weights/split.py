@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
 from jaxq.kernels.backends.mesh import by_token, partition
-from jaxq.kernels.backends.tiles import cdiv
+from jaxq.kernels.backends.tiles import cdiv, padded_to_tiles
 from jaxq.kernels.weights.bits import word_count
 from jaxq.kernels.weights.packed import ROW_ARRAYS, PackedWeight, restore_columns, transform_inputs
 from jaxq.kernels.weights.rotation import Rotation
@@ -101,6 +101,10 @@ class SplitWeight:
     def rotation(self) -> Rotation | None:
         return self.whole.rotation if isinstance(self.whole, PackedWeight) else None
 
+    @property
+    def is_transformed(self) -> bool:
+        return self.order is not None or self.rotation is not None
+
     def multiply(self, x: jax.Array, multiply: Callable[[jax.Array, Any], jax.Array]) -> jax.Array:
         """`[..., in]` to `[..., out]`, with `multiply` run on each device's part."""
         split, by_rows = self.split, self.split.dimension == "out"
@@ -108,7 +112,7 @@ class SplitWeight:
             inputs = [x] if by_rows else _cut(x, split.sections, -1)
             return jnp.concatenate(self.multiply_sections(inputs, multiply), axis=-1)
         if by_rows:
-            return multiply_each(x, [self], lambda x, parts: [multiply(x, *parts)])[0]
+            return multiply_each(x, [self], (None,), lambda x, parts, _: [multiply(x, *parts)])[0]
 
         def on_device(x: jax.Array, part: Any) -> jax.Array:
             return jax.lax.psum(multiply(x, part), split.axis)
@@ -121,7 +125,7 @@ class SplitWeight:
     ) -> list[jax.Array]:
         """As `multiply`, with an array for each section. Joining them would move them between devices."""
         split, by_rows = self.split, self.split.dimension == "out"
-        if self.order is not None or self.rotation:
+        if self.is_transformed:
             joined = self._stored_inputs(jnp.concatenate(inputs, axis=-1))
             inputs = [joined] if by_rows else _cut(joined, split.sections, -1)
 
@@ -208,18 +212,29 @@ class SplitWeight:
 
 
 def multiply_each(
-    x: jax.Array, weights: Sequence[SplitWeight], multiply: Callable[[jax.Array, list[Any]], list[jax.Array]]
+    x: jax.Array,
+    weights: Sequence[SplitWeight],
+    addends: tuple[jax.Array | None, ...],
+    multiply: Callable[[jax.Array, list[Any], Any], list[jax.Array]],
 ) -> list[jax.Array]:
-    """`x` by several weights that share a split of their rows, with `multiply` given a part of each."""
+    """`x` by weights that share a split of their rows and a transform of their input.
+
+    `multiply` is given a part of each, and of each one's addend, which is None, `[out]` or `[..., out]`.
+    """
     first, split = weights[0], weights[0].split
-    if len(weights) > 1 and any(w.order is not None or w.rotation != first.rotation for w in weights):
-        return [multiply_each(x, [weight], multiply)[0] for weight in weights]
     whole = first._by_token(x.shape[:-1])
+    divided = P(*whole, split.axis)
+    padded = jax.tree.map(lambda addend: padded_to_tiles(addend, split.shards), addends)
+    addend_specs = jax.tree.map(lambda addend: P(split.axis) if addend.ndim == 1 else divided, addends)
     on_device = _shard_map(
-        lambda x, parts: multiply(x, _own(parts)), split.mesh, (whole, split.spec), P(*whole, split.axis)
+        lambda x, parts, addends: multiply(x, _own(parts), addends),
+        split.mesh,
+        (whole, split.spec, addend_specs),
+        divided,
     )
-    products = on_device(first._stored_inputs(x), [weight.parts for weight in weights])
-    return [product[..., : weight.shape[0]] for product, weight in zip(products, weights, strict=True)]
+    results = on_device(first._stored_inputs(x), [weight.parts for weight in weights], padded)
+    # A gated pair gives one result.
+    return [y[..., : weight.shape[0]] for y, weight in zip(results, weights, strict=False)]
 
 
 def divide(whole: Any, read_rows: Callable[[int, int], Any], split: Split) -> SplitWeight:

@@ -18,7 +18,8 @@ from jaxq.models.encoders.encoder import (
     read_sizes,
     split_heads,
 )
-from jaxq.models.layers.basic import Embedding, LayerNorm, Linear, fused_projections
+from jaxq.models.layers.basic import Embedding, LayerNorm, Linear
+from jaxq.models.layers.projections import fused_projections
 from jaxq.models.layers.stacking import Blocks
 
 

@@ -8,6 +8,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxq.fields import Fields
+from jaxq.kernels.fused_attention.rotary import rotate_halves
 from jaxq.models.encoders.encoder import (
     Encoder,
     EncoderFamily,
@@ -19,8 +20,9 @@ from jaxq.models.encoders.encoder import (
 from jaxq.models.encoders.windows import WindowedConfig, read_windows, run_windowed
 from jaxq.models.language.blocks import GatedMLP
 from jaxq.models.language.family import alternating
-from jaxq.models.layers.basic import Embedding, Linear, RMSNorm, fused_projections
-from jaxq.models.layers.rope import Rotation, rotate_halves
+from jaxq.models.layers.basic import Embedding, Linear, RMSNorm
+from jaxq.models.layers.projections import fused_projections
+from jaxq.models.layers.rope import Rotation
 from jaxq.models.layers.stacking import Blocks
 
 _DEFAULTS = {"sliding_window": 4096, "rope_theta": 1_000_000.0, "rope_local_base_freq": 10_000.0}
@@ -59,7 +61,7 @@ class EmbeddingGemmaBlock(nnx.Module):
     def __init__(self, config: EmbeddingGemmaConfig) -> None:
         width = config.hidden_size
         self.self_attn = EmbeddingGemmaAttention(config)
-        self.mlp = GatedMLP(width, config.intermediate_size, bias=False, activation=jax.nn.gelu)
+        self.mlp = GatedMLP(width, config.intermediate_size, bias=False, gating="gelu")
         self.input_layernorm = _norm(width, config)
         self.post_attention_layernorm = _norm(width, config)
         self.pre_feedforward_layernorm = _norm(width, config)

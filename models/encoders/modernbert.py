@@ -8,6 +8,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxq.fields import Fields
+from jaxq.kernels.fused_attention.rotary import rotate_halves
 from jaxq.models.encoders.encoder import (
     Encoder,
     EncoderFamily,
@@ -20,7 +21,7 @@ from jaxq.models.encoders.encoder import (
 from jaxq.models.encoders.windows import WindowedConfig, read_windows, run_windowed
 from jaxq.models.language.config import FULL_ATTENTION, SLIDING_ATTENTION
 from jaxq.models.layers.basic import Embedding, Linear, standardize
-from jaxq.models.layers.rope import Rotation, rotate_halves
+from jaxq.models.layers.rope import Rotation
 from jaxq.models.layers.stacking import Blocks
 from jaxq.models.parameters import abstract
 

@@ -26,7 +26,8 @@ from jaxq.models.encoders.encoder import (
     split_heads,
 )
 from jaxq.models.encoders.t5 import relative_buckets
-from jaxq.models.layers.basic import Embedding, LayerNorm, Linear, fused_projections
+from jaxq.models.layers.basic import Embedding, LayerNorm, Linear
+from jaxq.models.layers.projections import fused_projections
 from jaxq.models.layers.stacking import Blocks
 
 # transformers fixes these, whatever the config says.

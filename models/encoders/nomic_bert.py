@@ -8,6 +8,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxq.fields import Fields
+from jaxq.kernels.fused_attention.rotary import rotate_halves
 from jaxq.models.encoders.bert import BERT, small_table
 from jaxq.models.encoders.encoder import (
     Encoder,
@@ -18,8 +19,9 @@ from jaxq.models.encoders.encoder import (
     read_sizes,
     split_heads,
 )
-from jaxq.models.layers.basic import Embedding, LayerNorm, Linear, fused_projections
-from jaxq.models.layers.rope import Rotation, frequencies, rotate_halves, rotation
+from jaxq.models.layers.basic import Embedding, LayerNorm, Linear
+from jaxq.models.layers.projections import fused_projections
+from jaxq.models.layers.rope import Rotation, frequencies, rotation
 from jaxq.models.layers.stacking import Blocks
 
 # Settings of the publisher's own code, with the values that its embedding models have.

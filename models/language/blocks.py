@@ -9,11 +9,15 @@ import numpy as np
 from flax import nnx
 
 from jaxq.kernels.backends.mesh import constrain
-from jaxq.kernels.paged_attention import paged_attention, write_and_attend
+from jaxq.kernels.fused_attention import fused_attention
+from jaxq.kernels.fused_attention.rotary import Rotary
+from jaxq.kernels.fused_matmul.fusion import Gating
+from jaxq.kernels.paged_attention import paged_attention
 from jaxq.models.language.cache import CacheSpec, KeysAndValues, KVCacheSpec, LayerCache
 from jaxq.models.language.config import DecoderConfig
-from jaxq.models.layers.basic import Attention, Linear, RMSNorm, fused_projections
-from jaxq.models.layers.rope import Rotation, rotate_halves
+from jaxq.models.layers.basic import Attention, Linear, RMSNorm
+from jaxq.models.layers.projections import Layer, fused_projections, gated_projection, residual_projection
+from jaxq.models.layers.rope import Rotation
 from jaxq.models.parameters import abstract
 
 
@@ -73,24 +77,34 @@ class SelfAttention(nnx.Module):
             Linear(config.hidden_size, width, bias=config.qkv_bias, out_axis="heads") for width in widths
         )
 
-    def __call__(self, x: jax.Array, context: Context, cache: LayerCache | None) -> tuple[jax.Array, Any]:
-        q, k, v = map(self.split_heads, self.project(x))
-        mixed, state = self.mix(q, k, v, context, cache)
-        return self.o_proj(mixed.reshape(*x.shape[:-1], -1)), state
+    def __call__(
+        self,
+        x: jax.Array,
+        context: Context,
+        cache: LayerCache | None,
+        norm: Layer | None = None,
+        residual: jax.Array | None = None,
+    ) -> tuple[jax.Array, Any]:
+        mixed, state = self.attend_to_input(x, norm, context, cache)
+        return residual_projection(mixed.reshape(*x.shape[:-1], -1), self.o_proj, residual), state
+
+    def attend_to_input(
+        self, x: jax.Array, norm: Layer | None, context: Context, cache: LayerCache | None
+    ) -> tuple[jax.Array, Any]:
+        """All that comes before the output's projection."""
+        q, k, v = map(self.split_heads, self.project(x, norm))
+        return self.mix(q, k, v, context, cache)
 
     def mix(
         self, q: jax.Array, k: jax.Array, v: jax.Array, context: Context, cache: LayerCache | None
     ) -> tuple[jax.Array, Any]:
         """The attended values of projected heads, and the layer's next state."""
-        if self.q_norm is not None and self.k_norm is not None:
-            q, k = self.q_norm(q), self.k_norm(k)
-        if context.query_scales is not None:
-            q = (q * context.query_scales[..., None, None]).astype(q.dtype)
-        rotation = context.rotations[self.layer_type]
-        q, k = rotate_halves(q, *rotation), rotate_halves(k, *rotation)
+        q_norm, k_norm = (norm and norm.operands() for norm in (self.q_norm, self.k_norm))
+        rotary = Rotary(*context.rotations[self.layer_type], q_norm, k_norm, context.query_scales)
         if cache is None:
-            return self.attend(q, KeysAndValues(k, v), context), KeysAndValues(k, v)
-        return write_and_attend(q, k, v, cache.state, cache.sequences, **self.paged_options(context))
+            memory = KeysAndValues(rotary.keys(k), v)
+            return self.attend(rotary.queries(q), memory, context), memory
+        return fused_attention(q, k, v, rotary, cache.state, cache.sequences, **self.paged_options(context))
 
     def paged_options(self, context: Context) -> dict[str, Any]:
         sinks = None if self.sinks is None else self.sinks[...].astype(jnp.float32)
@@ -102,8 +116,8 @@ class SelfAttention(nnx.Module):
             "sees_ahead": context.sees_ahead if self.is_bidirectional else None,
         }
 
-    def project(self, x: jax.Array) -> Sequence[jax.Array]:
-        return fused_projections(x, self.q_proj, self.k_proj, self.v_proj)
+    def project(self, x: jax.Array, norm: Layer | None) -> Sequence[jax.Array]:
+        return fused_projections(x, self.q_proj, self.k_proj, self.v_proj, norm=norm)
 
     def split_heads(self, x: jax.Array) -> jax.Array:
         return constrain(x.reshape(*x.shape[:-1], -1, self.head_dim), "batch", "tokens", "heads")
@@ -140,22 +154,17 @@ class SelfAttention(nnx.Module):
 
 
 class GatedMLP(nnx.Module):
-    def __init__(
-        self,
-        width: int,
-        inner: int,
-        *,
-        bias: bool,
-        activation: Callable[[jax.Array], jax.Array] = jax.nn.silu,
-    ) -> None:
+    def __init__(self, width: int, inner: int, *, bias: bool, gating: Gating = "silu") -> None:
         self.gate_proj = Linear(width, inner, bias=bias, out_axis="mlp")
         self.up_proj = Linear(width, inner, bias=bias, out_axis="mlp")
         self.down_proj = Linear(inner, width, bias=bias, in_axis="mlp")
-        self.inner, self.activation = inner, nnx.static(activation)
+        self.inner, self.gating = inner, gating
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        gate, up = fused_projections(x, self.gate_proj, self.up_proj)
-        return self.down_proj(self.activation(gate) * up)
+    def __call__(
+        self, x: jax.Array, norm: Layer | None = None, residual: jax.Array | None = None
+    ) -> jax.Array:
+        inner = gated_projection(x, self.gate_proj, self.up_proj, self.gating, norm)
+        return residual_projection(inner, self.down_proj, residual)
 
     def sources(self, norm: Source) -> dict[str, Source]:
         up = Source("mlp.up_proj", np.arange(self.inner))
@@ -163,7 +172,10 @@ class GatedMLP(nnx.Module):
 
 
 class Block(nnx.Module):
-    """Attention and an MLP, each with a norm before it and a residual connection around it."""
+    """Attention and an MLP, each with a norm before it and a residual connection around it.
+
+    A sublayer is handed its `norm` and its `residual`, so that its kernels can take them in.
+    """
 
     def __init__(self, config: DecoderConfig, self_attn: SelfAttention, mlp: Any = None) -> None:
         self.width = config.hidden_size
@@ -176,9 +188,8 @@ class Block(nnx.Module):
         self, x: jax.Array, context: Context, cache: LayerCache | None = None
     ) -> tuple[jax.Array, Any]:
         """The hidden states `[batch, tokens, width]` after the block, and its next state."""
-        attended, state = self.mixer(self.input_layernorm(x), context, cache)
-        x += attended
-        return x + self.mlp(self.post_attention_layernorm(x)), state
+        x, state = self.mixer(x, context, cache, norm=self.input_layernorm, residual=x)
+        return self.mlp(x, norm=self.post_attention_layernorm, residual=x), state
 
     @property
     def mixer(self) -> Any:

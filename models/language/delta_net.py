@@ -11,7 +11,14 @@ from jaxq.kernels.backends.mesh import constrain
 from jaxq.kernels.delta_rule import causal_conv, gated_delta_rule
 from jaxq.models.language.blocks import Context, Source
 from jaxq.models.language.cache import ArraySpec, LayerCache, RecurrentSpec
-from jaxq.models.layers.basic import Linear, RMSNorm, fused_projections, in_sections
+from jaxq.models.layers.basic import Linear, RMSNorm
+from jaxq.models.layers.projections import (
+    Layer,
+    fused_projections,
+    in_sections,
+    normalized,
+    residual_projection,
+)
 from jaxq.models.parameters import abstract
 
 
@@ -55,8 +62,15 @@ class GatedDeltaNet(nnx.Module):
         recent = (ArraySpec((sizes.conv_width - 1, n), jnp.float32, (None, "heads")) for n in sizes.sections)
         return RecurrentSpec((matrices, *recent))
 
-    def __call__(self, x: jax.Array, context: Context, cache: LayerCache | None) -> tuple[jax.Array, Any]:
-        sizes = self.sizes
+    def __call__(
+        self,
+        x: jax.Array,
+        context: Context,
+        cache: LayerCache | None,
+        norm: Layer | None = None,
+        residual: jax.Array | None = None,
+    ) -> tuple[jax.Array, Any]:
+        sizes, x = self.sizes, normalized(x, norm)
         (matrices, *recent), sequences = cache or ([None] * 4, None)
         # Queries, keys and values are convolved apart, so that on a mesh each stays divided by head.
         projected = in_sections(self.in_proj_qkv, x, outputs=sizes.sections)
@@ -72,7 +86,7 @@ class GatedDeltaNet(nnx.Module):
         mixed, matrices = gated_delta_rule(q, k, v, log_decay, beta, matrices, sequences)
 
         gated = self.norm(mixed).reshape(z.shape) * jax.nn.silu(z.astype(jnp.float32))
-        return self.out_proj(gated.astype(x.dtype)), (matrices, *recent)
+        return residual_projection(gated.astype(x.dtype), self.out_proj, residual), (matrices, *recent)
 
     def sources(self, norm: Source) -> dict[str, Source]:
         return {f"linear_attn.in_proj_{name}": norm for name in ("qkv", "z", "b", "a")}

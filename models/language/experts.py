@@ -13,6 +13,7 @@ from jaxq.models.language.blocks import Source
 from jaxq.models.language.config import DecoderConfig
 from jaxq.models.language.family import Settings
 from jaxq.models.layers.basic import ExpertLinear, Linear
+from jaxq.models.layers.projections import Layer
 
 # Far past any real model.
 _MOST_EXPERTS = 2**14
@@ -78,7 +79,10 @@ class SparseMLP(nnx.Module):
     def __init__(self, config: MoeConfig) -> None:
         self.config, self.gate, self.experts = config, router(config), Experts(config)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, norm: Layer, residual: jax.Array) -> jax.Array:
+        return residual + self.mixture(norm(x))
+
+    def mixture(self, x: jax.Array) -> jax.Array:
         return self.experts(x, *route(self.gate(x), self.config))
 
     def sources(self, norm: Source) -> dict[str, Source]:

@@ -4,9 +4,7 @@ A module is built without memory: its parameters are descriptions, named as in i
 `parameters.assign` gives them values. Layers compute in the type of their input.
 """
 
-from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import accumulate
 from typing import Any, Literal
 
 import jax
@@ -18,10 +16,11 @@ from jax.typing import DTypeLike
 from jaxq.kernels.attention import Precision, attention
 from jaxq.kernels.backends.mesh import Axis, by_token, on_each_device
 from jaxq.kernels.grouped_matmul import grouped_matmul
-from jaxq.kernels.matmul import Activations, quantized_matmul, quantized_matmuls
+from jaxq.kernels.matmul import Activations, quantized_matmul
 from jaxq.kernels.matmul.reference import dense_matmul
+from jaxq.kernels.norm import Norm
 from jaxq.kernels.weights.packed import PackedWeight
-from jaxq.kernels.weights.split import SplitWeight, multiply_each
+from jaxq.kernels.weights.split import SplitWeight
 from jaxq.models.parameters import abstract, named_modules, value_of
 
 Axes = tuple[tuple[Literal["out", "in"], Axis], ...]
@@ -52,7 +51,7 @@ class Linear(nnx.Module):
         self.activations: Activations | None = None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.add_bias(_project(x, value_of(self.weight), self.activations))
+        return self.add_bias(project(x, value_of(self.weight), self.activations))
 
     def add_bias(self, y: jax.Array) -> jax.Array:
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
@@ -113,7 +112,7 @@ class Embedding(nnx.Module):
 
     def attend(self, x: jax.Array) -> jax.Array:
         """The table as a tied output layer."""
-        return _project(x, value_of(self.weight), self.activations)
+        return project(x, value_of(self.weight), self.activations)
 
 
 class RMSNorm(nnx.Module):
@@ -124,9 +123,11 @@ class RMSNorm(nnx.Module):
         self.epsilon, self.offset = epsilon, offset
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        wide = x.astype(jnp.float32)
-        normed = wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.epsilon)
-        return (normed * (self.offset + self.weight[...].astype(jnp.float32))).astype(x.dtype)
+        return self.operands()(x)
+
+    def operands(self) -> Norm:
+        """The norm as a fused kernel takes it."""
+        return Norm(self.weight[...], self.epsilon, self.offset)
 
 
 def standardize(x: jax.Array, epsilon: float, axis: int | tuple[int, ...] = -1) -> jax.Array:
@@ -155,34 +156,6 @@ class Attention(nnx.Module):
         return attention(q, k, v, precision=self.precision, **options)
 
 
-def fused_projections(x: jax.Array, *layers: Callable[[jax.Array], jax.Array]) -> list[jax.Array]:
-    """Each layer's output for `x`. Linear layers that are alike can then share a kernel's launch."""
-    linears = [layer for layer in layers if isinstance(layer, Linear) and not layer.sections]
-    if len(linears) < len(layers) or len({(layer.axes, layer.activations) for layer in linears}) > 1:
-        return [layer(x) for layer in layers]
-    products = _project_each(x, [value_of(layer.weight) for layer in linears], linears[0].activations)
-    return [layer.add_bias(y) for layer, y in zip(linears, products, strict=True)]
-
-
-def in_sections(
-    layer: Callable[[jax.Array], jax.Array], *inputs: jax.Array, outputs: int | Sequence[int] = 1
-) -> list[jax.Array]:
-    """`layer` of the joined `inputs`, cut into `outputs`: so many equal parts, or parts of these widths.
-
-    On a mesh its sections are never joined.
-    """
-    cuts = outputs if isinstance(outputs, int) else list(accumulate(outputs[:-1]))
-    weight = value_of(layer.weight) if isinstance(layer, Linear) else None
-    if not (
-        isinstance(layer, Linear) and isinstance(weight, SplitWeight) and weight.split.shares(weight.whole)
-    ):
-        return jnp.split(layer(jnp.concatenate(inputs, axis=-1)), cuts, axis=-1)
-    ys = weight.multiply_sections(inputs, partial(_project, activations=layer.activations))
-    if layer.bias is None:
-        return ys
-    return [y + bias.astype(y.dtype) for y, bias in zip(ys, jnp.split(layer.bias[...], cuts), strict=True)]
-
-
 def packable_layers(module: nnx.Module) -> list[str]:
     """The names of the layers whose `weight` a recipe may round."""
     return [
@@ -198,20 +171,12 @@ def _mixed(outputs: jax.Array, shares: jax.Array | None) -> jax.Array:
     return (outputs * shares[..., None]).sum(-2, keepdims=True).astype(outputs.dtype)
 
 
-def _project(x: jax.Array, weight: Any, activations: Activations | None) -> jax.Array:
+def project(x: jax.Array, weight: Any, activations: Activations | None) -> jax.Array:
     if isinstance(weight, SplitWeight):
-        return weight.multiply(x, partial(_project, activations=activations))
+        return weight.multiply(x, partial(project, activations=activations))
     if isinstance(weight, PackedWeight):
         return quantized_matmul(x, weight, activations)
     return dense_matmul(x, weight)
-
-
-def _project_each(x: jax.Array, weights: list[Any], activations: Activations | None) -> list[jax.Array]:
-    if all(isinstance(weight, SplitWeight) and weight.split.dimension == "out" for weight in weights):
-        return multiply_each(x, weights, partial(_project_each, activations=activations))
-    if all(isinstance(weight, PackedWeight) for weight in weights):
-        return quantized_matmuls(x, weights, activations)
-    return [_project(x, weight, activations) for weight in weights]
 
 
 def _look_up(ids: jax.Array, table: Any, dtype: DTypeLike) -> jax.Array:

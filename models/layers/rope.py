@@ -150,15 +150,3 @@ def frequencies(
 
 def rotation(angles: jax.Array) -> Rotation:
     return jnp.cos(angles), jnp.sin(angles)
-
-
-def rotate_halves(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
-    """Turns element `i` of `x` `[..., heads, d]` with element `i + pairs`, by angles `[..., pairs]`.
-
-    Elements from `2 * pairs` on stay as they are.
-    """
-    pairs = cos.shape[-1]
-    first, second, rest = jnp.split(x.astype(jnp.float32), [pairs, 2 * pairs], axis=-1)
-    cos, sin = cos[..., None, :], sin[..., None, :]
-    turned = [first * cos - second * sin, second * cos + first * sin]
-    return jnp.concatenate([*turned, rest], axis=-1).astype(x.dtype)

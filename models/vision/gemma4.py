@@ -11,10 +11,10 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxq.fields import Fields, brief
+from jaxq.kernels.fused_attention.rotary import rotate_halves
 from jaxq.models.language.config import SLIDING_ATTENTION
 from jaxq.models.language.families.gemma4 import Gemma4Config
 from jaxq.models.language.family import Conversion, Settings
-from jaxq.models.layers import rope
 from jaxq.models.layers.basic import Attention, Linear, RMSNorm
 from jaxq.models.parameters import abstract
 from jaxq.models.vision.family import (
@@ -86,8 +86,8 @@ def _rotate(x: jax.Array, layout: PatchLayout) -> jax.Array:
     """The first half of a head turns by the column, and the second by the row."""
     assert layout.rotation
     (cos, sin), (first, second) = layout.rotation, jnp.split(x, 2, axis=-1)
-    by_column = rope.rotate_halves(first, cos[:, :, 1], sin[:, :, 1])
-    return jnp.concatenate([by_column, rope.rotate_halves(second, cos[:, :, 0], sin[:, :, 0])], axis=-1)
+    by_column = rotate_halves(first, cos[:, :, 1], sin[:, :, 1])
+    return jnp.concatenate([by_column, rotate_halves(second, cos[:, :, 0], sin[:, :, 0])], axis=-1)
 
 
 class Gemma4VisionBlock(nnx.Module):

@@ -14,10 +14,11 @@ from jax.typing import DTypeLike
 from jaxq.errors import JaxqError
 from jaxq.fields import Fields
 from jaxq.kernels.backends.tiles import cdiv
+from jaxq.kernels.fused_attention.rotary import rotate_halves
 from jaxq.models.language.blocks import GatedMLP
 from jaxq.models.language.family import Settings
-from jaxq.models.layers import rope
-from jaxq.models.layers.basic import Attention, Linear, RMSNorm, in_sections
+from jaxq.models.layers.basic import Attention, Linear, RMSNorm
+from jaxq.models.layers.projections import in_sections
 from jaxq.models.vision.family import (
     FolderForm,
     Markers,
@@ -73,7 +74,7 @@ class VisionAttention(nnx.Module):
         assert layout.rotation
         q, k, v = (part.reshape(*x.shape[:2], self.heads, -1) for part in in_sections(self.qkv, x, outputs=3))
         cos, sin = (part.reshape(*x.shape[:2], -1) for part in layout.rotation)
-        q, k = rope.rotate_halves(q, cos, sin), rope.rotate_halves(k, cos, sin)
+        q, k = rotate_halves(q, cos, sin), rotate_halves(k, cos, sin)
         return self.proj(attend(self.attention, (q, k, v), layout, self.window))
 
 

@@ -12,7 +12,8 @@ from jax.typing import DTypeLike
 from jaxq.errors import JaxqError
 from jaxq.fields import Fields
 from jaxq.models.language.family import UNCHANGED, Settings
-from jaxq.models.layers.basic import Attention, Embedding, LayerNorm, Linear, fused_projections
+from jaxq.models.layers.basic import Attention, Embedding, LayerNorm, Linear
+from jaxq.models.layers.projections import fused_projections
 from jaxq.models.vision.family import as_kernel
 from jaxq.models.vision.tower import Cells, PatchLayout, Tower, TowerConfig, attend
 

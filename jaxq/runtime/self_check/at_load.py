@@ -27,6 +27,8 @@ from jaxq.runtime.self_check.checks import Check, Verdict
 from jaxq.runtime.self_check.isolation import Outcome, in_one_line, isolated
 
 _FEW_AND_MANY_TOKENS = (1, 512)
+# Where a fused kernel is turned off, its check goes on to the kernels of this operation.
+_UNFUSED = {"fused_matmul": "matmul", "fused_attention": "paged_attention"}
 
 
 def check_step_kernels(trace: Callable[[], object]) -> None:
@@ -89,7 +91,8 @@ def _off_for(check: Check) -> frozenset[str | Kernel]:
     names = (
         (entry, entry if isinstance(entry, str) else entry[0]) for entry in dispatch.without_kernels.value
     )
-    return frozenset(entry for entry, name in names if name.partition(".")[0] == check.operation)
+    operations = check.operation, _UNFUSED.get(check.operation)
+    return frozenset(entry for entry, name in names if name.partition(".")[0] in operations)
 
 
 def _verdicts(pending: Sequence[Check]) -> list[Verdict]:

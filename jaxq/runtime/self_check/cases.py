@@ -7,6 +7,7 @@ random weights.
 
 import dataclasses
 import importlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -18,8 +19,12 @@ from jax import ShapeDtypeStruct
 
 from jaxq.kernels.backends import dispatch, native
 from jaxq.kernels.backends.dispatch import KernelCall
+from jaxq.kernels.fused_attention.step import AttentionStep
+from jaxq.kernels.fused_matmul import fused_matmuls
+from jaxq.kernels.fused_matmul.fusion import Fusion
 from jaxq.kernels.grouped_matmul import grouped_matmul
 from jaxq.kernels.matmul import Activations, quantized_matmuls
+from jaxq.kernels.norm import Norm
 from jaxq.kernels.weights.packed import PackedWeight
 from jaxq.kernels.weights.weight_types import WEIGHT_TYPES
 from jaxq.runtime.options import LoadOptions
@@ -28,9 +33,11 @@ from jaxq.runtime.self_check.checks import TOLERANCE, Check, Run
 
 _PACKAGES = {
     "matmul": "jaxq.kernels.matmul",
+    "fused_matmul": "jaxq.kernels.fused_matmul",
     "grouped_matmul": "jaxq.kernels.grouped_matmul",
     "attention": "jaxq.kernels.attention",
     "paged_attention": "jaxq.kernels.paged_attention",
+    "fused_attention": "jaxq.kernels.fused_attention",
     "delta_rule": "jaxq.kernels.delta_rule",
     "int8_matmul": "jaxq.kernels.int8_matmul",
 }
@@ -43,6 +50,7 @@ _OTHER_ACTIVATIONS: dict[str, tuple[Activations, ...]] = {
     "int8": ("float", "int8"),
     "fp8": ("fp8",),
 }
+_FUSED_TYPES = ("q1_0", "q4_k")
 _EXPERT_TYPES = ("q4_k", "mxfp4")
 
 
@@ -63,7 +71,7 @@ def of_weight(
 
 
 def of_operation(operation: str, dtype: Any) -> Iterator[Check]:
-    own = {"matmul": _matmul_checks, "grouped_matmul": _grouped_checks}
+    own = {"matmul": _matmul_checks, "fused_matmul": _fused_checks, "grouped_matmul": _grouped_checks}
     if operation in own:
         return own[operation](dtype)
     return (_check(operation, case, arguments) for case, arguments in _examples(operation).cases(dtype))
@@ -123,8 +131,34 @@ def _matmul_checks(dtype: Any) -> Iterator[Check]:
                 yield of_weight(name, list(map(kind.describe, shapes)), tokens, dtype, activations)
 
 
+def _fused_checks(dtype: Any) -> Iterator[Check]:
+    rows, columns = 384, _SHAPE[1]
+    gain: Any = ShapeDtypeStruct((columns,), dtype)
+    bias: Any = ShapeDtypeStruct((rows,), dtype)
+    for name, tokens in itertools.product(_FUSED_TYPES, _DECODE_AND_PREFILL):
+        x, weight = ShapeDtypeStruct((tokens, columns), dtype), WEIGHT_TYPES[name].describe((rows, columns))
+        residual: Any = ShapeDtypeStruct((tokens, rows), dtype)
+        fusions = {
+            "norm and bias": Fusion((bias, None), Norm(gain, 1e-6)),
+            "norm and gate": Fusion((None, None), Norm(gain, 1e-6), "silu"),
+            "residual": Fusion((residual,)),
+        }
+        for label, fusion in fusions.items():
+            arguments = {
+                "x": x,
+                "weights": [weight] * len(fusion.addends),
+                "fusion": fusion,
+                "activations": None,
+            }
+            yield _check("fused_matmul", f"{name}, {label}, {tokens} tokens", arguments)
+
+
 def _check(operation: str, case: str, arguments: dict[str, Any]) -> Check:
-    own: dict[str, Callable[..., Run]] = {"matmul": _matmul_example, "grouped_matmul": _grouped_example}
+    own: dict[str, Callable[..., Run]] = {
+        "matmul": _matmul_example,
+        "fused_matmul": _fused_example,
+        "grouped_matmul": _grouped_example,
+    }
     if operation in own:
         return Check(operation, case, own[operation], arguments)
     module = _examples(operation)
@@ -137,6 +171,20 @@ def _matmul_example(
 ) -> Run:
     multiply = partial(quantized_matmuls, _normal(rng, x), [_random_weight(rng, each) for each in weights])
     return lambda implementation: jnp.concatenate(multiply(activations, implementation), axis=1)
+
+
+def _fused_example(
+    rng: np.random.Generator,
+    x: Any,
+    weights: list[PackedWeight],
+    fusion: Fusion,
+    activations: Activations | None,
+) -> Run:
+    # An input of unit size would hide a norm that does nothing.
+    inputs = _normal(rng, x) * x.dtype.type(3 if fusion.norm else 1)
+    operands = [_random_weight(rng, each) for each in weights], jax.tree.map(partial(_normal, rng), fusion)
+    multiply = partial(fused_matmuls, inputs, *operands, activations)
+    return lambda implementation: jnp.concatenate(multiply(implementation), axis=1)
 
 
 def _grouped_example(
@@ -159,4 +207,6 @@ def _normal(rng: np.random.Generator, like: Any) -> Any:
 
 
 def _shape(value: Any) -> Any:
+    if isinstance(value, AttentionStep):
+        return _shape(value.q)
     return [_shape(each) for each in value] if isinstance(value, list) else list(getattr(value, "shape", ()))

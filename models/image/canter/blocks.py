@@ -12,7 +12,8 @@ from jaxq.kernels.backends.mesh import constrain
 from jaxq.models.image import token_shares
 from jaxq.models.image.canter.layers import EPSILON, MLP, CanterAttention, ModulationDelta, by_head, scaled
 from jaxq.models.image.layers import rotate_neighbours
-from jaxq.models.layers.basic import Attention, Linear, RMSNorm, in_sections
+from jaxq.models.layers.basic import Attention, Linear, RMSNorm
+from jaxq.models.layers.projections import in_sections
 from jaxq.models.layers.rope import Rotation
 from jaxq.models.parameters import abstract
 

@@ -10,7 +10,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxq.kernels.attention import attention
 from jaxq.kernels.backends.mesh import constrain
-from jaxq.models.layers.basic import Attention, Linear, RMSNorm, in_sections
+from jaxq.models.layers.basic import Attention, Linear, RMSNorm
+from jaxq.models.layers.projections import in_sections
 
 EPSILON = 1e-6
 TIME_FREQUENCIES = 128

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jaxq.kernels.fused_attention.rotary import rotate_halves
 from jaxq.models.image.canter.layers import EPSILON, MLP, CanterAttention, Rotate
 from jaxq.models.language.config import DecoderConfig
 from jaxq.models.language.trunk import Trunk, run_block
@@ -81,5 +82,5 @@ class Refiner(nnx.Module):
         lengths = jnp.maximum(lengths, 1)
         frequencies = rope.frequencies(self.refiner_config.head_dim, self.refiner_config.rope_theta)
         cos, sin = rope.rotation(jnp.arange(y.shape[1])[:, None] * frequencies)
-        rotate = partial(rope.rotate_halves, cos=cos, sin=sin)
+        rotate = partial(rotate_halves, cos=cos, sin=sin)
         return self.text_blocks.chain(y, lengths, rotate, self.dtype), lengths

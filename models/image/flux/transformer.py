@@ -14,7 +14,8 @@ from jaxq.kernels.backends.mesh import constrain
 from jaxq.models.image import joint_attention as joint
 from jaxq.models.image import token_shares
 from jaxq.models.image.joint_attention import BlockStream, JointContext, Modulations, StaticScales, Streams
-from jaxq.models.layers.basic import Linear, in_sections
+from jaxq.models.layers.basic import Linear
+from jaxq.models.layers.projections import in_sections
 from jaxq.models.layers.rope import Rotation
 from jaxq.models.layers.stacking import Blocks
 

@@ -53,7 +53,7 @@ class SandwichBlock(Block):
     ) -> None:
         self.width = config.hidden_size
         self.self_attn = self_attn
-        self.mlp = GatedMLP(self.width, inner, bias=False, activation=jax.nn.gelu)
+        self.mlp = GatedMLP(self.width, inner, bias=False, gating="gelu")
         self.input_layernorm = RMSNorm(self.width, config.rms_norm_eps, norm_offset)
         self.post_attention_layernorm = RMSNorm(self.width, config.rms_norm_eps, norm_offset)
         self.pre_feedforward_layernorm = RMSNorm(self.width, config.rms_norm_eps, norm_offset)
@@ -62,12 +62,12 @@ class SandwichBlock(Block):
     def __call__(
         self, x: jax.Array, context: Context, cache: LayerCache | None = None
     ) -> tuple[jax.Array, Any]:
-        attended, state = self.self_attn(self.input_layernorm(x), context, cache)
+        attended, state = self.self_attn(x, context, cache, norm=self.input_layernorm)
         x += self.post_attention_layernorm(attended)
         return x + self.post_feedforward_layernorm(self.feed_forward(x)), state
 
     def feed_forward(self, x: jax.Array) -> jax.Array:
-        return self.mlp(self.pre_feedforward_layernorm(x))
+        return self.mlp(x, norm=self.pre_feedforward_layernorm)
 
     def sources(self) -> dict[str, Source]:
         attention = self.self_attn.sources(self.norm_source("input_layernorm"))

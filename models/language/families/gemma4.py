@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 
 from jaxq.errors import JaxqError
 from jaxq.fields import Fields
+from jaxq.kernels.fused_attention.rotary import rotate_halves
 from jaxq.models.language import experts
 from jaxq.models.language.blocks import Block, Context, SelfAttention, Source
 from jaxq.models.language.cache import CacheSpec, LayerCache
@@ -26,8 +27,9 @@ from jaxq.models.language.families import gemma3
 from jaxq.models.language.families.gemma3 import SandwichBlock
 from jaxq.models.language.family import Family, GgufForm, HuggingFaceForm, Settings
 from jaxq.models.language.trunk import InputEmbeddings, Trunk
-from jaxq.models.layers.basic import Embedding, Linear, RMSNorm, fused_projections
-from jaxq.models.layers.rope import Proportional, Rope, rotate_halves
+from jaxq.models.layers.basic import Embedding, Linear, RMSNorm
+from jaxq.models.layers.projections import Layer, fused_projections
+from jaxq.models.layers.rope import Proportional, Rope
 from jaxq.models.parameters import abstract
 
 # A picture's tokens take this token's embeddings for each layer.
@@ -105,24 +107,24 @@ class Gemma4Attention(SelfAttention):
     def cache_spec(self) -> CacheSpec:
         return super().cache_spec if self.has_kv else None
 
-    def __call__(self, x: jax.Array, context: Context, cache: LayerCache | None) -> tuple[jax.Array, Any]:
-        if self.has_kv:
-            q, k, v = map(self.split_heads, self.project(x))
-            mixed, state = self.mix(q, k, _normalized(v, self.epsilon), context, cache)
-        else:
-            mixed, state = self._attend_to_lent(x, context), None
-        return self.o_proj(mixed.reshape(*x.shape[:-1], -1)), state
+    def attend_to_input(
+        self, x: jax.Array, norm: Layer | None, context: Context, cache: LayerCache | None
+    ) -> tuple[jax.Array, Any]:
+        if not self.has_kv:
+            return self._attend_to_lent(x, norm, context), None
+        q, k, v = map(self.split_heads, self.project(x, norm))
+        return self.mix(q, k, _normalized(v, self.epsilon), context, cache)
 
-    def project(self, x: jax.Array) -> Sequence[jax.Array]:
+    def project(self, x: jax.Array, norm: Layer | None) -> Sequence[jax.Array]:
         if self.has_v_proj:
-            return super().project(x)
-        q, k = fused_projections(x, self.q_proj, self.k_proj)
+            return super().project(x, norm)
+        q, k = fused_projections(x, self.q_proj, self.k_proj, norm=norm)
         return q, k, k  # The values are the keys, before their norm and RoPE.
 
-    def _attend_to_lent(self, x: jax.Array, context: Context) -> jax.Array:
+    def _attend_to_lent(self, x: jax.Array, norm: Layer | None, context: Context) -> jax.Array:
         assert self.q_norm is not None
-        q = self.q_norm(self.split_heads(self.q_proj(x)))
-        q = rotate_halves(q, *context.rotations[self.layer_type])
+        [q] = fused_projections(x, self.q_proj, norm=norm)
+        q = rotate_halves(self.q_norm(self.split_heads(q)), *context.rotations[self.layer_type])
         return self.attend(q, context.shared_kv.lent[self.layer_type], context)
 
     def sources(self, norm: Source) -> dict[str, Source]:

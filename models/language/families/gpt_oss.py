@@ -23,6 +23,7 @@ from jaxq.models.language.family import (
     write_gguf_window,
 )
 from jaxq.models.language.trunk import Trunk
+from jaxq.models.layers.projections import Layer
 from jaxq.models.layers.rope import Yarn
 
 _ALPHA, _LIMIT = 1.702, 7.0
@@ -50,8 +51,9 @@ class GptOssMLP(nnx.Module):
         self.config, self.router = config, experts.router(config, bias=True)
         self.experts = Experts(config, ClampedSwiglu(config.swiglu_alpha, config.swiglu_limit), bias=True)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return self.experts(x, *experts.route(self.router(x), self.config))
+    def __call__(self, x: jax.Array, norm: Layer, residual: jax.Array) -> jax.Array:
+        x = norm(x)
+        return residual + self.experts(x, *experts.route(self.router(x), self.config))
 
     def sources(self, norm: Source) -> dict[str, Source]:
         return {}

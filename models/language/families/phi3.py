@@ -20,7 +20,8 @@ from jaxq.models.language.family import (
     write_gguf_window,
 )
 from jaxq.models.language.trunk import Trunk
-from jaxq.models.layers.basic import Linear, in_sections
+from jaxq.models.layers.basic import Linear
+from jaxq.models.layers.projections import Layer, in_sections, residual_projection
 
 
 class Phi3Attention(SelfAttention):
@@ -28,8 +29,8 @@ class Phi3Attention(SelfAttention):
         self.widths = widths
         self.qkv_proj = Linear(config.hidden_size, sum(widths), out_axis="heads", sections=widths)
 
-    def project(self, x: jax.Array) -> Sequence[jax.Array]:
-        return in_sections(self.qkv_proj, x, outputs=self.widths)
+    def project(self, x: jax.Array, norm: Layer | None) -> Sequence[jax.Array]:
+        return in_sections(self.qkv_proj, x, outputs=self.widths, norm=norm)
 
     def sources(self, norm: Source) -> dict[str, Source]:
         values = Source("self_attn.qkv_proj", sum(self.widths[:2]) + self.value_channels())
@@ -42,9 +43,9 @@ class Phi3MLP(nnx.Module):
         self.gate_up_proj = Linear(width, 2 * inner, out_axis="mlp", sections=(inner, inner))
         self.down_proj = Linear(inner, width, in_axis="mlp")
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        gate, up = in_sections(self.gate_up_proj, x, outputs=2)
-        return self.down_proj(jax.nn.silu(gate) * up)
+    def __call__(self, x: jax.Array, norm: Layer, residual: jax.Array) -> jax.Array:
+        gate, up = in_sections(self.gate_up_proj, x, outputs=2, norm=norm)
+        return residual_projection(jax.nn.silu(gate) * up, self.down_proj, residual)
 
     def sources(self, norm: Source) -> dict[str, Source]:
         up = Source("mlp.gate_up_proj", self.inner + np.arange(self.inner))

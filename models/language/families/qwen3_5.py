@@ -40,6 +40,7 @@ from jaxq.models.language.family import (
 )
 from jaxq.models.language.trunk import Trunk
 from jaxq.models.layers.basic import Linear, RMSNorm
+from jaxq.models.layers.projections import Layer
 
 LINEAR_ATTENTION = "linear_attention"
 
@@ -77,11 +78,13 @@ class GatedAttention(SelfAttention):
         queries, keys, values = widths
         super().add_projections(config, (2 * queries, keys, values))
 
-    def __call__(self, x: jax.Array, context: Context, cache: LayerCache | None) -> tuple[jax.Array, Any]:
-        q, k, v = self.project(x)
+    def attend_to_input(
+        self, x: jax.Array, norm: Layer | None, context: Context, cache: LayerCache | None
+    ) -> tuple[jax.Array, Any]:
+        q, k, v = self.project(x, norm)
         q, gate = jnp.split(q.reshape(*x.shape[:-1], self.heads, -1), 2, axis=-1)
         mixed, state = self.mix(q, self.split_heads(k), self.split_heads(v), context, cache)
-        return self.o_proj((mixed * jax.nn.sigmoid(gate)).reshape(*x.shape[:-1], -1)), state
+        return mixed * jax.nn.sigmoid(gate), state
 
 
 class SharedExpertMLP(SparseMLP):
@@ -92,8 +95,8 @@ class SharedExpertMLP(SparseMLP):
         self.shared_expert = GatedMLP(config.hidden_size, config.shared_expert_intermediate_size, bias=False)
         self.shared_expert_gate = Linear(config.hidden_size, 1, roundable=False)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return super().__call__(x) + jax.nn.sigmoid(self.shared_expert_gate(x)) * self.shared_expert(x)
+    def mixture(self, x: jax.Array) -> jax.Array:
+        return super().mixture(x) + jax.nn.sigmoid(self.shared_expert_gate(x)) * self.shared_expert(x)
 
 
 class HybridBlock(Block):

@@ -18,7 +18,8 @@ from jaxq.kernels.weights.rotation import Rotation
 from jaxq.kernels.weights.rows import join_rows, permute_columns, take_rows
 from jaxq.kernels.weights.split import Split, divide
 from jaxq.kernels.weights.weight_types import WEIGHT_TYPES, WeightType
-from jaxq.models.layers.basic import Embedding, Linear, fused_projections
+from jaxq.models.layers.basic import Embedding, Linear
+from jaxq.models.layers.projections import fused_projections
 from jaxq.models.parameters import assign, value_of
 from jaxq.runtime.random_weights import random_packed
 from tests.kernels.quick import compiled_quickly
