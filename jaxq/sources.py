@@ -244,7 +244,7 @@ def options_by_kind(checkpoints: Collection[Any], options: LoadOptions) -> dict[
     if len(bases) > 1 and own["language"].adapters:
         raise JaxqError("an adapter is for one base: serve it with that language model alone")
     if len(bases) > 1 and own["language"].parts:
-        raise JaxqError("a vision tower is for one model: serve that alone, or put its mmproj beside it")
+        raise JaxqError("a part is for one model: serve that alone, or put its mmproj or mtp- file beside it")
     return own
 
 

@@ -48,6 +48,9 @@ class StoredTensor:
         return spec_bytes(self.spec)
 
 
+type OpenHead = Callable[[], dict[str, StoredTensor]]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Vocabulary:
     """What turns text into tokens. The post-processor of `tokenizer_json` adds BOS if the model wants it.
@@ -93,6 +96,8 @@ class Checkpoint:
     about: Mapping[str, Any] = field(default_factory=dict)
     # Set if the model has a vision tower. Nothing of it is read until this is called, which may raise.
     open_tower: "OpenTower | None" = None
+    # Likewise for a multi-token head. It gives the tensors, under names that start with `mtp.`.
+    open_head: OpenHead | None = None
     # A model whose files name a pooling also embeds. `dense` has the pipeline's tensors.
     pipeline: "EmbeddingPipeline | None" = None
     dense: Mapping[str, StoredTensor] = field(default_factory=dict)
@@ -177,6 +182,23 @@ def require_finite(tensor: Tensor, file: object, name: str) -> Tensor:
             part = "scales" if isinstance(tensor, PackedWeight) else "values"
             raise JaxqError(f"{file}: corrupt: tensor {brief(name)} has {part} that are not finite")
     return tensor
+
+
+def finite_floats(name: str, tensor: StoredTensor) -> StoredTensor:
+    """Each format checks its scales. A text model's dense tensors must be finite floats too."""
+    if isinstance(tensor.spec, PackedWeight):
+        return tensor
+    if not jnp.issubdtype(tensor.spec.dtype, jnp.floating):
+        raise JaxqError(
+            f"{tensor.file}: tensor {brief(name)} is {tensor.spec.dtype}, but its scales or the "
+            "`quantization` in config.json are missing"
+        )
+
+    def finite(read: Callable[..., Tensor], *rows: int) -> Tensor:
+        return require_finite(read(*rows), tensor.file, name)
+
+    read_rows = partial(finite, tensor.read_rows) if tensor.read_rows else None
+    return StoredTensor(tensor.spec, partial(finite, tensor.read), tensor.file, read_rows)
 
 
 def _is_finite(array: np.ndarray) -> bool:

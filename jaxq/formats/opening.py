@@ -6,12 +6,10 @@ from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 
-import jax.numpy as jnp
-
 from jaxq.errors import JaxqError
 from jaxq.fields import brief
 from jaxq.formats import ollama
-from jaxq.formats.checkpoint import Checkpoint, StoredTensor, Tensor, check_tensors, require_finite
+from jaxq.formats.checkpoint import Checkpoint, check_tensors, finite_floats
 from jaxq.formats.embeddings import orbax as embeddings_orbax
 from jaxq.formats.embeddings import readers as embeddings
 from jaxq.formats.embeddings.checkpoint import EmbeddingCheckpoint
@@ -39,7 +37,6 @@ from jaxq.formats.runnable import refuse_adapter_folder, refuse_adapter_gguf
 from jaxq.formats.tensors.model_form import decoder_shapes
 from jaxq.formats.tensors.stamped import StampedTensors
 from jaxq.formats.vision.mmproj import open_mmproj
-from jaxq.kernels.weights.packed import PackedWeight
 from jaxq.models.language.families import FAMILIES
 
 Opened = Checkpoint | EmbeddingCheckpoint
@@ -63,7 +60,7 @@ def open_text_model(path: str | os.PathLike[str]) -> Opened:
             checkpoint = _open_store(path) if is_remote(path) else _open_local(Path(path).expanduser())
     except OSError as error:
         raise JaxqError(f"{path}: cannot be read: {error.strerror or error}") from None
-    tensors = {name: _guarded(name, tensor) for name, tensor in checkpoint.tensors.items()}
+    tensors = {name: finite_floats(name, tensor) for name, tensor in checkpoint.tensors.items()}
     if checkpoint.kind == "embedding":
         check_tensors(checkpoint.shapes(), checkpoint.tensors, checkpoint.path)
     else:
@@ -182,20 +179,3 @@ def _open_ollama(manifest: Path) -> Opened:
 
 def _is_holo(manifest: Path) -> bool:
     return str(read_fields(manifest).values.get("format")).startswith("holo-")
-
-
-def _guarded(name: str, tensor: StoredTensor) -> StoredTensor:
-    """Each format checks its scales. A text model's dense tensors must be finite floats too."""
-    if isinstance(tensor.spec, PackedWeight):
-        return tensor
-    if not jnp.issubdtype(tensor.spec.dtype, jnp.floating):
-        raise JaxqError(
-            f"{tensor.file}: tensor {brief(name)} is {tensor.spec.dtype}, but its scales or the "
-            "`quantization` in config.json are missing"
-        )
-
-    def finite(read: Callable[..., Tensor], *rows: int) -> Tensor:
-        return require_finite(read(*rows), tensor.file, name)
-
-    read_rows = partial(finite, tensor.read_rows) if tensor.read_rows else None
-    return StoredTensor(tensor.spec, partial(finite, tensor.read), tensor.file, read_rows)

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import warnings
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -41,7 +42,9 @@ def write_checkpoint(
         raise JaxqError(f"cannot write the format {format!r}: choose from {', '.join(WRITABLE_FORMATS)}")
     format = format.lower()
     check_decoder(checkpoint)
-    checkpoint = _with_writable_tower(checkpoint, format)
+    open_tower = _if_writable(checkpoint.open_tower, f"the vision tower of {checkpoint.path}", format)
+    open_head = _if_writable(checkpoint.open_head, f"the multi-token head of {checkpoint.path}", format)
+    checkpoint = dataclasses.replace(checkpoint, open_tower=open_tower, open_head=open_head)
     if format == "orbax":
         write_store(path, _store_of(checkpoint), overwrite, [checkpoint.path])
         return
@@ -53,6 +56,7 @@ def write_checkpoint(
     sources = [checkpoint.path, *(tensor.file for tensor in checkpoint.tensors.values())]
     tower = checkpoint.open_tower() if checkpoint.open_tower else None
     sources += [tensor.file for tensor in tower.tensors.values()] if tower else []
+    sources += [tensor.file for tensor in open_head().values()] if open_head else []
     with staged(path, overwrite=overwrite, sources=sources) as new, ExitStack() as beside:
         if tower and format == "gguf":
             mmproj = Path(path).with_name(projector_name(Path(path).name))
@@ -61,21 +65,20 @@ def write_checkpoint(
         write(checkpoint, new)
 
 
-def _with_writable_tower(checkpoint: Checkpoint, format: str) -> Checkpoint:
-    """A tower that cannot be written does not keep the language model from it."""
-    if checkpoint.open_tower is None:
-        return checkpoint
+def _if_writable[T](open_part: Callable[[], T] | None, what: str, format: str) -> Callable[[], T] | None:
+    """A part that cannot be written does not keep the language model from it."""
+    if open_part is None:
+        return None
     try:
-        checkpoint.open_tower()
+        open_part()
     except JaxqError as error:
         cause = str(error)
     else:
         if format != "holo":
-            return checkpoint
+            return open_part
         cause = "holo has no place for one"
-    message = f"the vision tower of {checkpoint.path} is left out: {cause}"
-    warnings.warn(message, JaxqWarning, stacklevel=3)
-    return dataclasses.replace(checkpoint, open_tower=None)
+    warnings.warn(f"{what} is left out: {cause}", JaxqWarning, stacklevel=3)
+    return None
 
 
 def _require_nothing_lost(checkpoint: Checkpoint, format: str) -> None:

@@ -23,7 +23,7 @@ from jaxq.quantize.recipes import RECIPE_NAMES, Recipe, read_recipe
 from jaxq.runtime.distributed.meshes import MeshArgument, MeshRequest, build_mesh, parse_mesh
 
 Source = str | os.PathLike[str]
-NGRAM = "ngram"
+NGRAM, MTP = "ngram", "mtp"
 
 # These fields follow from others, and no caller gives them.
 _DERIVED = ("chat_template_file", "mesh")

@@ -23,6 +23,7 @@ from jaxq.formats import Checkpoint
 from jaxq.formats.adapters import open_adapter
 from jaxq.formats.checkpoint import StoredTensor
 from jaxq.formats.hf.config import decoder_config
+from jaxq.formats.mtp.opening import with_head
 from jaxq.formats.summary import Summary, decoder_summary
 from jaxq.formats.vision.checkpoint import TowerCheckpoint
 from jaxq.formats.vision.opening import with_tower
@@ -33,11 +34,12 @@ from jaxq.models.parameters import assign, named_modules, named_parameters
 from jaxq.quantize.recipes import Recipe, read_recipe
 from jaxq.runtime import memory, weights
 from jaxq.runtime.cache.stored_weights import kept_weights
-from jaxq.runtime.options import NGRAM, LoadOptions, Source
+from jaxq.runtime.options import MTP, NGRAM, LoadOptions, Source
 from jaxq.runtime.placement import bytes_per_device, device_bytes, splits
 from jaxq.runtime.random_weights import PREFIX, named_config, random_tensors, random_tower
 from jaxq.runtime.self_check.at_load import check_step_kernels
 from jaxq.text.chat.pictures import NO_TOWER, Sight
+from jaxq.text.head_loading import with_rounded_head
 from jaxq.text.model import LanguageModel, key_sample
 from jaxq.text.tokenizer.tokenizer import load_tokenizer
 
@@ -83,6 +85,8 @@ _CPU_SERVER_SHARE = 0.75
 _SMALL_MODEL_SLOWNESS = 1.5
 # A costlier draft model would never be tried, though it was asked for.
 _MOST_DRAFT_COST = 0.3
+
+_PARTS = {"vision": with_tower, MTP: with_head}
 
 
 class _Placed(NamedTuple):
@@ -138,11 +142,11 @@ def with_chat_template(checkpoint: Checkpoint, options: LoadOptions) -> Checkpoi
 
 
 def with_parts(checkpoint: Checkpoint, options: LoadOptions) -> Checkpoint:
-    """`checkpoint` with the vision tower that the options name, if they name one."""
+    """`checkpoint` with the vision tower and the multi-token head that the options ask for."""
     for name, source in options.parts:
-        if name != "vision":
-            raise JaxqError(f"parts names {brief(name)}, but a language model's only part is vision")
-        checkpoint = with_tower(checkpoint, source)
+        if name not in _PARTS:
+            raise JaxqError(f"parts names {brief(name)}, but a language model's parts are vision and mtp")
+        checkpoint = _PARTS[name](checkpoint, source)
     return checkpoint
 
 
@@ -321,7 +325,7 @@ def default_mesh(devices: int) -> dict[str, int]:
 def quantized_checkpoint(checkpoint: Checkpoint, options: LoadOptions) -> Checkpoint:
     """`checkpoint` with tensors that are rounded as they are read."""
     tensors = weights.quantized(abstract_decoder(checkpoint.config), checkpoint.tensors, options)
-    return dataclasses.replace(checkpoint, tensors=tensors)
+    return with_rounded_head(dataclasses.replace(checkpoint, tensors=tensors), options.recipe)
 
 
 def convert(checkpoint: Checkpoint, out: Source, format: str, options: LoadOptions, overwrite: bool) -> None:
@@ -343,6 +347,7 @@ def describe(checkpoint: Checkpoint) -> Summary:
         "sampling": dict(vocabulary.sampling) if vocabulary and vocabulary.sampling else None,
         "vision": tower and tower.family.name,
         "why_no_vision": why_blind if checkpoint.open_tower and not tower else None,
+        "multi_token_head": checkpoint.open_head is not None,
         "pooling": checkpoint.pipeline and ", ".join(checkpoint.pipeline.pooling),
         "why_no_embeddings": checkpoint.why_no_pipeline,
     }

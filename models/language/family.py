@@ -11,11 +11,13 @@ import numpy as np
 
 from jaxq.fields import Fields
 from jaxq.models.language.config import FULL_ATTENTION, SLIDING_ATTENTION, DecoderConfig
+from jaxq.models.language.multi_token_head import MultiTokenHead
 from jaxq.models.language.trunk import Trunk
 
 # Fields of a config by name, or keys of a file.
 Settings = dict[str, Any]
 
+ONLY_A_HEAD = "it holds only a multi-token head: open the model's own file, with --speculate mtp"
 SLIDING_WINDOW_KEYS = ("attention.sliding_window", "attention.sliding_window_pattern")
 
 
@@ -96,6 +98,7 @@ class Family:
     hf: HuggingFaceForm
     gguf: GgufForm
     unused: Callable[[Any], list[str]] = lambda config: []  # Patterns of tensors that files keep to no end.
+    multi_token_head: Callable[[Any], MultiTokenHead] | None = None  # Its checkpoints may have one.
 
 
 def read_layer_types(fields: Fields, *known: str) -> tuple[str, ...]:
@@ -122,7 +125,7 @@ def gguf_layers(keys: Fields) -> int:
     """GGUF counts the blocks of a multi-token head with the decoder's."""
     blocks, extra = keys.size("block_count"), keys.count("nextn_predict_layers", 0)
     if extra >= blocks:
-        raise keys.error("it holds only a multi-token head: open the model's own file")
+        raise keys.error(ONLY_A_HEAD)
     return blocks - extra
 
 

@@ -75,15 +75,6 @@ def test_ollamas_dialect_of_the_hybrid_opens(tmp_path):
         assert_same_values(path, DECODERS / "qwen3.5.gguf")
 
 
-def test_a_multi_token_head_in_the_last_block_is_left_out(tmp_path):
-    keys = {"block_count": 3, "nextn_predict_layers": 1, "attention.recurrent_layers": [True, False, False]}
-    extra = ["blk.2.nextn.eh_proj.weight", "blk.2.attn_norm.weight"]
-    with pytest.warns(jaxq.JaxqWarning, match="a multi-token head"):
-        assert_same_values(
-            rewritten_gguf("qwen3.5", tmp_path / "m.gguf", keys, extra=extra), DECODERS / "qwen3.5.gguf"
-        )
-
-
 def test_ollamas_gemma3_gets_the_settings_that_it_leaves_out(tmp_path):
     absent = ("attention.layer_norm_rms_epsilon", "rope.freq_base", "rope.freq_base_swa")
     keys = dict.fromkeys((*absent, "rope.scaling.type", "rope.scaling.factor"))

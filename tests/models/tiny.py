@@ -7,11 +7,12 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 import jaxq
 
 DECODERS = Path(__file__).parents[1] / "data" / "decoders"
+HEADS = DECODERS / "heads"
 FAMILIES = sorted(path.stem for path in DECODERS.glob("*.gguf") if "mxfp4" not in path.name)
 IN_MLX = sorted(path.name.removesuffix("-mlx") for path in DECODERS.glob("*-mlx"))
 
@@ -59,4 +60,12 @@ def copy_with(name, folder, **changes):
     copy = Path(shutil.copytree(DECODERS / name, folder / name))
     config = json.loads((copy / "config.json").read_text(encoding="utf-8"))
     (copy / "config.json").write_text(json.dumps(config | changes))
+    return copy
+
+
+def with_head(name, folder):
+    """A copy of a tiny Qwen3.5 that also holds the head which `make_heads.py` wrote."""
+    copy = copy_with(name, folder)
+    tensors = load_file(copy / "model.safetensors") | load_file(HEADS / f"{name}.safetensors")
+    save_file(tensors, copy / "model.safetensors")
     return copy

@@ -245,7 +245,7 @@ def test_parts_names_a_tower_that_is_not_beside_the_model(tmp_path):
         model.chat(seeing.messages())
     with jaxq.load(alone, parts={"vision": tower}) as model:
         assert request_of(model, seeing.messages()).prompt == seeing.expected("smolvlm")["ids"].tolist()
-    with pytest.raises(JaxqError, match="only part is vision"):
+    with pytest.raises(JaxqError, match="parts are vision and mtp"):
         jaxq.load(alone, parts={"vae": tower})
     (tmp_path / tower.name).write_bytes(tower.read_bytes()[:200])
     with jaxq.load(alone) as model, pytest.raises(JaxqError, match="its vision tower cannot be used"):

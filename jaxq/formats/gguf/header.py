@@ -50,6 +50,13 @@ class Header:
     stamp: Stamp
 
 
+def is_gguf(path: Path) -> bool:
+    if path.is_dir():
+        return False
+    with opened(path) as file:
+        return file.read(len(MAGIC)) == MAGIC
+
+
 def read_header(path: Path, start: int = 0, length: int | None = None) -> Header:
     """The header of a file, or the one in a span of it."""
     stamp = stamp_file(path)

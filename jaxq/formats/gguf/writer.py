@@ -18,6 +18,7 @@ from jaxq.formats.gguf.layer_scales import layer_scale_array, scale_name, split_
 from jaxq.formats.gguf.names import gguf_tensors
 from jaxq.formats.gguf.rope import DIVISORS, rope_tensors
 from jaxq.formats.gguf.rotation import rotation_metadata
+from jaxq.formats.mtp.gguf import gguf_head_tensors, head_metadata
 from jaxq.formats.tensors.model_form import Written
 from jaxq.formats.tensors.repack import (
     cannot_hold,
@@ -27,6 +28,7 @@ from jaxq.formats.tensors.repack import (
     warn_of_widening,
     with_super_scales,
 )
+from jaxq.formats.tensors.views import unpacked_unless
 from jaxq.formats.vision.checkpoint import TowerCheckpoint
 from jaxq.formats.vision.mmproj import mmproj_metadata, mmproj_tensors
 from jaxq.kernels.weights.codes import Code
@@ -53,6 +55,10 @@ def write_gguf(checkpoint: Checkpoint, path: Path) -> None:
             f"{checkpoint.path}: GGUF has its RoPE scaling or its biases only for Llama; use --format orbax"
         )
     metadata = model_metadata(checkpoint)
+    if checkpoint.open_head:
+        head = unpacked_unless(checkpoint.open_head(), lambda weight: any(_fits(weight)))
+        written |= gguf_head_tensors(checkpoint, head)
+        metadata |= head_metadata(metadata)
     metadata |= rotation_metadata({name: entry.tensor.spec for name, entry in written.items()})
     _write_file(path, metadata, written, extra, from_mlx=checkpoint.format == "mlx")
 

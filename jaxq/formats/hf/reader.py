@@ -14,6 +14,7 @@ from jaxq.formats.files import read_fields
 from jaxq.formats.hf.config import decoder_config
 from jaxq.formats.hf.names import model_tensors
 from jaxq.formats.hf.weights import open_weights
+from jaxq.formats.mtp.folder import head_in_folder
 from jaxq.formats.tensors.other_parts import language_tensors
 from jaxq.formats.tokenizers.hf import read_vocabulary
 from jaxq.formats.vision.folder import tower_in_folder
@@ -26,7 +27,9 @@ def open_huggingface(path: Path) -> Checkpoint:
     config = decoder_config(fields)
     format, stored = open_weights(path, fields)
     open_tower = tower_in_folder(folder, fields, stored, config)
-    tensors = model_tensors(language_tensors(stored, path, sees=bool(open_tower)), config)
+    open_head = head_in_folder(folder, stored, config)
+    own = language_tensors(stored, path, sees=bool(open_tower), drafts=bool(open_head))
+    tensors = model_tensors(own, config)
     if config.tie_word_embeddings and HEAD in tensors:
         if EMBEDDING not in tensors:
             tensors[EMBEDDING] = tensors.pop(HEAD)
@@ -43,6 +46,7 @@ def open_huggingface(path: Path) -> Checkpoint:
         tensors=tensors,
         about=_about(folder, fields),
         open_tower=open_tower,
+        open_head=open_head,
     )
 
 

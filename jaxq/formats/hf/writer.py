@@ -1,5 +1,6 @@
 """Writing a folder for mlx-lm. With no packed tensor it is an ordinary Hugging Face folder."""
 
+import dataclasses
 import math
 import warnings
 from collections import Counter
@@ -19,6 +20,7 @@ from jaxq.formats.hf.mlx import BITS, FLOAT_MODES, GROUP_SIZES, NVFP4_RANGE
 from jaxq.formats.hf.names import mlx_tensors
 from jaxq.formats.tensors.model_form import Written
 from jaxq.formats.tensors.repack import cannot_hold, repack, warn_of_widening
+from jaxq.formats.tensors.views import unpacked_unless
 from jaxq.formats.tokenizers.hf import write_vocabulary
 from jaxq.formats.vision.folder import PREPROCESSOR, multimodal_json, preprocessor_json
 from jaxq.kernels.weights.codes import Code
@@ -44,7 +46,12 @@ def write_mlx(checkpoint: Checkpoint, folder: Path) -> None:
     """With a tower, the folder is one for mlx-vlm."""
     tower = checkpoint.open_tower() if checkpoint.open_tower else None
     tower = tower and tower.unpacked_unless(_can_hold)
-    written, config = mlx_tensors(checkpoint, tower), config_json(checkpoint.config, checkpoint.path)
+    config = config_json(checkpoint.config, checkpoint.path)
+    if checkpoint.open_head:
+        head = unpacked_unless(checkpoint.open_head(), _can_hold)
+        checkpoint = dataclasses.replace(checkpoint, tensors={**checkpoint.tensors, **head})
+        config["text_config"]["mtp_num_hidden_layers"] = 1
+    written = mlx_tensors(checkpoint, tower)
     folder.mkdir()
     if tower:
         config = multimodal_json(tower, checkpoint, config)

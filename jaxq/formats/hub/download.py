@@ -29,6 +29,7 @@ from jaxq.formats.hub.names import (
     is_settings_file,
     needed_files,
     on_hub,
+    source_of,
 )
 from jaxq.formats.hub.shards import shard_names
 
@@ -84,6 +85,15 @@ def locate_file(source: Any, without: Collection[str] = ()) -> Path:
     if is_remote(source):
         raise JaxqError(f"{source}: parts and adapters are not read from a bucket; copy it to this machine")
     return locate(source, without=without, as_model=False)
+
+
+def fetch_companion(path: Path, choose: Callable[[str, Collection[str]], str | None]) -> Path | None:
+    """For a file that came from the hub, fetches the one that `choose` picks among its commit's files."""
+    if not (source := source_of(path.as_posix())) or not _may_download.get():
+        return None
+    commit, sizes = list_files(source)
+    name = choose(source.part, sizes)
+    return _download(replace(source, part=name), commit, sizes, (), as_model=False) if name else None
 
 
 def _fetch(source: HubSource, without: Collection[str], as_model: bool) -> Path:

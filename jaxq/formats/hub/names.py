@@ -136,8 +136,13 @@ def needed_files(
 
 def name_of(path: str) -> str:
     """The repository of a path in the hub's cache. Any other path is its own name."""
-    cached = re.search(r"/models--([^/]+?)--([^/]+)/snapshots/", path)
-    return f"{cached[1]}/{cached[2]}" if cached else path
+    return source.repository if (source := source_of(path)) else path
+
+
+def source_of(path: str) -> HubSource | None:
+    """The repository, the file and the commit of a path in the hub's cache."""
+    cached = re.search(r"/models--([^/]+?)--([^/]+)/snapshots/([^/]*)/?(.*)", path)
+    return HubSource(f"{cached[1]}/{cached[2]}", cached[4], cached[3]) if cached else None
 
 
 def whole_models(names: Collection[str]) -> dict[str, str]:

@@ -9,6 +9,7 @@ from jaxq.errors import JaxqError
 from jaxq.fields import Fields, brief
 from jaxq.formats.checkpoint import Checkpoint, Vocabulary
 from jaxq.formats.configs import make_config, unknown_architecture
+from jaxq.formats.mtp.tensors import HEAD_PREFIX, checked_head
 from jaxq.formats.orbax.store import INDEX, Store, open_store
 from jaxq.formats.vision.orbax import TOWER_PREFIX, describe_tower, open_stored_tower, with_tuples
 from jaxq.models.language.families import FAMILIES
@@ -40,6 +41,8 @@ def to_store(checkpoint: Checkpoint) -> Store:
         tower = checkpoint.open_tower()
         description["vision"] = describe_tower(tower)
         tensors |= {TOWER_PREFIX + name: tensor for name, tensor in tower.tensors.items()}
+    if checkpoint.open_head:
+        tensors |= checkpoint.open_head()
     return Store(kind=KIND, description=description, texts=texts, tensors=tensors)
 
 
@@ -72,12 +75,16 @@ def from_store(store: Store, path: str | os.PathLike[str]) -> Checkpoint:
     if "vision" in description:
         own = under(TOWER_PREFIX, store.tensors)
         open_tower = cache(partial(open_stored_tower, str(path), description.child("vision"), own, decoder))
+    head = {name: tensor for name, tensor in store.tensors.items() if name.startswith(HEAD_PREFIX)}
     return Checkpoint(
         format="orbax",
         path=str(path),
         config=decoder,
         vocabulary=vocabulary,
-        tensors={name: t for name, t in store.tensors.items() if not name.startswith(TOWER_PREFIX)},
+        tensors={
+            name: t for name, t in store.tensors.items() if not name.startswith((TOWER_PREFIX, HEAD_PREFIX))
+        },
         open_tower=open_tower,
+        open_head=cache(partial(checked_head, head, decoder, path)) if head else None,
         about=description.child("about").values,
     )

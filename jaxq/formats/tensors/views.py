@@ -1,7 +1,7 @@
 """Stored tensors that are cut, joined, reshaped or given a rotation as they are read."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -66,6 +66,19 @@ def unpacked(tensor: StoredTensor) -> StoredTensor:
         return tensor
     spec = jax.ShapeDtypeStruct(tensor.spec.shape, jnp.float32)
     return StoredTensor(spec, lambda: np.asarray(_unpack(tensor.read())), tensor.file)
+
+
+def unpacked_unless(
+    tensors: Mapping[str, StoredTensor], can_hold: Callable[[PackedWeight], bool]
+) -> dict[str, StoredTensor]:
+    """For writing: the packed tensors that a format cannot hold become floats."""
+
+    def stays(tensor: StoredTensor) -> bool:
+        if not isinstance(tensor.spec, PackedWeight):
+            return True
+        return can_hold(jax.tree.map(np.asarray, tensor.read().neutral()))  # type: ignore[union-attr]
+
+    return {name: tensor if stays(tensor) else unpacked(tensor) for name, tensor in tensors.items()}
 
 
 def changed(

@@ -7,14 +7,12 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxq.errors import JaxqError
 from jaxq.fields import Fields, brief
 from jaxq.formats.checkpoint import StoredTensor, Tensor, check_tensors, require_finite
-from jaxq.formats.tensors.views import unpacked
+from jaxq.formats.tensors.views import unpacked, unpacked_unless
 from jaxq.kernels.weights.packed import PackedWeight
 from jaxq.models.language.config import DecoderConfig
 from jaxq.models.layers.basic import packable_layers
@@ -43,11 +41,7 @@ class TowerCheckpoint:
 
     def unpacked_unless(self, can_hold: Callable[[PackedWeight], bool]) -> "TowerCheckpoint":
         """For writing. Recipes leave a tower alone, so what a format cannot hold packed goes in as floats."""
-        tensors = dict(self.tensors)
-        for name, tensor in self.tensors.items():
-            if isinstance(tensor.spec, PackedWeight):
-                weight = jax.tree.map(np.asarray, tensor.read().neutral())  # type: ignore[union-attr]
-                tensors[name] = tensor if can_hold(weight) and not weight.rotation else unpacked(tensor)
+        tensors = unpacked_unless(self.tensors, lambda weight: can_hold(weight) and not weight.rotation)
         return dataclasses.replace(self, tensors=tensors)
 
 

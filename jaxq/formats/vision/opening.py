@@ -7,8 +7,7 @@ from pathlib import Path
 from jaxq.errors import JaxqError
 from jaxq.fields import Fields
 from jaxq.formats.checkpoint import Checkpoint
-from jaxq.formats.files import opened
-from jaxq.formats.gguf.header import MAGIC
+from jaxq.formats.gguf.header import is_gguf
 from jaxq.formats.hub.download import locate_file
 from jaxq.formats.opening import open_checkpoint
 from jaxq.formats.vision.checkpoint import TowerCheckpoint, find_tower, of_another_model
@@ -18,15 +17,8 @@ from jaxq.formats.vision.mmproj import open_mmproj
 def with_tower(checkpoint: Checkpoint, source: str | os.PathLike[str]) -> Checkpoint:
     """`source` is an mmproj, or a whole model that has a tower, on disk or on the hub."""
     path = locate_file(source)
-    tower = open_mmproj(path, checkpoint.config) if _is_gguf(path) else _tower_of_model(path, checkpoint)
+    tower = open_mmproj(path, checkpoint.config) if is_gguf(path) else _tower_of_model(path, checkpoint)
     return dataclasses.replace(checkpoint, open_tower=lambda: tower)
-
-
-def _is_gguf(path: Path) -> bool:
-    if path.is_dir():
-        return False
-    with opened(path) as file:
-        return file.read(len(MAGIC)) == MAGIC
 
 
 def _tower_of_model(path: Path, checkpoint: Checkpoint) -> TowerCheckpoint:

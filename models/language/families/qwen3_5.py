@@ -38,6 +38,7 @@ from jaxq.models.language.family import (
     read_layer_types,
     shifted_norm,
 )
+from jaxq.models.language.multi_token_head import MultiTokenHead
 from jaxq.models.language.trunk import Trunk
 from jaxq.models.layers.basic import Linear, RMSNorm
 from jaxq.models.layers.projections import Layer
@@ -127,7 +128,16 @@ class Qwen35Trunk(Trunk):
         return HybridBlock(self.config, layer, self.make_norm)
 
     def make_norm(self, width: int) -> RMSNorm:
-        return RMSNorm(width, self.config.rms_norm_eps, offset=1.0)
+        return _norm(self.config, width)
+
+
+def _norm(config: Qwen35Config, width: int) -> RMSNorm:
+    return RMSNorm(width, config.rms_norm_eps, offset=1.0)
+
+
+def _multi_token_head(config: Qwen35Config) -> MultiTokenHead:
+    attending, make_norm = dataclasses.replace(config, layer_types=()), partial(_norm, config)
+    return MultiTokenHead(HybridBlock(attending, 0, make_norm), make_norm)
 
 
 # config.json.
@@ -147,7 +157,11 @@ _EXPERT_KEYS = (
 )
 MROPE_SECTION = (11, 11, 10)
 # GGUF and mlx-lm store a norm's whole gain. DeltaNet's own norm has no offset in any format.
-_NORMS = {"*.linear_attn.norm.weight": UNCHANGED, "*norm.weight": shifted_norm()}
+_NORMS = {
+    "*.linear_attn.norm.weight": UNCHANGED,
+    "*norm.weight": shifted_norm(),
+    "*.pre_fc_norm_*": shifted_norm(),
+}
 
 
 def _read_config(fields: Fields) -> Settings:
@@ -329,7 +343,14 @@ _HF = HuggingFaceForm(
     mlx_names=qwen3_moe.MLX_NAMES,
 )
 
-QWEN3_5 = Family(model_type="qwen3_5_text", config=Qwen35Config, trunk=Qwen35Trunk, hf=_HF, gguf=_GGUF)
+QWEN3_5 = Family(
+    model_type="qwen3_5_text",
+    config=Qwen35Config,
+    trunk=Qwen35Trunk,
+    hf=_HF,
+    gguf=_GGUF,
+    multi_token_head=_multi_token_head,
+)
 
 QWEN3_5_MOE = dataclasses.replace(
     QWEN3_5,

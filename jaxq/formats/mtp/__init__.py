@@ -1,0 +1,1 @@
+"""A language model's multi-token prediction (MTP) head, in each format."""
