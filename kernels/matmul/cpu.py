@@ -85,9 +85,9 @@ def matmuls(
     instruction_set: str | None = None,
 ) -> list[jax.Array]:
     """Weights that share a call round `x` once, and the threads wait for one another once."""
-    name, products = instruction_set or instruction_sets()[-1], []
-    for _, alike in groupby(weights, lambda weight: _arithmetic(x, weight, activations, name)):
-        products += multiply(x, list(alike), jnp.zeros(0, jnp.int32), 1, activations, name)
+    products = []
+    for _, alike in groupby(weights, lambda weight: arithmetic_of(x, weight, activations, instruction_set)):
+        products += multiply(x, list(alike), jnp.zeros(0, jnp.int32), 1, activations, instruction_set)
     return products
 
 
@@ -100,12 +100,9 @@ def multiply(
     instruction_set: str | None,
 ) -> list[jax.Array]:
     """A row for each of `chosen`, whose neighbours may share a row of `x`. With none, for each of `x`."""
-    name = instruction_set or instruction_sets()[-1]
-    arithmetic = _arithmetic(x, weights[0], activations, name)
-    if arithmetic in (_Arithmetic.FLOAT, _Arithmetic.BFLOAT16):
+    if leaves_rounding_to_xla(x, weights[0], activations):
         x = reference.rounded(x, activations)
-    attributes = _attributes(weights, activations in (None, "int8"), name)
-    attributes |= {"experts": experts, "arithmetic": int(arithmetic)}
+    attributes = call_attributes(x, weights, activations, instruction_set) | {"experts": experts}
     heights = [weight.shape[0] // experts for weight in weights]
 
     @jax.custom_batching.custom_vmap
@@ -152,9 +149,28 @@ def transposed_matmul(y: jax.Array, weight: PackedWeight, instruction_set: str |
     return call(by_panel, *jax.tree.leaves(weight), **attributes).astype(y.dtype)
 
 
-def _arithmetic(
-    x: jax.Array, weight: PackedWeight, activations: Activations | None, name: str
+def call_attributes(
+    x: jax.Array,
+    weights: Sequence[PackedWeight],
+    activations: Activations | None,
+    instruction_set: str | None,
+) -> dict[str, Any]:
+    """What the native code is told of weights that share their arithmetic."""
+    name = instruction_set or instruction_sets()[-1]
+    arithmetic = arithmetic_of(x, weights[0], activations, name)
+    return _attributes(weights, activations in (None, "int8"), name) | {"arithmetic": int(arithmetic)}
+
+
+def leaves_rounding_to_xla(x: jax.Array, weight: PackedWeight, activations: Activations | None) -> bool:
+    """The kernels in floats take `x` as it is."""
+    in_floats = arithmetic_of(x, weight, activations) in (_Arithmetic.FLOAT, _Arithmetic.BFLOAT16)
+    return in_floats and activations in ("int8", "fp8")
+
+
+def arithmetic_of(
+    x: jax.Array, weight: PackedWeight, activations: Activations | None, instruction_set: str | None = None
 ) -> _Arithmetic:
+    name = instruction_set or instruction_sets()[-1]
     if activations in (None, "int8") and _levels(weight, in_integers=True).reading < _Reading.FLOAT_TABLE:
         return _Arithmetic.INT8_DOTS if name.endswith(("-vnni", "-dotprod")) else _Arithmetic.INT8
     in_pairs = name == "avx512-vnni" and weight.code.is_float and x.dtype == jnp.bfloat16

@@ -14,6 +14,8 @@ import hatch_build
 from jaxq.kernels.backends import native
 from tests.kernels import test_delta_rule
 from tests.kernels.attention import test_attention_cpu
+from tests.kernels.fused_attention import test_fused_attention
+from tests.kernels.fused_matmul import test_fused_matmul
 from tests.kernels.matmul import test_matmul_cpu
 from tests.kernels.paged_attention import test_paged_attention
 from tests.kernels.quick import compiled_quickly
@@ -141,3 +143,8 @@ def test_flash_attention(precision):
 
 def test_the_delta_rule():
     test_delta_rule.test_every_instruction_set_computes_the_definition()
+
+
+def test_fused_kernels():
+    test_fused_matmul.test_every_instruction_set_is_exact_in_floats_and_close_in_int8("gelu")
+    test_fused_attention.test_a_centred_int8_cache_with_sinks()

@@ -14,8 +14,10 @@ INSTRUCTION_SETS = ("portable", "neon-dotprod") if _IS_ARM else ("portable", "av
 _HANDLERS = (
     "jaxq_matmul",
     "jaxq_transposed_matmul",
+    "jaxq_fused_matmul",
     "jaxq_attention",
     "jaxq_paged_attention",
+    "jaxq_fused_attention",
     "jaxq_delta_rule",
     "jaxq_causal_conv",
 )

@@ -86,10 +86,11 @@ struct Kernel {
   size_t prepared_bytes_per_token;
   // Puts the tokens' inputs in the form that `multiply` reads. `prepared` is aligned to a line.
   void (*prepare)(const Weight& weight, const float* const* x, int tokens, void* prepared);
-  // Writes the products with those of one tile's rows that `y` has.
+  // Writes the products with those rows that `y` has, of `tiles` tiles from this one on.
   void (*multiply)(const Weight& weight, int64_t tile, const void* prepared, int tokens, const Products& y);
   // Writes the strip's products with the weight's columns. Only some kernels in floats have it.
   void (*multiply_transposed)(const Weight& weight, const Strip& strip) = nullptr;
+  int tiles = 1;
 };
 
 // What a kernel does with the activations.
