@@ -16,7 +16,7 @@ from jaxq.engine.pictures import check_pictures
 from jaxq.engine.replica import ReplicaEngine, ReplicaThread
 from jaxq.engine.request import Delta, Request
 from jaxq.engine.routing import route
-from jaxq.engine.runner import programs
+from jaxq.engine.runner import binding
 from jaxq.engine.runner.runner import Runner
 from jaxq.engine.scheduler.scheduler import Scheduler
 from jaxq.engine.speculation.speculation import Drafter, Speculation
@@ -193,5 +193,5 @@ class Engine(Closeable):
         self.stop()
         self._pool.shutdown()
         # These caches only let models share programs. Each open model holds those that it uses.
-        programs.jitted.cache_clear()
+        binding.jitted.cache_clear()
         stored_programs.forget_loaded()

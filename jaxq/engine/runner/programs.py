@@ -1,8 +1,7 @@
 """What the runner compiles. A function's first argument is its module, and its keywords are static."""
 
 import functools
-import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -26,7 +25,7 @@ from jaxq.models.language.trunk import InputEmbeddings, run_blocks
 # would depend on the batch. This leaves the library the dense products alone.
 _SAME_IN_ANY_BATCH = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 
-_jit = functools.partial(jax.jit, compiler_options=_SAME_IN_ANY_BATCH)
+jit = functools.partial(jax.jit, compiler_options=_SAME_IN_ANY_BATCH)
 
 
 class Hidden(NamedTuple):
@@ -34,23 +33,6 @@ class Hidden(NamedTuple):
 
     states: jax.Array
     adapters: jax.Array
-
-
-@functools.cache
-def jitted(function: Callable[..., Any], structure: Any) -> Any:
-    """`function` of its module's flat weights, since walking a module takes longer than a small step.
-
-    Its `caches` are donated.
-    """
-
-    def program(weights: list[jax.Array], *arguments: Any, **settings: Any) -> Any:
-        return function(jax.tree.unflatten(structure, weights), *arguments, **settings)
-
-    program.__name__ = function.__name__
-    parameters = inspect.signature(function).parameters
-    static = [name for name, parameter in parameters.items() if parameter.kind is parameter.KEYWORD_ONLY]
-    donated = [index for index, name in enumerate(parameters) if name == "caches"]
-    return _jit(program, static_argnames=static, donate_argnums=donated)
 
 
 def decode(
@@ -114,7 +96,7 @@ def read_out(
     return constrain(decoder.model.norm(chosen.states)[0].astype(jnp.float32))
 
 
-@functools.partial(_jit, static_argnames="sizes")
+@functools.partial(jit, static_argnames="sizes")
 def select_rows(x: Hidden, scored: jax.Array, *, sizes: tuple[int, ...]) -> dict[int, Hidden]:
     """The states to score, cut to each of `sizes`. One `head` for each then serves steps of any length."""
     states = jnp.take_along_axis(x.states, scored[..., None], axis=1)
@@ -126,30 +108,30 @@ def select_rows(x: Hidden, scored: jax.Array, *, sizes: tuple[int, ...]) -> dict
     }
 
 
-@functools.partial(_jit, static_argnames=("sampler", "size", "suppressed"))
+@functools.partial(jit, static_argnames=("sampler", "size", "suppressed"))
 def sample(
     logits: jax.Array, sampling: jax.Array, *, sampler: Sampler, size: int, suppressed: tuple[int, ...]
 ) -> jax.Array:
     return _choose(logits, SamplingInputs(*sampling), sampler, size, suppressed)
 
 
-@functools.partial(_jit, donate_argnums=0)
+@functools.partial(jit, donate_argnums=0)
 def add_entries(logits: jax.Array, entries: jax.Array) -> jax.Array:
     return update_own_rows(adjustments.add_entries, logits, entries)
 
 
-@functools.partial(_jit, donate_argnums=0)
+@functools.partial(jit, donate_argnums=0)
 def penalise_sets(logits: jax.Array, sets: jax.Array) -> jax.Array:
     return update_own_rows(adjustments.penalise_sets, logits, sets)
 
 
-@_jit
+@jit
 def score(logits: jax.Array, tokens: jax.Array) -> Scores:
     """`tokens` may be padded past the rows of `logits`."""
     return jax.tree.map(constrain, on_own_rows(score_tokens, logits, tokens[: len(logits)]))
 
 
-copy = _jit(jnp.copy)
+copy = jit(jnp.copy)
 
 
 def _logits(decoder: Decoder, x: Hidden) -> jax.Array:

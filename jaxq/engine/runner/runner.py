@@ -12,7 +12,7 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxq.engine.runner import programs
+from jaxq.engine.runner import binding, programs
 from jaxq.engine.runner.adapters import NO_ADAPTERS, Adapters
 from jaxq.engine.runner.cache_plan import CPU_ASSURED_BYTES, CachePlan
 from jaxq.engine.runner.picture_inputs import StepPictures, model_inputs
@@ -26,6 +26,7 @@ from jaxq.runtime import memory
 from jaxq.runtime.cache import stored_programs
 from jaxq.runtime.distributed import hosts
 from jaxq.runtime.distributed.replicas import viewed_on
+from jaxq.runtime.placement import bytes_per_device
 
 _READOUT_TOKENS = 128
 
@@ -34,6 +35,8 @@ _READOUT_TOKENS = 128
 _STAGE_SIZES = (4, 5, 6, 3)
 # Compiling this many layers is quick enough that fewer are not worth more dispatches.
 _QUICKLY_COMPILED_LAYERS = 5
+# A CPU reads fewer packed bytes so quickly that the stages' dispatches would show.
+_FEWEST_STAGED_BYTES = 2**28
 
 
 class Sample(NamedTuple):
@@ -120,7 +123,11 @@ class Runner:
         self._weights, whole = weights, viewed_on(self.adapters.applied(self._module), self.plan.mesh)
         embed_and_head = with_parts(whole, {})
         blocks, embed_and_head.model.layers = list(embed_and_head.model.layers), nnx.List([])
-        stages = _stages(self.plan.specs) if embed_and_head.model.can_be_staged else [slice(len(blocks))]
+        is_one_cpu = not (self.plan.mesh or self.plan.buckets.on_accelerator or self._launch)
+        self._addressable = binding.addressable_leaves(blocks) if is_one_cpu else set()
+        is_small = self._addressable and bytes_per_device(blocks) < _FEWEST_STAGED_BYTES
+        is_staged = embed_and_head.model.can_be_staged and not is_small
+        stages = _stages(self.plan.specs) if is_staged else [slice(len(blocks))]
         self._stages = [(layers, self._bind(programs.stage, blocks[layers])) for layers in stages]
         self._decode = self._bind(programs.decode, whole)
         self._begin, self._head, self._read_out = (
@@ -240,8 +247,8 @@ class Runner:
         return jax.tree.map(lambda a: a.addressable_data(0) if isinstance(a, jax.Array) else a, arrays)
 
     def _bind(self, function: Callable[..., Any], module: Any) -> Any:
-        weights, structure = jax.tree.flatten(module)
-        return self._callable(programs.jitted(function, structure), (function, structure), weights)
+        form, weights = binding.split_module(module, self._addressable)
+        return self._callable(binding.jitted(function, form), (function, form), weights)
 
     def _callable(self, jitted: Any, identity: Any, *bound: Any) -> Any:
         if self._launch:

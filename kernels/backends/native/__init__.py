@@ -11,7 +11,7 @@ import jax
 _IS_ARM = platform.machine().lower() in ("aarch64", "arm64")
 INSTRUCTION_SETS = ("portable", "neon-dotprod") if _IS_ARM else ("portable", "avx2", "avx512")
 
-_HANDLERS = (
+HANDLERS = (
     "jaxq_matmul",
     "jaxq_transposed_matmul",
     "jaxq_fused_matmul",
@@ -20,6 +20,8 @@ _HANDLERS = (
     "jaxq_fused_attention",
     "jaxq_delta_rule",
     "jaxq_causal_conv",
+    "jaxq_copy",
+    "jaxq_call_graph",
 )
 _FOLDER = Path(__file__).parent
 
@@ -50,8 +52,13 @@ def has_bfloat16() -> bool:
 
 def register_handlers() -> None:
     """For a program that is loaded from disk, and so has traced no `ffi_target`."""
-    for symbol in _HANDLERS if instruction_sets() else ():
+    for symbol in HANDLERS if instruction_sets() else ():
         ffi_target(symbol)
+
+
+def handler_addresses() -> list[int | None]:
+    """In the order of `HANDLERS`."""
+    return [ctypes.cast(getattr(_library(), symbol), ctypes.c_void_p).value for symbol in HANDLERS]
 
 
 @functools.cache
