@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,6 +19,7 @@ from safetensors.numpy import load_file
 import jaxq
 from jaxq.cli import main
 from jaxq.kernels.backends import dispatch
+from jaxq.kernels.fused_matmul import cpu as fused_cpu
 from jaxq.kernels.matmul import cpu, gpu, tpu
 from jaxq.kernels.weights.weight_types import WEIGHT_TYPES
 from jaxq.runtime.cache import disk_cache
@@ -159,24 +161,26 @@ print(sorted(dispatch.without_kernels.value))
 def test_loading_checks_the_engines_own_shapes_and_replaces_a_kernel_that_is_wrong_at_one(
     in_this_process, monkeypatch, one_bit_tiny
 ):
-    """The kernel is right for all but one bucket of tokens, which the engine then runs."""
-    seen, right = [], cpu.matmuls
+    """The fused kernel and its fallback are right for all but one bucket of tokens, which the engine runs."""
+    seen = []
     monkeypatch.setattr(self_check, "_is_wanted", lambda: True)
     with monkeypatch.context() as patch:
         patch.setattr(self_check, "check_kernels", seen.extend)
         jax.clear_caches()
         jaxq.load(one_bit_tiny / "mlx", context=64, max_batch=2)
-    assert {check.operation for check in seen} == {"matmul", "paged_attention"}
-    matmuls = [check for check in seen if check.operation == "matmul"]
+    assert {check.operation for check in seen} == {"matmul", "fused_matmul", "fused_attention"}
+    matmuls = [check for check in seen if check.operation == "fused_matmul"]
     most = min(tokens for check in matmuls if (tokens := check.arguments["x"].shape[0]) >= 60)
 
-    def wrong(x, *arguments):
+    def wrong(right, x, *arguments):
         return [y[:, ::-1] if len(x) == most else y for y in right(x, *arguments)]
 
-    monkeypatch.setattr(cpu, "matmuls", wrong)
+    for module in (fused_cpu, cpu):
+        monkeypatch.setattr(module, "matmuls", partial(wrong, module.matmuls))
     jax.clear_caches()
-    with compiled_quickly(), pytest.warns(jaxq.JaxqWarning, match="matmul.cpu FAILED"):
-        self_check.check_kernels([check for check in matmuls if check.arguments["x"].shape[0] == most][:2])
+    with compiled_quickly(), pytest.warns(jaxq.JaxqWarning, match="FAILED") as warned:
+        self_check.check_kernels([check for check in matmuls if check.arguments["x"].shape[0] == most][:1])
+    assert [str(warning.message).split()[2] for warning in warned] == ["fused_matmul.cpu", "matmul.cpu"]
     monkeypatch.setattr(self_check, "_is_wanted", lambda: False)
     expected = load_file(one_bit_tiny / "expected.safetensors")
     with compiled_quickly():
