@@ -133,9 +133,9 @@ def load(
     `revision` is a hub repository's. `adapters` are LoRAs: one that always applies, or several by name. An
     image model takes `parts` that replace its components. A language model runs at most `max_batch` sequences
     together, in a KV cache of `cache_memory`: bytes, or a size such as `"20GB"`. It drafts tokens from the
-    text so far with `speculate="ngram"`, or with the smaller model that `speculate` names.
+    text so far with `speculate="ngram"`, with its own multi-token head (`"mtp"`), or with a smaller model.
     `chat_template`, a file or Jinja text, takes the place of the checkpoint's own. `parts={"vision": ...}`
-    names its vision tower, and `picture_tokens` is the most that one picture takes in a prompt.
+    names its vision tower, `"mtp"` its head, and `picture_tokens` is the most that one picture takes.
 
     The model's `close()`, or a `with` block, gives back its memory and its child processes.
     """

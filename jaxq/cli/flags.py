@@ -29,9 +29,12 @@ _LOAD_FLAGS = {
     "revision": (str, "The branch, tag or commit of a hub repository."),
     "max_batch": (int, "The most sequences that run together."),
     "cache_memory": (str, "The KV cache's size on each device, such as 20GB."),
-    "part": (list[str], "NAME=SOURCE replaces a component of an image pipeline, or with vision= a tower."),
+    "part": (list[str], "NAME=SOURCE replaces a part of an image pipeline, or a model's vision or mtp."),
     "adapter": (list[str], "A LoRA. NAME=SOURCE names it; one with no name always applies."),
-    "speculate": (str, "Draft tokens from the text so far (ngram), or with this smaller model."),
+    "speculate": (
+        str,
+        "Draft tokens from the text so far (ngram), the model's head (mtp), or a smaller model.",
+    ),
     "chat_template": (str, "A Jinja file that takes the place of the checkpoint's chat template."),
     "picture_tokens": (int, "The most tokens that one picture takes in a prompt."),
 }

@@ -18,7 +18,7 @@ from jaxq.engine.runner.step import Step, build_step
 from jaxq.engine.runner.warm_up import warm_ups
 from jaxq.engine.scheduler.sequence import Span
 from jaxq.engine.speculation.speculation import Drafter, Speculation
-from jaxq.engine.speculation.verifying import verify_drafts
+from jaxq.engine.speculation.verifying import Verification
 from jaxq.engine.watchdog import Watchdog
 from jaxq.errors import HostLostError
 
@@ -43,12 +43,12 @@ class ReplicaEngine:
 
     def __init__(self, executor: Executor, drafter: Drafter | None) -> None:
         self.executor = executor
-        self.speculation = drafter and Speculation(drafter, executor.runner.plan.buckets)
+        self.speculation = drafter and Speculation(drafter, executor.runner.plan)
         self.batch = Batch(executor.runner, self.speculation.forget if self.speculation else lambda job: None)
         self.warm_ups: deque[Callable[[], None]] = deque()
         self.wake = threading.Event()  # Set when a job arrives.
         self.watchdog: Watchdog | None = None
-        self._in_flight: _Launched | None = None
+        self._in_flight: _Launched | Verification | None = None
         self._lock = threading.Lock()
         executor.runner.promise_cache()
 
@@ -69,8 +69,10 @@ class ReplicaEngine:
             if not (spans := batch.scheduler.plan()):
                 return self._finish_in_flight() or has_pictures
             if speculation and (drafted := speculation.with_drafts(spans, batch)):
-                verify_drafts(drafted, batch, self.executor, speculation)
+                self._verify(Verification(drafted, batch, self.executor, speculation))
                 return True
+            if isinstance(self._in_flight, Verification):  # Only another such step can go on from it unseen.
+                return self._finish_in_flight()
             launched = self._launch(spans)
             # The device now has this step to work on, while the host deals with the one before.
             self._finish_in_flight()
@@ -124,6 +126,13 @@ class ReplicaEngine:
                 job.listener(delta)
         return launched
 
+    def _verify(self, verification: Verification) -> None:
+        self._finish_in_flight(is_followed=True)
+        verification.commit()
+        self._in_flight = verification
+        if not verification.overlaps:
+            self._finish_in_flight()
+
     def _put_choosing_first(self, spans: list[Span]) -> list[Job]:
         """Moves the spans that end in the choice of a token to the front, and returns their jobs."""
         jobs, leading, others = [], [], []
@@ -156,6 +165,8 @@ class ReplicaEngine:
         if step.sampler is None:
             outputs = self.executor.run(batch.adjusted_sample(step, rows, keeps_logits=is_scored))
         scores = self.executor.score(outputs.values, outputs.tokens) if is_scored else None
+        if self.speculation and self.speculation.head:
+            self.speculation.head.follow(self.executor, step, spans, rows)
         for span in spans:
             if job := batch.jobs.get(span.sequence):
                 batch.scheduler.advance(span)
@@ -168,10 +179,14 @@ class ReplicaEngine:
         # The logits are large, and nothing more is read of them.
         self._in_flight = launched._replace(outputs=outputs._replace(values=None), scores=scores)
 
-    def _finish_in_flight(self) -> bool:
+    def _finish_in_flight(self, is_followed: bool = False) -> bool:
         """Waits for the step in flight, if there is one, and gives each job its token."""
         if (launched := self._in_flight) is None:
             return False
+        if isinstance(launched, Verification):
+            launched.finish(is_followed)
+            self._in_flight = None
+            return True
         if launched.rows:
             chosen, scores = self.executor.fetch((launched.outputs.tokens, launched.scores))
             tokens = chosen.tolist()

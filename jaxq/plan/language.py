@@ -21,7 +21,7 @@ from jaxq.plan.workload import Workload
 from jaxq.runtime import weights
 from jaxq.runtime.distributed.meshes import tensor_within_a_slice
 from jaxq.runtime.distributed.replicas import replica_meshes
-from jaxq.runtime.options import NGRAM, LoadOptions
+from jaxq.runtime.options import MTP, NGRAM, LoadOptions
 from jaxq.runtime.placement import bytes_per_device
 from jaxq.text.loading import default_mesh, open_adapters, plan_alone, prepare
 
@@ -30,6 +30,10 @@ _PICTURE_TOKENS = 1024
 
 
 def workload(checkpoint: Checkpoint, options: LoadOptions, target: Target) -> Workload:
+    if options.speculate == MTP:
+        raise JaxqError(
+            "a plan leaves the multi-token head out, which is one more layer: drop --speculate mtp"
+        )
     if options.speculate not in (None, NGRAM):
         raise JaxqError(
             f"a plan is for one model: leave --speculate out, and plan {options.speculate} by itself"

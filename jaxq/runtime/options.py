@@ -23,10 +23,13 @@ from jaxq.quantize.recipes import RECIPE_NAMES, Recipe, read_recipe
 from jaxq.runtime.distributed.meshes import MeshArgument, MeshRequest, build_mesh, parse_mesh
 
 Source = str | os.PathLike[str]
+_Named = tuple[tuple[str, str], ...]
 NGRAM, MTP = "ngram", "mtp"
+OWN_DRAFTERS = (NGRAM, MTP)  # Any other value of `speculate` is a draft model's source.
 
 # These fields follow from others, and no caller gives them.
 _DERIVED = ("chat_template_file", "mesh")
+_HEAD_FILE = re.compile(r"(^|[/:])mtp[_-][^/]*\.gguf$", re.IGNORECASE)
 _JINJA_TAG = re.compile(r"\{[{%]")
 # The longest real templates have tens of kilobytes, and a `tokenizer_config.json` a few megabytes.
 _MOST_TEMPLATE_FILE_BYTES = 2**24
@@ -46,7 +49,7 @@ class LoadOptions:
     adapters: tuple[tuple[str | None, str], ...] = ()  # Names and sources. One with no name always applies.
     max_batch: int | None = None
     cache_memory: int | None = None  # In bytes, on each device.
-    speculate: str | None = None  # NGRAM, or a draft model's source.
+    speculate: str | None = None  # NGRAM, MTP, or a draft model's source.
     chat_template: str | None = None  # Jinja text, in place of the checkpoint's own.
     picture_tokens: int | None = None  # The most that one picture takes in a prompt.
     chat_template_file: Path | None = None  # Where that text was read.
@@ -77,6 +80,7 @@ class LoadOptions:
         is_one_adapter = isinstance(adapters, str | os.PathLike)
         dtype = dtype if dtype is None or isinstance(dtype, str) else jnp.dtype(dtype).name
         template, template_file = (None, None) if chat_template is None else _chat_template(chat_template)
+        named_parts, drafts = _with_head_as_part(_named_sources("parts", parts), speculate)
         return cls(
             recipe=None if quantize is None else read_recipe(quantize).refusing_noise(),
             dtype=_choice("dtype", dtype, ("float32", "bfloat16")),
@@ -86,11 +90,11 @@ class LoadOptions:
             context=None if context is None else checked_integer("context", context, 2),
             mesh_request=None if mesh is None else parse_mesh(mesh),
             revision=revision and revision.strip(),
-            parts=_named_sources("parts", parts),
+            parts=named_parts,
             adapters=((None, str(adapters)),) if is_one_adapter else _named_sources("adapters", adapters),
             max_batch=None if max_batch is None else checked_integer("max_batch", max_batch, 1),
             cache_memory=None if cache_memory is None else byte_count("cache_memory", cache_memory),
-            speculate=None if speculate is None else _drafts(speculate),
+            speculate=drafts,
             chat_template=template,
             chat_template_file=template_file,
             picture_tokens=None
@@ -159,8 +163,21 @@ def byte_count(name: str, value: object) -> int:
 
 def _drafts(speculate: object) -> str:
     if not isinstance(speculate, str | os.PathLike) or not str(speculate).strip():
-        raise JaxqError(f'speculate is {speculate!r}: give "{NGRAM}", or the source of a draft model')
-    return NGRAM if str(speculate).strip().lower() in (NGRAM, "n-gram") else str(speculate)
+        raise JaxqError(
+            f'speculate is {speculate!r}: give "{NGRAM}", "{MTP}", or the source of a draft model'
+        )
+    word = str(speculate).strip().lower()
+    return {NGRAM: NGRAM, "n-gram": NGRAM, MTP: MTP}.get(word, str(speculate))
+
+
+def _with_head_as_part(parts: _Named, speculate: object) -> tuple[_Named, str | None]:
+    """Naming a head turns it on. As in llama.cpp, an `mtp-` file may be given as the draft model."""
+    has_head = MTP in dict(parts)
+    if speculate is None:
+        return parts, MTP if has_head else None
+    if _HEAD_FILE.search(drafts := _drafts(speculate)) and not has_head:
+        return (*parts, (MTP, drafts)), MTP
+    return parts, drafts
 
 
 def _chat_template(given: object) -> tuple[str, Path | None]:
@@ -189,7 +206,7 @@ def _chat_template(given: object) -> tuple[str, Path | None]:
     return text, path
 
 
-def _named_sources(argument: str, sources: object) -> tuple[tuple[str, str], ...]:
+def _named_sources(argument: str, sources: object) -> _Named:
     if sources is None:
         return ()
     if not isinstance(sources, Mapping) or not all(

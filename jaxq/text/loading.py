@@ -16,6 +16,7 @@ from jaxq.engine.runner.dry_run import temporary_bytes, trace_every_step
 from jaxq.engine.runner.runner import Runner
 from jaxq.engine.speculation.draft_model import DraftModel
 from jaxq.engine.speculation.ngrams import NgramDrafter
+from jaxq.engine.speculation.own_head import HeadDrafter
 from jaxq.engine.speculation.speculation import Drafter
 from jaxq.errors import JaxqError
 from jaxq.fields import Fields, brief
@@ -23,30 +24,31 @@ from jaxq.formats import Checkpoint
 from jaxq.formats.adapters import open_adapter
 from jaxq.formats.checkpoint import StoredTensor
 from jaxq.formats.hf.config import decoder_config
-from jaxq.formats.mtp.opening import with_head
+from jaxq.formats.mtp.opening import with_head, with_published_head
 from jaxq.formats.summary import Summary, decoder_summary
 from jaxq.formats.vision.checkpoint import TowerCheckpoint
 from jaxq.formats.vision.opening import with_tower
 from jaxq.kernels.backends.mesh import devices_along
 from jaxq.models.language.decoder import Decoder, abstract_decoder
+from jaxq.models.language.multi_token_head import MultiTokenHead
 from jaxq.models.layers.basic import ExpertLinear
 from jaxq.models.parameters import assign, named_modules, named_parameters
 from jaxq.quantize.recipes import Recipe, read_recipe
 from jaxq.runtime import memory, weights
 from jaxq.runtime.cache.stored_weights import kept_weights
-from jaxq.runtime.options import MTP, NGRAM, LoadOptions, Source
+from jaxq.runtime.options import MTP, NGRAM, OWN_DRAFTERS, LoadOptions, Source
 from jaxq.runtime.placement import bytes_per_device, device_bytes, splits
 from jaxq.runtime.random_weights import PREFIX, named_config, random_tensors, random_tower
 from jaxq.runtime.self_check.at_load import check_step_kernels
 from jaxq.text.chat.pictures import NO_TOWER, Sight
-from jaxq.text.head_loading import with_rounded_head
+from jaxq.text.head_loading import prepare_head, with_rounded_head
 from jaxq.text.model import LanguageModel, key_sample
 from jaxq.text.tokenizer.tokenizer import load_tokenizer
 
 
 def open_draft(checkpoint: Checkpoint, options: LoadOptions) -> Checkpoint | None:
     """Opens the draft model that the options name, if they name one."""
-    if options.speculate is None or options.speculate == NGRAM:
+    if options.speculate is None or options.speculate in OWN_DRAFTERS:
         return None
     try:
         path = formats.locate(options.speculate)
@@ -54,7 +56,7 @@ def open_draft(checkpoint: Checkpoint, options: LoadOptions) -> Checkpoint | Non
             raise JaxqError(f"{options.speculate} is an image model")
         draft = dataclasses.replace(formats.open_checkpoint(path), open_tower=None)  # It drafts from ids.
     except JaxqError as error:
-        raise JaxqError(f'speculate takes "{NGRAM}" or a language model: {error}') from None
+        raise JaxqError(f'speculate takes "{NGRAM}", "{MTP}" or a language model: {error}') from None
     if difference := _first_difference(checkpoint, draft):
         raise JaxqError(
             f"{options.speculate} cannot draft for {checkpoint.path}, because it has another vocabulary "
@@ -83,7 +85,7 @@ _SLACK = 0.02
 _CPU_SERVER_SHARE = 0.75
 # A small model takes this much longer for each byte of weights than a large one.
 _SMALL_MODEL_SLOWNESS = 1.5
-# A costlier draft model would never be tried, though it was asked for.
+# A costlier draft model or head would never be tried, though it was asked for.
 _MOST_DRAFT_COST = 0.3
 
 _PARTS = {"vision": with_tower, MTP: with_head}
@@ -98,6 +100,7 @@ class _Placed(NamedTuple):
     options: LoadOptions
     adapters: Adapters
     sight: Sight | None
+    head: MultiTokenHead | None
 
 
 def load(checkpoint: Checkpoint, options: LoadOptions, as_opened: bool = False) -> LanguageModel:
@@ -147,7 +150,7 @@ def with_parts(checkpoint: Checkpoint, options: LoadOptions) -> Checkpoint:
         if name not in _PARTS:
             raise JaxqError(f"parts names {brief(name)}, but a language model's parts are vision and mtp")
         checkpoint = _PARTS[name](checkpoint, source)
-    return checkpoint
+    return with_published_head(checkpoint) if options.speculate == MTP else checkpoint
 
 
 def _tower(checkpoint: Checkpoint) -> tuple[TowerCheckpoint | None, str]:
@@ -190,10 +193,15 @@ def _assemble(model: _Placed, draft: _Placed | None) -> LanguageModel:
     if draft:
         # Decoding takes the time of reading the weights, and a small model reads less efficiently.
         cost = _SMALL_MODEL_SLOWNESS * bytes_per_device(draft.module) / bytes_per_device(model.module)
-        runner = Runner(draft.module, draft.plan, key_sample(load_tokenizer(draft.checkpoint), draft.module))
+        plan = dataclasses.replace(draft.plan, verifies_drafts=False)
+        runner = Runner(draft.module, plan, key_sample(load_tokenizer(draft.checkpoint), draft.module))
         drafter = DraftModel(runner, min(cost, _MOST_DRAFT_COST), model.module.config.vocab_size)
-    module, checkpoint, plan, options, adapters, sight = model
-    loaded = LanguageModel(module, checkpoint, plan, options, adapters, drafter, sight)
+    module, checkpoint, plan, options, adapters, sight, head = model
+    if head is not None:  # Each guess also reads the output layer.
+        output_layer = module.model.embed_tokens if module.lm_head is None else module.lm_head
+        cost = bytes_per_device((head, output_layer)) / bytes_per_device(module)
+        drafter = HeadDrafter(min(cost, _MOST_DRAFT_COST))
+    loaded = LanguageModel(module, checkpoint, plan, options, adapters, drafter, sight, head)
     loaded.why_blind = _tower(checkpoint)[1]
     return loaded
 
@@ -222,7 +230,8 @@ def _place(checkpoint: Checkpoint, options: LoadOptions, as_opened: bool) -> _Pl
     module, tensors = prepare(checkpoint, options)
     divided, adapters = splits(module, options), open_adapters(checkpoint, options)
     sizes = (device_bytes(tensor.spec, options, divided.get(name)) for name, tensor in tensors.items())
-    weight_bytes, sight = sum(sizes) + adapters.nbytes, _sight(checkpoint, options)
+    head, sight = prepare_head(checkpoint, options), _sight(checkpoint, options)
+    weight_bytes = sum(sizes) + adapters.nbytes + (head.nbytes if head else 0)
     spare = _unclaimed(memory.free_bytes(options.mesh) - weight_bytes, options)
     plan = plan_alone(module, options, spare, checkpoint.path)
     smaller_cache = "less --cache-memory" if options.cache_memory else "a shorter --context"
@@ -236,7 +245,7 @@ def _place(checkpoint: Checkpoint, options: LoadOptions, as_opened: bool) -> _Pl
     def trace() -> None:
         described = nnx.clone(module)
         weights.describe(described, tensors, options)
-        trace_every_step(adapters.applied(described), plan)
+        trace_every_step(adapters.applied(described), plan, head.described() if head else None)
 
     # Before the weights are placed, since their layout is that of the kernel that passes.
     check_step_kernels(trace)
@@ -249,7 +258,9 @@ def _place(checkpoint: Checkpoint, options: LoadOptions, as_opened: bool) -> _Pl
     weights.configure(module, options)
     assign(module, kept_weights(checkpoint, tensors, options, fill) if as_opened else fill())
     adapters.place()
-    return _Placed(module, checkpoint, plan, options, adapters, sight)
+    return _Placed(
+        module, checkpoint, plan, options, adapters, sight, head.placed(checkpoint.path) if head else None
+    )
 
 
 def _unclaimed(free: int, options: LoadOptions) -> int:
@@ -296,7 +307,9 @@ def _divide(models: list[_Placed], nbytes: int) -> list[_Placed]:
         divided[index] = model._replace(plan=own)
         if own.context != model.plan.context:  # Attention's splits follow the context.
             set_context(model.module, own.context)
-            check_step_kernels(partial(trace_every_step, model.adapters.applied(model.module), own))
+            check_step_kernels(
+                partial(trace_every_step, model.adapters.applied(model.module), own, model.head)
+            )
         return own.nbytes - least[index]
 
     wants = [plan(index, nbytes).nbytes - least[index] for index in range(len(models))]

@@ -24,6 +24,7 @@ from jaxq.formats.adapters.lora import StoredLoRA
 from jaxq.formats.staging import require_inputs_kept
 from jaxq.formats.writing import format_for
 from jaxq.models.language.decoder import Decoder
+from jaxq.models.language.multi_token_head import MultiTokenHead
 from jaxq.runtime.distributed.hosts import agreed_seed, write_on_first_host
 from jaxq.runtime.loaded import LoadedModel
 from jaxq.runtime.options import LoadOptions
@@ -71,6 +72,7 @@ class LanguageModel(LoadedModel):
         adapters: Adapters = NO_ADAPTERS,
         drafter: Drafter | None = None,
         sight: Sight | None = None,
+        head: MultiTokenHead | None = None,
     ) -> None:
         self.module, self.checkpoint, self.options, self.sight = module, checkpoint, options, sight
         vocabulary = adapters.vocabularies.get(None, checkpoint.vocabulary)
@@ -78,7 +80,8 @@ class LanguageModel(LoadedModel):
             dataclasses.replace(checkpoint, vocabulary=vocabulary), self._controls
         )
         sample, suppressed = key_sample(self.tokenizer, module), self.tokenizer.vocabulary.suppress_token_ids
-        self.engine = Engine(Runner(module, plan, sample, suppressed=suppressed, adapters=adapters), drafter)
+        runner = Runner(module, plan, sample, suppressed=suppressed, adapters=adapters, head=head)
+        self.engine = Engine(runner, drafter)
         self.prompts = Prompts(self.tokenizer, plan.context)
         self._conversations: dict[str | None, Conversation] = {}  # By dialect.
         self._adapter_models: dict[str, LanguageModel] = {}

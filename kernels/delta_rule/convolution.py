@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 from jaxq.kernels.backends import native
 from jaxq.kernels.backends.dispatch import Backend, Implementation, Operation
 from jaxq.kernels.backends.mesh import on_each_device
-from jaxq.kernels.delta_rule.slots import Slots, check_state
+from jaxq.kernels.delta_rule.slots import Slots, check_state, keeps_every_state
 from jaxq.kernels.sequences import Sequences
 
 _OPERATION = Operation("causal_conv", "jaxq.kernels.delta_rule", [Backend("cpu", needs="cpu")])
@@ -77,6 +77,10 @@ def _convolve(
         states = jnp.concatenate([past, x[:, None]], axis=1)[:, 1:]
     else:
         taps, states = _gathered(past, x, sequences)
+    if keeps_every_state(sequences):
+        sequence, step, real = sequences.locate(len(x))
+        slots = slots._replace(target=sequences.page_table[sequence, 1 + step], writes=real)
+        states = jnp.stack(taps, axis=1)[:, 1:]
     return _weighted_sum(taps, weight), slots.write(pool, states)
 
 

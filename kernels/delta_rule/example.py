@@ -36,8 +36,10 @@ def example(
     table[:used, 0], table[:used, 1] = rows, rows + rows % 2 * used
     starts[:used], counts[:used] = np.where(rows == 1, 0, 7), 1
     if not sequences.decoding:
-        counts[used - 1] += count - used
-    pool = rng.standard_normal((2 * used, *state.shape[1:]), np.float32)
+        counts[used - 1] += count - used if columns == 2 else min(count - used, columns - 2)
+    # Where every state is kept, the last sequence's further tokens have slots of their own.
+    table[used - 1, 2:] = 2 * used + np.arange(columns - 2)
+    pool = rng.standard_normal((2 * used + columns - 2, *state.shape[1:]), np.float32)
     step = Sequences(jnp.asarray(table), jnp.asarray(starts), jnp.asarray(counts), sequences.decoding)
 
     @partial(jax.jit, static_argnums=0)

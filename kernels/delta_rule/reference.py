@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxq.kernels.delta_rule.chunks import CHUNK_TOKENS, DeltaOperands, from_chunks, solved_chunks
-from jaxq.kernels.delta_rule.slots import Slots
+from jaxq.kernels.delta_rule.slots import Slots, keeps_every_state
 from jaxq.kernels.sequences import Sequences, last_at_most
 
 # Takes one token for each sequence, and gives the outputs and the pool.
@@ -25,6 +25,8 @@ def advance(
     tokens: DeltaOperands, pool: jax.Array, sequences: Sequences, decode: Decode = decode
 ) -> tuple[jax.Array, jax.Array]:
     """An accelerator's back end passes its own kernel as `decode`."""
+    if keeps_every_state(sequences):
+        return _token_by_token(tokens, pool, sequences, decode)
     single = sequences.counts == 1
     slots = Slots.of(sequences, pool, single)
     if sequences.decoding:
@@ -33,6 +35,22 @@ def advance(
     prompts, pool = _advance_prompts(tokens, pool, sequences)
     sequence = sequences.locate(len(prompts)).sequence
     return jnp.where(single[sequence, None, None], decoded[sequence], prompts), pool
+
+
+def _token_by_token(
+    tokens: DeltaOperands, pool: jax.Array, sequences: Sequences, decode: Decode
+) -> tuple[jax.Array, jax.Array]:
+    """Each round decodes one token of every sequence, from one column's slot to the next's."""
+
+    def one_round(step: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        outputs, pool = carry
+        table = jax.lax.dynamic_slice_in_dim(sequences.page_table, step, 2, axis=1)
+        takes_part, places = step < sequences.counts, sequences.offsets() + step
+        slots = Slots.of(Sequences(table, sequences.starts + step, sequences.counts), pool, takes_part)
+        output, pool = decode(jax.tree.map(lambda array: array[places], tokens), pool, slots)
+        return outputs.at[jnp.where(takes_part, places, len(outputs))].set(output, mode="drop"), pool
+
+    return jax.lax.fori_loop(0, sequences.counts.max(), one_round, (jnp.zeros_like(tokens.v), pool))
 
 
 def _advance_prompts(

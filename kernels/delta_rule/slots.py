@@ -13,6 +13,8 @@ class Slots(NamedTuple):
 
     An unused entry does neither. The pool is updated in place, so no sequence may read a slot that another
     writes in the same step.
+
+    A table with more columns keeps the state after every token: that of token `i` goes to column `1 + i`.
     """
 
     source: jax.Array  # always a slot of the pool
@@ -33,6 +35,10 @@ class Slots(NamedTuple):
 
     def write(self, pool: jax.Array, states: jax.Array) -> jax.Array:
         return pool.at[jnp.where(self.writes, self.target, len(pool))].set(states, mode="drop")
+
+
+def keeps_every_state(sequences: Sequences) -> bool:
+    return sequences.page_table.shape[1] > 2 and not sequences.decoding
 
 
 def check_state(

@@ -53,6 +53,7 @@ class RecurrentSpec:
     The block gets that tuple with arrays `[replicas * slots, *shape]`. Each sequence reads the slot
     `page_table[:, 0]`, or zeros if its `starts` is 0, and writes the slot `page_table[:, 1]`, unless its
     `counts` is 0. Like pages, slots are counted within a replica's share. No other slot may change.
+    Where a draft is verified the table is wider, and the state after token `i` goes to column `1 + i`.
     """
 
     arrays: Any

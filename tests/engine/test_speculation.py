@@ -70,9 +70,7 @@ def with_and_without_drafts(model, make_requests, wrong_share=0.2, drafter=None)
     replies = {
         tuple(one.prompt): [d.token for d in deltas] for one, deltas in zip(requests, plain, strict=True)
     }
-    replica.speculation = counts = Speculation(
-        drafter or Informant(replies, wrong_share), engine.runner.plan.buckets
-    )
+    replica.speculation = counts = Speculation(drafter or Informant(replies, wrong_share), engine.runner.plan)
     engine.schedulers[0].forget_prefixes()
     try:
         drafted = deltas_of(model, make_requests())
@@ -252,7 +250,7 @@ def test_a_draft_model_with_another_vocabulary_is_refused(folder, tmp_path):
     (other / "tokenizer.json").write_text(json.dumps(tokenizer))
     with pytest.raises(JaxqError, match="token 97 is 'b', not 'a'"):
         jaxq.load(folder, speculate=other)
-    with pytest.raises(JaxqError, match='speculate takes "ngram" or a language model'):
+    with pytest.raises(JaxqError, match='speculate takes "ngram", "mtp" or a language model'):
         jaxq.load(folder, speculate="ngrams")
 
 

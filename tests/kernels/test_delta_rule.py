@@ -128,6 +128,43 @@ def test_a_flat_batch_updates_its_slots(step, implementation):
         assert_step(recurrence, tokens, pool, sequences, results)
 
 
+# The first sequence writes over the slot that it started from, and the second starts from zeros.
+EVERY_STATE = Sequences(
+    np.int32([[2, 0, 1, 2], [7, 7, 4, 0], [0] * 4, [5, 6, 0, 0]]), *np.int32([[9, 0, 5, 31], [3, 2, 0, 1]])
+)
+
+
+def assert_every_state(definition, arrays, pool, results):
+    (output,), written = jax.device_get(results)
+    want, token = np.float64(pool), 0
+    for slots, start, count in zip(
+        EVERY_STATE.page_table, EVERY_STATE.starts, EVERY_STATE.counts, strict=True
+    ):
+        state = pool[slots[0]] if start else np.zeros_like(pool[0])
+        for slot in slots[1 : 1 + count]:
+            own, state = definition(*(array[0, token : token + 1] for array in arrays), state)
+            assert relative_error(output[token : token + 1], own) < BOUND
+            want[slot], token = state, token + 1
+    assert not output[token:].any()
+    assert all(relative_error(got, own) < BOUND for got, own in zip(written, want, strict=True))
+
+
+@pytest.mark.parametrize(
+    "implementation",
+    ["cpu", *(pytest.param(name, marks=pytest.mark.slow) for name in ("xla", *ACCELERATORS))],
+)
+def test_a_wider_table_keeps_the_state_after_every_token(implementation):
+    dk, dv = (128, 128) if implementation in ACCELERATORS else (24, 32)
+    tokens, pool = operands(1, 8, dk=dk, dv=dv), stale_pool(4, dk, dv)
+    with running(implementation):
+        results = gated_delta_rule(*tokens, pool, EVERY_STATE, implementation=implementation)
+        assert_every_state(recurrence, tokens, pool, results)
+    if implementation not in ACCELERATORS:
+        (x, weight), pool = gaussian(3, (1, 8, 40), (40, 4)), stale_pool(3, 40)
+        results = causal_conv(x, weight, pool, EVERY_STATE, implementation=implementation)
+        assert_every_state(partial(convolution, weight), [x], pool, results)
+
+
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 def test_one_sequences_nan_reaches_no_other(implementation):
     tokens, pool = operands(1, 150, dv=160), stale_pool(4, 24, 160)
@@ -225,8 +262,11 @@ def test_the_self_checks_example_agrees_with_the_reference():
 
 @heavy
 @pytest.mark.parametrize("chip", ["v5e", "h100", pytest.param("rtx4090", marks=pytest.mark.slow)])
-def test_decoding_reaches_the_accelerators_kernel(chip):
-    sequences = Sequences(np.zeros((64, 2), np.int32), *np.ones((2, 64), np.int32), decoding=True)
+@pytest.mark.parametrize(
+    "columns", [2, pytest.param(17, marks=pytest.mark.slow)], ids=["decoding", "verifying"]
+)
+def test_single_tokens_and_drafts_reach_the_accelerators_kernel(chip, columns):
+    sequences = Sequences(np.zeros((64, columns), np.int32), *np.ones((2, 64), np.int32), columns == 2)
     pool = jax.ShapeDtypeStruct((256, 32, 128, 128), jnp.float32)
     arguments = (*operands(1, 64, 16, 32, 128, 128), pool, sequences)
     if chip == "v5e":

@@ -11,6 +11,10 @@ from jaxq.kernels.backends.tiles import cdiv
 MOST_SEQUENCES = 4096
 # Each drafted token takes a row, and a CPU pays for every token that a step is padded with.
 _FEWEST_DRAFT_ROWS = 16
+# A step with more rows is bound by arithmetic, so drafts would slow it down.
+_MOST_DRAFT_ROWS = 64
+# A draft and the token before it fill a bucket at each of these lengths.
+DRAFT_LENGTHS = (0, 1, 3, 7, 15)
 
 # The default `max_batch`, and the fewest tokens that a step with prompts may hold. A CPU is bound by
 # arithmetic long before an accelerator is, and a larger step there only delays the streams.
@@ -64,6 +68,11 @@ class Buckets:
     @property
     def all_tokens(self) -> tuple[int, ...]:
         return self.tokens + self.long_tokens
+
+    @property
+    def draft_rows(self) -> int:
+        """The most tokens in a step that verifies drafts."""
+        return min(self.rows[-1], _MOST_DRAFT_ROWS)
 
     @property
     def token_budget(self) -> int:

@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxq.engine.runner.buckets import Buckets
+from jaxq.engine.runner.buckets import DRAFT_LENGTHS, Buckets
 from jaxq.engine.runner.kv_cache import abstract_cache, empty_cache, key_samples
 from jaxq.engine.scheduler.allocators import Allocator, PageAllocator, StateAllocator
 from jaxq.engine.scheduler.scheduler import Scheduler
 from jaxq.errors import JaxqError
+from jaxq.formats.mtp.tensors import abstract_head
 from jaxq.kernels.backends.mesh import devices_along
 from jaxq.kernels.backends.tiles import cdiv
 from jaxq.kernels.paged_attention import PAGE_SIZE
@@ -24,7 +25,7 @@ from jaxq.models.language.config import DecoderConfig
 from jaxq.models.language.decoder import Decoder
 from jaxq.models.language.trunk import Trunk
 from jaxq.runtime.memory import CAN_LEAVE_UNTOUCHED, divide_surplus
-from jaxq.runtime.options import LoadOptions
+from jaxq.runtime.options import MTP, LoadOptions
 from jaxq.runtime.placement import bytes_per_device
 
 # A CPU's memory is shared with everything else that the user runs, so by default the cache holds one
@@ -38,6 +39,8 @@ CPU_ASSURED_BYTES = 2**30
 
 # A sequence's own state, and its checkpoints: where it branches, near its prompt's end, and the latest.
 _LEAST_SLOTS = 4
+# Each drafted token takes a slot. With these, one sequence can draft 7 tokens, two 3 each, and four 1 each.
+_DRAFT_SLOTS = 8
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,7 @@ class CacheGroup:
     is_recurrent: bool
     page_bytes: int
     size: int = 0
+    draft_slots: int = 0
 
     def allocators(self) -> list[Allocator]:
         """Each lane has `size` pages of its own. All lanes share the slots."""
@@ -59,14 +63,14 @@ class CacheGroup:
     def least(self, context: int, buckets: Buckets) -> int:
         """The size in which one sequence fits."""
         if self.is_recurrent:
-            return _LEAST_SLOTS
+            return _LEAST_SLOTS + self.draft_slots
         reach = context if self.window is None else self.window + buckets.all_tokens[-1] + PAGE_SIZE
         return cdiv(min(context, reach), PAGE_SIZE)
 
     def most(self, context: int, buckets: Buckets) -> int:
         """The size for a full batch. Windows and state get as much again, for the prefix cache."""
         if self.is_recurrent:
-            return _LEAST_SLOTS + 2 * buckets.max_batch
+            return _LEAST_SLOTS + 2 * (buckets.max_batch + self.draft_slots)
         reach = context if self.window is None else min(context, 2 * (self.window + PAGE_SIZE))
         return max(self.least(context, buckets), buckets.max_batch * cdiv(reach, PAGE_SIZE))
 
@@ -84,6 +88,8 @@ class CachePlan:
     centres_keys: bool
     mesh: Mesh | None = None
     is_room_to_grow: bool = False  # Nobody asked for this size, and it takes memory only as it is used.
+    verifies_drafts: bool = False
+    head_spec: CacheSpec = None  # Of the multi-token head, if that drafts. It counts to one of `groups`.
 
     @property
     def nbytes(self) -> int:
@@ -94,6 +100,17 @@ class CachePlan:
     def table_widths(self) -> tuple[int, ...]:
         """A recurrent table has two entries: the slot to read, and the slot to write."""
         return tuple(2 if group.is_recurrent else cdiv(self.context, PAGE_SIZE) for group in self.groups)
+
+    @property
+    def verifying_table_widths(self) -> tuple[int, ...]:
+        """There, a recurrent table also has a slot for each drafted token."""
+        pairs = zip(self.groups, self.table_widths, strict=True)
+        return tuple(width + DRAFT_LENGTHS[-1] * group.is_recurrent for group, width in pairs)
+
+    def longest_draft(self, sequences: int) -> int:
+        """What the rows and the slots allow each of so many sequences. Some slots are left to checkpoints."""
+        slots = [group.size - _LEAST_SLOTS for group in self.groups if group.is_recurrent]
+        return min([self.buckets.draft_rows, *slots]) // sequences - 1
 
     def scheduler(self) -> Scheduler:
         """A new scheduler, for one replica."""
@@ -125,6 +142,13 @@ class CachePlan:
             return map_specs(make, list(self.specs), key_samples(trunk, sample_ids))
         return map_specs(make, list(self.specs))
 
+    def head_cache(self, is_abstract: bool = False) -> Any:
+        """Its keys are never centred, since they decide only drafts."""
+        spec, size = self.head_spec, self._size(self.head_spec)
+        if is_abstract:
+            return abstract_cache(spec, size, self.dtype, False, self.mesh)
+        return empty_cache(spec, size, self.dtype, None, self.mesh)
+
     def _size(self, spec: CacheSpec) -> int:
         return self.groups[self.group_of(spec)].size
 
@@ -139,8 +163,10 @@ def plan_cache(decoder: Decoder, options: LoadOptions, allowance: int, source: s
     buckets = buckets.with_whole_pictures(decoder.config.bidirectional_spans)
     if options.context and options.context > longest:
         raise JaxqError(f"context is {options.context}, but {source} was made for at most {longest} tokens")
-    specs = _with_lanes(tuple(block.cache_spec for block in decoder.model.layers), options.mesh)
-    groups = _groups(specs, options, options.context or default)
+    head_spec = abstract_head(decoder.config).cache_spec if options.speculate == MTP else None
+    specs = tuple(block.cache_spec for block in decoder.model.layers)
+    specs, head_spec = _with_lanes((specs, head_spec), options.mesh)
+    groups = _groups((specs, head_spec), options, options.context or default)
     context_bytes = batch_bytes = options.cache_memory or max(allowance, 0)
     follows_host_memory = not buckets.on_accelerator and not options.cache_memory
     grows_with_use = CAN_LEAVE_UNTOUCHED and options.mesh is None
@@ -172,6 +198,8 @@ def plan_cache(decoder: Decoder, options: LoadOptions, allowance: int, source: s
         centres_keys,
         options.mesh,
         is_room_to_grow,
+        verifies_drafts=bool(options.speculate),
+        head_spec=head_spec,
     )
 
 
@@ -194,8 +222,15 @@ def _groups(specs: tuple[Any, ...], options: LoadOptions, context: int) -> list[
         spec: bytes_per_device(abstract_cache(spec, 1, options.cache_dtype, False, options.mesh))
         for spec in set(jax.tree.leaves(specs))
     }
+    draft_slots = _DRAFT_SLOTS if options.speculate else 0
     return [
-        CacheGroup(tuple(own), window or None, is_recurrent, sum(page_bytes[spec] for spec in own))
+        CacheGroup(
+            tuple(own),
+            window or None,
+            is_recurrent,
+            sum(page_bytes[spec] for spec in own),
+            draft_slots=draft_slots,
+        )
         for (is_recurrent, window), own in sorted(by_kind.items())
     ]
 

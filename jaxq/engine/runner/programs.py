@@ -51,7 +51,7 @@ def decode(
     x, context, sequences = _embed(decoder, inputs, previous, shape)
     x, caches = stage(list(decoder.model.layers), caches, x, context, sequences, groups=groups)
     logits = head(decoder, x)
-    return _choose(logits, inputs.sampling, sampler, len(previous), suppressed), logits, caches
+    return choose(logits, inputs.sampling, sampler, len(previous), suppressed), logits, caches
 
 
 def begin(
@@ -112,7 +112,7 @@ def select_rows(x: Hidden, scored: jax.Array, *, sizes: tuple[int, ...]) -> dict
 def sample(
     logits: jax.Array, sampling: jax.Array, *, sampler: Sampler, size: int, suppressed: tuple[int, ...]
 ) -> jax.Array:
-    return _choose(logits, SamplingInputs(*sampling), sampler, size, suppressed)
+    return choose(logits, SamplingInputs(*sampling), sampler, size, suppressed)
 
 
 @functools.partial(jit, donate_argnums=0)
@@ -134,6 +134,12 @@ def score(logits: jax.Array, tokens: jax.Array) -> Scores:
 copy = jit(jnp.copy)
 
 
+def known_tokens(tokens: jax.Array, chosen: jax.Array) -> jax.Array:
+    """`tokens`, with the choice of its row in place of each negative one."""
+    # A row whose logits were not finite chose -1. Its sequence is about to be ended.
+    return jnp.where(tokens < 0, jnp.maximum(chosen.take(-1 - tokens, mode="clip"), 0), tokens)
+
+
 def _logits(decoder: Decoder, x: Hidden) -> jax.Array:
     return with_adapter_ids(decoder, x.adapters).finish(x.states)[0]
 
@@ -146,25 +152,23 @@ def _embed(
     positions: jax.Array | None = None,
     given: InputEmbeddings | None = None,
 ) -> tuple[Hidden, Context, list[Sequences]]:
-    # A row whose logits were not finite chose -1. Its sequence is about to be ended.
-    chosen = jnp.maximum(previous.take(-1 - inputs.tokens, mode="clip"), 0)
     trunk = with_adapter_ids(decoder.model, inputs.adapters)
-    ids = jnp.where(inputs.tokens < 0, chosen, inputs.tokens)
+    ids = known_tokens(inputs.tokens, previous)
     x, context = trunk.begin(ids, inputs.positions if positions is None else positions, given)
     starts, counts = inputs.starts.reshape(-1), inputs.counts.reshape(-1)
     sequences = [Sequences(table, starts, counts, decoding=shape.decoding) for table in inputs.tables]
     return Hidden(x, constrain(inputs.adapters, "batch", "tokens")), context, sequences
 
 
-def _choose(
+def choose(
     logits: jax.Array, sampling: SamplingInputs, sampler: Sampler, size: int, suppressed: tuple[int, ...]
 ) -> jax.Array:
     """Tokens padded to one `size`, so that a step of any shape can read them."""
 
-    def choose(logits: jax.Array, sampling: SamplingInputs) -> jax.Array:
+    def choose_own(logits: jax.Array, sampling: SamplingInputs) -> jax.Array:
         if suppressed:
             logits = logits.at[:, np.array(suppressed)].set(-jnp.inf)
         return choose_tokens(logits, sampling, sampler)
 
-    tokens = constrain(on_own_rows(choose, logits, sampling))
+    tokens = constrain(on_own_rows(choose_own, logits, sampling))
     return constrain(jnp.pad(tokens, (0, size - len(logits))))

@@ -15,12 +15,14 @@ from jax.sharding import PartitionSpec as P
 from jaxq.engine.runner import binding, programs
 from jaxq.engine.runner.adapters import NO_ADAPTERS, Adapters
 from jaxq.engine.runner.cache_plan import CPU_ASSURED_BYTES, CachePlan
+from jaxq.engine.runner.head_runner import Follow, HeadRunner
 from jaxq.engine.runner.picture_inputs import StepPictures, model_inputs
 from jaxq.engine.runner.step import Step, StepShape, pack
 from jaxq.engine.sampling.adjustments import Adjustments, uploads
 from jaxq.engine.sampling.sampler import Sampler, Scores
 from jaxq.models.language.cache import map_specs
 from jaxq.models.language.decoder import Decoder
+from jaxq.models.language.multi_token_head import MultiTokenHead
 from jaxq.models.parameters import with_parts
 from jaxq.runtime import memory
 from jaxq.runtime.cache import stored_programs
@@ -55,7 +57,7 @@ class Readout(NamedTuple):
     tokens: np.ndarray
 
 
-Command = Step | Sample | Readout
+Command = Step | Sample | Readout | Follow
 
 
 class Outputs(NamedTuple):
@@ -64,6 +66,7 @@ class Outputs(NamedTuple):
     tokens: Any = None  # The choice for each row, and then padding.
     values: Any = None  # Each row's logits, which a mesh divides by rows, or what a readout asked for.
     hidden: Any = None
+    drafts: Any = None  # The step's own tokens, if the device drafted them.
 
 
 class Runner:
@@ -78,18 +81,22 @@ class Runner:
         *,
         suppressed: Sequence[int] = (),
         adapters: Adapters = NO_ADAPTERS,
+        head: MultiTokenHead | None = None,
     ) -> None:
         """A `launch` is called with each jitted program and its arguments. The planner's only compiles.
 
-        The `suppressed` tokens are never chosen, though their logits stay the model's.
+        The `suppressed` tokens are never chosen, though their logits stay the model's. A `head` drafts.
         """
         self.suppressed, self.adapters = tuple(suppressed), adapters
         self.plan, self.vocab_size = plan, module.config.vocab_size
         self._module, self._sample_ids, self._launch = module, sample_ids, launch
         self._groups = map_specs(plan.group_of, plan.specs)
-        self._table_widths, self._most_rows = plan.table_widths, plan.buckets.rows[-1]
+        self._table_widths = {False: plan.table_widths, True: plan.verifying_table_widths}
+        self._most_rows = plan.buckets.rows[-1]
+        self.head = None if head is None else HeadRunner(head, plan, self.suppressed)
         # One program has the fewest dispatches, which is what holds an accelerator's decoding back.
-        self.decodes_in_one_program = plan.buckets.on_accelerator
+        # It keeps no hidden states, which a head needs.
+        self.decodes_in_one_program = plan.buckets.on_accelerator and head is None
         (
             self._select_rows,
             self._sample_tokens,
@@ -111,8 +118,14 @@ class Runner:
         if mesh == self.plan.mesh:
             return self
         plan = dataclasses.replace(self.plan, mesh=mesh)
+        head = self.head.module if self.head else None
         return Runner(
-            self._module, plan, self._sample_ids, suppressed=self.suppressed, adapters=self.adapters
+            self._module,
+            plan,
+            self._sample_ids,
+            suppressed=self.suppressed,
+            adapters=self.adapters,
+            head=head,
         )
 
     def read_weights(self) -> bool:
@@ -134,6 +147,8 @@ class Runner:
             self._bind(function, embed_and_head)
             for function in (programs.begin, programs.head, programs.read_out)
         )
+        if self.head:
+            self.head.bind(embed_and_head, self._bind, self._callable)
         return True
 
     def promise_cache(self) -> None:
@@ -147,17 +162,25 @@ class Runner:
 
     def drop_cache(self) -> None:
         self._caches, self._last = [], Outputs()
+        if self.head:
+            self.head.cache = None
         self.promise_cache()
 
     def describe_cache(self) -> None:
         """Puts descriptions in place of the cache, for a `launch` that only compiles."""
         self._caches = self.plan.abstract_caches()
+        if self.head:
+            self.head.cache = self.plan.head_cache(is_abstract=True)
         self._last = Outputs(jax.ShapeDtypeStruct((self._most_rows,), np.int32, sharding=self._whole))
 
     @hosts.compiling_alike()
     def run(self, command: Command) -> Outputs:
         if isinstance(command, Readout):
             return Outputs(values=self._read_out(self._last.hidden, command.tokens, kind=command.kind))
+        if isinstance(command, Follow):
+            assert self.head
+            self.head.follow(command, self._last.hidden, self._last.tokens, self._last.drafts)
+            return Outputs()
         self._last = self._step(command) if isinstance(command, Step) else self._sample(command)
         return self._last
 
@@ -182,30 +205,34 @@ class Runner:
     def _step(self, step: Step) -> Outputs:
         if not self._caches:
             self._allocate()
-        packed_inputs, shape = pack(step, self._table_widths)
-        previous = self._last.tokens
+        packed_inputs, shape = pack(step, self._table_widths[step.verifying])
+        previous, sampling, drafts = self._last.tokens, step.sampling, None
+        if self.head and step.drafting:
+            packed_inputs, sampling, drafts = self.head.draft(step, packed_inputs, shape)
+            previous = drafts
         if step.decoding and self.decodes_in_one_program:
             settings = {"shape": shape, "groups": self._groups, "sampler": step.sampler or "greedy"}
             tokens, logits, self._caches = self._decode(
                 self._caches, packed_inputs, previous, **settings, suppressed=self.suppressed
             )
             return Outputs(tokens, logits)
-        x, scored = self._run_stages(packed_inputs, shape, step.pictures)
+        x, scored = self._run_stages(packed_inputs, previous, shape, step.pictures)
         if not (rows := len(step.scored)):
             return Outputs(previous, None, x)
         if step.decoding:
             logits = self._head(x)
         else:
             logits = self._head(self._select_rows(x, scored, sizes=self.plan.buckets.rows)[rows])
-        return Outputs(
-            self._choose(logits, step.sampling, step.sampler) if step.sampler else previous, logits, x
-        )
+        tokens = self._choose(logits, sampling, step.sampler) if step.sampler else previous
+        return Outputs(tokens, logits, x, drafts)
 
     def _run_stages(
-        self, packed_inputs: np.ndarray, shape: StepShape, pictures: StepPictures | None
+        self, packed_inputs: np.ndarray, previous: jax.Array, shape: StepShape, pictures: StepPictures | None
     ) -> tuple[programs.Hidden, jax.Array]:
         given = model_inputs(pictures, shape.tokens, self._module.model.dtype) if pictures else ()
-        x, context, sequences, scored = self._begin(packed_inputs, self._last.tokens, *given, shape=shape)
+        x, context, sequences, scored = self._begin(packed_inputs, previous, *given, shape=shape)
+        if self.head:
+            self.head.remember(context, sequences)
         deepstack = context.deepstack
         for layers, stage in self._stages:
             if deepstack:
@@ -221,7 +248,7 @@ class Runner:
         for holds_sets, packed_inputs in uploads(sample.adjustments, len(logits)):
             logits = (self._penalise_sets if holds_sets else self._add_entries)(logits, packed_inputs)
         tokens = self._choose(logits, sample.sampling, sample.sampler)
-        return Outputs(tokens, raw if sample.keeps_logits else None, self._last.hidden)
+        return self._last._replace(tokens=tokens, values=raw if sample.keeps_logits else None)
 
     def _choose(self, logits: jax.Array, sampling: np.ndarray, sampler: Sampler) -> jax.Array:
         return self._sample_tokens(
@@ -230,6 +257,8 @@ class Runner:
 
     def _allocate(self) -> None:
         self._caches = self.plan.empty_caches(viewed_on(self._module.model, self.plan.mesh), self._sample_ids)
+        if self.head:
+            self.head.cache = self.plan.head_cache()
         zeros = np.zeros(self._most_rows, np.int32)
         if whole := self._whole:
             self._last = Outputs(jax.make_array_from_callback(zeros.shape, whole, lambda _: zeros))

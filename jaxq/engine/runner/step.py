@@ -15,6 +15,23 @@ from jaxq.engine.sampling.sampler import Sampler, SamplingInputs, sampler_for
 from jaxq.engine.scheduler.sequence import Span
 
 
+class Drafting(NamedTuple):
+    """What the device needs to draft a step's tokens itself, and to go on from a step that is unverified."""
+
+    entries: np.ndarray  # [sequences]: each one's place in the step before.
+    first_tokens: np.ndarray  # Likewise. It is negative if that step is still choosing it.
+    first_rows: np.ndarray  # Likewise: where its rows begin in `sampling`.
+    sampling: np.ndarray  # As a step's, with rows for the unverified tokens too.
+
+
+class Guessing(NamedTuple):
+    """The head guesses so many tokens, for sequences that are padded to so many `rows`."""
+
+    rows: int
+    sampler: Sampler
+    length: int
+
+
 class Step(NamedTuple):
     """The sequences lie back to back along `tokens`. Shapes are padded to the buckets.
 
@@ -35,6 +52,9 @@ class Step(NamedTuple):
     table_entries: np.ndarray  # All the page tables end to end, without their padding.
     position_shifts: np.ndarray | None = None  # [sequences]: after a picture, M-RoPE's positions lag behind.
     pictures: StepPictures | None = None
+    verifying: bool = False  # Whether it has drafts. Every token is then scored, and leaves its own state.
+    drafting: Drafting | None = None  # These two are set if a multi-token head makes those drafts.
+    guessing: Guessing | None = None
 
 
 class StepShape(NamedTuple):
@@ -76,17 +96,34 @@ def blank_step(plan: CachePlan, tokens: int, rows: int, decoding: bool) -> Step:
     )
 
 
+def with_blank_drafting(plan: CachePlan, step: Step, rows: int, length: int) -> Step:
+    """The verifying `step`, with all of its tokens left for the device to fill in."""
+    assert step.sampler
+    entries, first_tokens, first_rows = np.zeros((3, len(step.counts)), np.int32)
+    sampling = np.zeros((len(step.sampling), 2 * plan.buckets.draft_rows), np.float32)
+    return step._replace(
+        tokens=-1 - np.arange(len(step.tokens), dtype=np.int32),
+        drafting=Drafting(entries, first_tokens, first_rows, sampling),
+        guessing=Guessing(rows, step.sampler, length),
+    )
+
+
+def sampling_array(rows: Sequence[bytes]) -> np.ndarray:
+    """`[fields of SamplingInputs, rows]`."""
+    return np.frombuffer(b"".join(rows), np.float32).reshape(-1, len(SamplingInputs._fields)).T
+
+
 def build_step(
     plan: CachePlan,
     spans: list[Span],
     sampling: Sequence[bytes],
     *,
-    scores_every_token: bool = False,
+    verifying: bool = False,
     may_decode: bool = True,
 ) -> Step:
     """The step for `spans`. `sampling` has each row's `SamplingInputs`.
 
-    The rows belong to the last tokens of the first spans, or else to every token.
+    The rows belong to the last tokens of the first spans, or if it is `verifying` to every token.
     """
     buckets, counts = plan.buckets, [stop - start for _, start, stop in spans]
     pictured = [span for span in spans if span.sequence.pictures]
@@ -109,11 +146,9 @@ def build_step(
     step.starts[: len(spans)] = [span.start for span in spans]
     step.counts[: len(spans)] = counts
     step.adapters[: len(spans)] = [span.sequence.adapter for span in spans]
-    scored = np.arange(len(tokens)) if scores_every_token else np.cumsum(counts[: len(sampling)]) - 1
+    scored = np.arange(sum(counts)) if verifying else np.cumsum(counts[: len(sampling)]) - 1
     step.scored[: len(scored)] = scored
-    step.sampling[:, : len(sampling)] = (
-        np.frombuffer(b"".join(sampling), np.float32).reshape(-1, len(step.sampling)).T
-    )
+    step.sampling[:, : len(sampling)] = sampling_array(sampling)
     entries = []
     for group, lengths in enumerate(step.table_lengths):
         tables = [span.sequence.tables[group].entries for span in spans]
@@ -128,6 +163,7 @@ def build_step(
     return step._replace(
         sampler=sampler_for(step.sampling, buckets.on_accelerator),
         table_entries=np.frombuffer(b"".join(entries), np.int32),
+        verifying=verifying,
     )
 
 
@@ -135,7 +171,7 @@ def pack(step: Step, table_widths: tuple[int, ...]) -> tuple[np.ndarray, StepSha
     """The step as one int32 array."""
     shape = StepShape(step.decoding, len(step.tokens), len(step.counts), table_widths)
     packed_inputs = np.zeros(sum(map(math.prod, _part_shapes(shape))), np.int32)
-    inputs = _split(packed_inputs, shape)
+    inputs = split(packed_inputs, shape)
     inputs.tokens[:], inputs.starts[:], inputs.counts[:] = step.tokens, step.starts, step.counts
     inputs.scored[:, : len(step.scored)] = step.scored
     positions = step.starts if step.position_shifts is None else step.starts + step.position_shifts
@@ -155,7 +191,7 @@ def pack(step: Step, table_widths: tuple[int, ...]) -> tuple[np.ndarray, StepSha
 
 
 def unpack(packed_inputs: jax.Array, shape: StepShape) -> StepInputs:
-    inputs = _split(packed_inputs, shape)
+    inputs = split(packed_inputs, shape)
     sampling = jax.lax.bitcast_convert_type(inputs.sampling, jnp.float32)
     return inputs._replace(sampling=SamplingInputs(*sampling))
 
@@ -168,7 +204,7 @@ def _part_shapes(shape: StepShape) -> list[tuple[int, int]]:
     return [by_token, by_token, by_token, by_sequence, by_sequence, by_sequence, sampling, *tables]
 
 
-def _split(packed_inputs: Any, shape: StepShape) -> StepInputs:
+def split(packed_inputs: Any, shape: StepShape) -> StepInputs:
     """Views of `packed_inputs`, on the host or the device."""
     parts, start = [], 0
     for rows, columns in _part_shapes(shape):
@@ -176,3 +212,8 @@ def _split(packed_inputs: Any, shape: StepShape) -> StepInputs:
         start += rows * columns
     tokens, positions, adapters, starts, counts, scored, sampling, *tables = parts
     return StepInputs(tokens, positions, adapters, starts, counts, scored, sampling, tables)
+
+
+def join(inputs: StepInputs) -> jax.Array:
+    """The inverse of `split`, on the device."""
+    return jnp.concatenate([part.ravel() for part in jax.tree.leaves(inputs)])

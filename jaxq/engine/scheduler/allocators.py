@@ -2,7 +2,8 @@
 
 An allocator says where a sequence could resume from the prefix cache, and opens a table there. The table
 then grows before each step (`reserve`) and shares or frees what the step has finished with (`advance`).
-A step that computes guessed tokens starts with `reserve_draft`, and ends with `advance` or `rewind`.
+A step that verifies a draft adds `reserve_draft`, advances by its first token, and ends with `accept_draft`.
+A draft model's guesses are never kept: they start with `reserve_scratch`, and end with `rewind`.
 Steps run in order on the device, so a page may be given away as soon as its last reader has been launched.
 """
 
@@ -68,7 +69,13 @@ class PageTable:
         self.entries.extend(pages or ())
         return pages is not None
 
-    def reserve_draft(self, stop: int) -> bool:
+    def reserve_draft(self, start: int, stop: int, length: int) -> bool:
+        return self.reserve(stop)
+
+    def accept_draft(self, start: int, stop: int, digests: Sequence[bytes], is_followed: bool) -> None:
+        self.advance(start, stop, digests, ())
+
+    def reserve_scratch(self, stop: int) -> bool:
         return self.reserve(stop)
 
     def rewind(self) -> None:
@@ -111,14 +118,16 @@ class StateAllocator:
 class StateTable:
     """`entries` are the slot that one sequence's next step reads, and the slot that it writes.
 
-    They differ only after a checkpoint or a draft, whose state is thus kept without being copied.
+    They differ only after a checkpoint, whose state is thus kept without being copied. Each token of a draft
+    adds a slot, for the state after it, so the sequence can go on from whichever was the last to be right.
     """
 
     def __init__(self, allocator: StateAllocator, slot: int) -> None:
         self.entries = array("i", [slot, slot])
         self._pool, self._page_size = allocator.pool, allocator.page_size
         self._latest: bytes | None = None
-        self._before_draft: int | None = None
+        self._unverified: list[int] = []  # The slots of the draft that has been launched.
+        self._before_scratch: int | None = None
 
     def reserve(self, stop: int) -> bool:
         pool, slot = self._pool, self.entries[1]
@@ -133,38 +142,64 @@ class StateTable:
             pool.withdraw(digest)
         return not is_shared
 
-    def reserve_draft(self, stop: int) -> bool:
+    def reserve_draft(self, start: int, stop: int, length: int) -> bool:
+        """The slots of a draft in flight serve again, but for one that may become a checkpoint."""
+        reused = [slot for end, slot in enumerate(self._unverified, start + 1) if end % self._page_size]
+        reused = reused[:length]
+        if (fresh := self._pool.allocate(length - len(reused))) is None:
+            return False
+        self._pool.share(reused)
+        self.entries.extend(reused + fresh)
+        return True
+
+    def accept_draft(self, start: int, stop: int, digests: Sequence[bytes], is_followed: bool) -> None:
+        """If the next step has been launched, the device has already found it the slot to read."""
+        accepted = self._unverified[: stop - start]
+        for end, slot in enumerate(accepted, start + 1):
+            self._publish(slot, end, digests, ())
+        if accepted and not is_followed:
+            self._pool.share(accepted[-1:])
+            self._pool.release(list(set(self.entries)))
+            self.entries[0] = self.entries[1] = accepted[-1]
+        self._pool.release(self._unverified)
+        self._unverified = []
+
+    def reserve_scratch(self, stop: int) -> bool:
         read, written = self.entries
-        if self._before_draft is not None:  # A later step of the same draft goes on in place.
+        if self._before_scratch is not None:  # A later guess goes on in place.
             self.entries[0] = written
             return True
         slots = self._pool.allocate(1) if read == written else [written]
         if slots:
-            self._before_draft, self.entries[1] = read, slots[0]
+            self._before_scratch, self.entries[1] = read, slots[0]
         return bool(slots)
 
     def rewind(self) -> None:
-        if self._before_draft is not None:
+        if self._before_scratch is not None:
             self._pool.release([self.entries[1]])
-            self.entries[0] = self.entries[1] = self._before_draft
-            self._before_draft = None
+            self.entries[0] = self.entries[1] = self._before_scratch
+            self._before_scratch = None
 
     def advance(self, start: int, stop: int, digests: Sequence[bytes], checkpoints: Collection[int]) -> None:
-        """The `checkpoints` are kept. Of the other ends of pages that a step stops at, only the latest is."""
-        (read, written), self._before_draft = self.entries, None
+        read, written, *self._unverified = self.entries
+        del self.entries[2:]
         if read != written:
             self._pool.release([read])
             self.entries[0] = written
-        if stop % self._page_size:
-            return
-        digest = digests[stop // self._page_size - 1]
-        if self._pool.publish(written, digest) and stop not in checkpoints:
-            self._pool.withdraw(self._latest)
-            self._latest = digest
+        self._publish(written, stop, digests, checkpoints)
 
     def close(self) -> None:
         self.rewind()
-        self._pool.release(list(set(self.entries)))
+        self._pool.release([*set(self.entries[:2]), *self.entries[2:], *self._unverified])
+
+    def _publish(self, slot: int, stop: int, digests: Sequence[bytes], checkpoints: Collection[int]) -> None:
+        """The `checkpoints` are kept. Of the other ends of pages that a step stops at, only the latest is."""
+        if stop % self._page_size:
+            return
+        digest = digests[stop // self._page_size - 1]
+        if self._pool.publish(slot, digest) and stop not in checkpoints:
+            self._pool.withdraw(self._latest)
+            self._latest = digest
 
 
 Allocator = PageAllocator | StateAllocator

@@ -118,22 +118,33 @@ class Scheduler:
         for table in sequence.tables:
             table.advance(start, stop, sequence.digests, sequence.checkpoints)
 
-    def reserve_draft(self, sequence: SequenceState, stop: int) -> bool:
-        """Reserves what a step needs to compute a draft up to `stop`, if that takes nothing from others."""
-        return all(table.reserve_draft(stop) for table in sequence.tables)
+    def reserve_draft(self, sequence: SequenceState, length: int) -> bool:
+        """Reserves for the next token and `length` drafted ones, if that takes nothing from others.
 
-    def commit_draft(self, span: Span, stop: int) -> None:
-        """Takes the place of `advance` for a draft that was right up to `stop`.
-
-        Recurrent state cannot be cut back, so it keeps all of a draft or none. The tokens that were right
-        are then computed again, as a short prompt.
+        They may come after all of a draft that is still in flight.
         """
-        if stop == span.stop or not self._has_state:
-            self.advance(span._replace(stop=stop))
-        self.rewind(span.sequence)
+        start = sequence.computed
+        stop = start + sequence.unverified + 1 + length
+        return stop <= sequence.limit and all(
+            one.reserve_draft(start, stop, length) for one in sequence.tables
+        )
+
+    def accept_draft(self, sequence: SequenceState, accepted: int, is_followed: bool) -> None:
+        """Keeps so many tokens of the draft in flight. `is_followed` says that the next step is launched."""
+        start, sequence.unverified = sequence.computed, 0
+        if not sequence.tables:  # It has ended, or was sent back to wait.
+            return
+        sequence.computed += accepted
+        sequence.hash_pages(self._page_size)
+        for table in sequence.tables:
+            table.accept_draft(start, sequence.computed, sequence.digests, is_followed)
+
+    def reserve_scratch(self, sequence: SequenceState, stop: int) -> bool:
+        """Reserves for guesses up to `stop` that are never kept, if that takes nothing from others."""
+        return all(table.reserve_scratch(stop) for table in sequence.tables)
 
     def rewind(self, sequence: SequenceState) -> None:
-        """Drops the draft, and whatever of it has not been committed."""
+        """Drops those guesses."""
         sequence.draft = []
         for table in sequence.tables:
             table.rewind()

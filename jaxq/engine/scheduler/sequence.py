@@ -23,6 +23,7 @@ class SequenceState:
     No more than `limit` are ever computed. With `outputs_seen`, the prompt's outputs are wanted, and only so
     many tokens may be skipped as cached. While the device is choosing the next token, `pending_row` is its
     row in that step. A `draft` is a guess at the tokens that follow, which a step may compute too.
+    Once that step is launched they count as `unverified`, and not as `computed`.
     """
 
     tokens: list[int]
@@ -34,6 +35,7 @@ class SequenceState:
     pictures: Sequence[Picture] = ()
     vectors: dict[int, np.ndarray] = field(default_factory=dict)  # Of the encoded pictures, by their starts.
     draft: list[int] = field(default_factory=list)
+    unverified: int = 0
     pending_row: int | None = None
     computed: int = 0
     cached_tokens: int | None = None

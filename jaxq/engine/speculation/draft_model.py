@@ -54,7 +54,7 @@ class DraftModel:
                 position = len(follower.tokens) + depth - 1
                 is_cached = follower.computed == len(follower.tokens)
                 goes_on = is_cached and len(drafts[job]) == depth < lengths[job]
-                if goes_on and self._scheduler.reserve_draft(follower, position + 1):
+                if goes_on and self._scheduler.reserve_scratch(follower, position + 1):
                     follower.draft = drafts[job]
                     spans.append(Span(follower, position, position + 1))
             if spans:

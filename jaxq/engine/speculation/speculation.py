@@ -12,13 +12,10 @@ from typing import Protocol
 from jaxq.engine.batch import Batch
 from jaxq.engine.executor import Executor, ExecutorFor
 from jaxq.engine.job import Job
-from jaxq.engine.runner.buckets import Buckets
+from jaxq.engine.runner.buckets import DRAFT_LENGTHS
+from jaxq.engine.runner.cache_plan import CachePlan
 from jaxq.engine.scheduler.sequence import Span
-
-# A draft and the token before it fill a bucket at each of these lengths.
-_DRAFT_LENGTHS = (0, 1, 3, 7, 15)
-# A step with more rows is bound by arithmetic, so drafts would slow it down.
-_MOST_ROWS = 64
+from jaxq.engine.speculation.own_head import HeadDrafter
 
 # What one more token adds to a step, as a share of a step that decodes one.
 _TOKEN_COST_ON_CPU, _TOKEN_COST_ON_ACCELERATOR = 0.2, 0.02
@@ -70,33 +67,40 @@ class _Record:
 class Speculation:
     """`drafted` and `accepted` count tokens. No choice depends on a clock, so the hosts of a pod agree."""
 
-    def __init__(self, drafter: Drafter, buckets: Buckets) -> None:
+    def __init__(self, drafter: Drafter, plan: CachePlan) -> None:
         self.drafter, self.drafted, self.accepted = drafter, 0, 0
-        self._rows = min(buckets.rows[-1], _MOST_ROWS)
-        self._token_cost = _TOKEN_COST_ON_ACCELERATOR if buckets.on_accelerator else _TOKEN_COST_ON_CPU
+        self.head, self._plan = drafter if isinstance(drafter, HeadDrafter) else None, plan
+        self._token_cost = _TOKEN_COST_ON_ACCELERATOR if plan.buckets.on_accelerator else _TOKEN_COST_ON_CPU
         self._records: dict[Job, _Record] = defaultdict(_Record)
 
     def has_room(self, batch: Batch) -> bool:
-        """Whether a step has rows for a draft of one token after each sequence."""
-        return 2 * len(batch.scheduler.running) <= self._rows
+        """Whether a step has room for a draft of one token after each sequence."""
+        return self._plan.longest_draft(len(batch.scheduler.running) or 1) > 0
 
     def begin_step(self, batch: Batch) -> bool:
-        """Whether the step may get a draft, and so should wait for the tokens that are being chosen."""
+        """Whether the step may get a draft that has to wait for the tokens that are being chosen."""
         running = [batch.jobs[sequence] for sequence in batch.scheduler.running]
         for job in running:
             self._records[job].fade(_KEPT_AFTER_REST)
+        if self._overlaps(running):
+            return False
         return any(self._length(job, len(running)) and self.drafter.may_propose(job) for job in running)
 
     def with_drafts(self, spans: list[Span], batch: Batch) -> list[Span] | None:
         """The step's spans, lengthened by their drafts. None if it has prompts, or no draft is worth it."""
-        starts = {batch.jobs[span.sequence]: span.start for span in spans}
-        if not all(job.generated and start + 1 == len(job.sequence.tokens) for job, start in starts.items()):
+        jobs, scheduler = [batch.jobs[span.sequence] for span in spans], batch.scheduler
+        overlaps = self._overlaps(jobs)
+        for job, (sequence, start, _) in zip(jobs, spans, strict=True):
+            is_known = job.generated and start + 1 == len(sequence.tokens)
+            decodes = is_known if sequence.pending_row is None else overlaps
+            if not decodes or (self.head and not self.head.may_propose(job)):
+                return None
+        if not all(scheduler.reserve_draft(job.sequence, 0) for job in jobs if job.sequence.unverified):
             return None
-        wanted = {job: length for job in starts if (length := self._length(job, len(spans)))}
+        wanted = {job: length for job in jobs if (length := self._length(job, len(spans)))}
         for job, draft in self.drafter.propose(wanted).items() if wanted else ():
-            sequence = job.sequence
-            if draft and batch.scheduler.reserve_draft(sequence, len(sequence.tokens) + len(draft)):
-                sequence.draft = draft
+            if draft and scheduler.reserve_draft(job.sequence, len(draft)):
+                job.sequence.draft = draft
         if not any(span.sequence.draft for span in spans):
             return None
         return [span._replace(stop=span.stop + len(span.sequence.draft)) for span in spans]
@@ -112,6 +116,10 @@ class Speculation:
         self._records.pop(job, None)
         self.drafter.forget(job)
 
+    def _overlaps(self, jobs: list[Job]) -> bool:
+        """Whether the device can draft for these jobs and verify, with no help from the host."""
+        return self.head is not None and not any(job.adjusts_logits for job in jobs)
+
     def _length(self, job: Job, batch: int) -> int:
         """The length of draft that promises the most tokens for the sequence's share of the step's time."""
         record = self._records[job]
@@ -121,8 +129,6 @@ class Speculation:
             shared = 1 - self._token_cost + length * self.drafter.cost
             return tokens / (shared / batch + (length + 1) * self._token_cost)
 
-        best = max(
-            (length for length in _DRAFT_LENGTHS if not length or batch * (length + 1) <= self._rows),
-            key=rate,
-        )
-        return min(best, job.sequence.limit - len(job.sequence.tokens))
+        longest, sequence = max(self._plan.longest_draft(batch), 0), job.sequence
+        best = max((length for length in DRAFT_LENGTHS if length <= longest), key=rate)
+        return max(min(best, sequence.limit - sequence.computed - sequence.unverified - 1), 0)

@@ -21,7 +21,7 @@ from jaxq.pooling.model import EmbeddingModel, PoolingModel
 from jaxq.pooling.reranker import Reranker
 from jaxq.runtime import memory
 from jaxq.runtime.loaded import LoadedModel
-from jaxq.runtime.options import NGRAM, LoadOptions
+from jaxq.runtime.options import OWN_DRAFTERS, LoadOptions
 from jaxq.runtime.placement import device_bytes, splits
 from jaxq.runtime.random_weights import PREFIX
 from jaxq.serve.catalogue import Catalogue, Offer
@@ -29,6 +29,7 @@ from jaxq.serve.on_demand.entries import ModelEntry, folder_entries
 from jaxq.serve.on_demand.loader import Loader
 from jaxq.serve.worker import ServingOptions, Worker
 from jaxq.text import loading as language
+from jaxq.text.head_loading import prepare_head
 
 # Without `--max-loaded`, caches are sized so that this many small models fit together.
 _USUAL_MODELS = 3
@@ -144,7 +145,7 @@ def _fetched(entry: ModelEntry) -> ModelEntry:
         options,
         revision=None,
         adapters=tuple((name, str(locate_file(one))) for name, one in options.adapters),
-        speculate=draft if draft in (None, NGRAM) else str(formats.locate(str(draft))),
+        speculate=draft if draft in (None, *OWN_DRAFTERS) else str(formats.locate(str(draft))),
     )
     return dataclasses.replace(entry, source=source, options=options)
 
@@ -181,6 +182,8 @@ def _sized_language(
         if checkpoint.open_tower:
             tower = checkpoint.open_tower().tensors.values()  # It takes as much again to run.
             weights += 2 * sum(device_bytes(tensor.spec, placed) for tensor in tower)
+    if head := prepare_head(checkpoint, placed):
+        weights += head.nbytes
     plan = plan_cache(module, placed, (budget - weights) // shares, checkpoint.path)
     if weights + plan.nbytes > budget:  # Refused now, so that no other model is unloaded in vain.
         raise JaxqError(

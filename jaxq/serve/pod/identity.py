@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxq.runtime.options import NGRAM, LoadOptions
+from jaxq.runtime.options import OWN_DRAFTERS, LoadOptions
 
 # How many vectors, and how many matrices' first rows, stand for all the weights.
 _SAMPLED_TENSORS = 16
@@ -32,7 +32,7 @@ def setting_facts(options: LoadOptions) -> dict[str, object]:
         "--cache-memory": options.cache_memory,
         "--part": [name for name, _ in options.parts],
         "--adapter": [name for name, _ in options.adapters],
-        "--speculate": options.speculate and (NGRAM if options.speculate == NGRAM else "a draft model"),
+        "--speculate": options.speculate if options.speculate in (None, *OWN_DRAFTERS) else "a draft model",
     }
 
 

@@ -48,18 +48,20 @@ ffi::Error handle(ffi::ThreadPool threads, Pool pool, Vectors q, Vectors k, Vect
                       output->typed_data(), key_heads, heads, shape[2], shape[3]};
   const int64_t size = shape[2] * shape[3];
 
-  std::vector<Run> runs;
-  for (const auto& [offset, start, count, source, target] : *spans) {
-    for (int64_t head = 0; head < heads; ++head) {
-      float* const states = updated->typed_data() + head * size;
-      runs.push_back({states + source * heads * size, states + target * heads * size, head, offset, start, count});
-    }
+  std::vector<size_t> firsts;  // Each sequence's first span.
+  for (size_t index = 0; index < spans->size(); ++index) {
+    if (!(*spans)[index].follows) firsts.push_back(index);
   }
   const Kernel kernel = kKernels[instruction_set]();
-  run_tasks(threads, runs.size(), [&](int64_t index, int64_t&) {
-    const Run& run = runs[index];
-    if (run.start == 0) std::fill_n(run.target, size, 0.f);
-    kernel.advance(tokens, run, task_space.floats(scratch_floats(shape[2], shape[3])));
+  run_tasks(threads, firsts.size() * heads, [&](int64_t task, int64_t&) {
+    const int64_t head = task % heads;
+    const auto state = [&](int64_t slot) { return updated->typed_data() + (slot * heads + head) * size; };
+    auto span = spans->begin() + firsts[task / heads];
+    if (span->start == 0) std::fill_n(state(span->target), size, 0.f);
+    do {
+      const Run run{state(span->source), state(span->target), head, span->offset, span->start, span->count};
+      kernel.advance(tokens, run, task_space.floats(scratch_floats(shape[2], shape[3])));
+    } while (++span != spans->end() && span->follows);
   });
   return ffi::Error::Success();
 }
