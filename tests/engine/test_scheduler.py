@@ -9,7 +9,7 @@ from jaxq.engine.request import Picture
 from jaxq.engine.runner.buckets import Buckets
 from jaxq.engine.scheduler.allocators import PageAllocator, StateAllocator, StateTable
 from jaxq.engine.scheduler.scheduler import Scheduler
-from jaxq.engine.scheduler.sequence import SequenceState
+from jaxq.engine.scheduler.sequence import SequenceState, Span
 
 PAGE = 4
 
@@ -264,3 +264,38 @@ def test_a_cpu_takes_small_steps_rather_than_pad_a_large_one():
     buckets = Buckets.for_device()
     assert [buckets.step_size(wanted, 0) for wanted in (5, 33, 96, 97, 128)] == [5, 32, 32, 97, 128]
     assert Buckets.for_device(64).step_size(70, decoding=40) == 70
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_drafts_in_flight_keep_every_state_and_checkpoint_right(seed):
+    """Each slot holds the number of tokens that its state has seen. Only the device knows what it kept."""
+    rng, states = random.Random(seed), StateAllocator(5 + seed % 14, PAGE)
+    scheduler, memory = Scheduler([PageAllocator(64, PAGE), states], 1, 16), {}
+    scheduler.add(sequence := SequenceState([0], limit=200))
+    accepted = slot = None  # Of the step in flight.
+
+    def finish(is_followed):
+        sequence.tokens += [0] * (accepted + 1)
+        scheduler.accept_draft(sequence, accepted, is_followed)
+
+    while sequence.computed < 150:
+        scheduler.plan()
+        scheduler.reserve_draft(sequence, rng.choice([0, 1, 3, 7]))
+        pages, (read, *written) = (table.entries for table in sequence.tables)
+        start = sequence.computed + (accepted or 0)
+        assert not start or memory[read if accepted is None else slot] == start
+        assert len(set(written)) == len(written) and len(pages) * PAGE >= start + len(written)
+        memory |= {own: start + 1 + index for index, own in enumerate(written)}
+        if accepted is not None:
+            finish(is_followed=True)
+        scheduler.advance(Span(sequence, start, start + 1))
+        sequence.unverified, accepted = len(written) - 1, rng.randrange(len(written))
+        slot = written[accepted]
+        if rng.random() < 0.3:
+            finish(is_followed=False)
+            accepted = None
+        kept = {count: digest for count, digest in enumerate(sequence.digests, 1) if digest in states.pool}
+        assert all(memory[states.pool.find([digest])[0]] == count * PAGE for count, digest in kept.items())
+        assert states.pool.size < 16 or max(kept, default=0) == sequence.computed // PAGE
+    scheduler.remove(sequence)
+    assert scheduler.free_pages == scheduler.pages

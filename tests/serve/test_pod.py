@@ -14,11 +14,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
+from safetensors.numpy import load_file
+from scipy import special
 
 import jaxq
 from jaxq.runtime.distributed.cluster import Cluster
 from jaxq.runtime.options import LoadOptions
 from jaxq.serve.pod.identity import setting_facts
+from tests.models import tiny
 from tests.serve.process import Endpoint, Server, wait_for
 from tests.serve.test_image_routes import as_png, erased, opened
 
@@ -102,6 +105,20 @@ def test_two_processes_say_what_one_does_and_end_together(one_bit_tiny, mesh, tm
             status, _, body = running.result()
             assert (status, json.loads(body)["error"]["code"]) == (503, "host_lost")
             assert "a host has failed" in leader.log and "Traceback" not in leader.log
+
+
+@pytest.mark.slow
+def test_a_pod_drafts_with_the_models_own_head():
+    heads, flags = DATA / "decoders" / "heads", ("--dtype", "float32", "--context", 128, "--max-batch", 1)
+    ids = load_file(DATA / "decoders" / "qwen3.5.safetensors")["ids"][:50].tolist()
+    reply = load_file(heads / "qwen3.5-expected.safetensors")["reply"][:12].tolist()
+    logits = tiny.whole_pass(tiny.model("qwen3.5"), ids + reply)
+    body = {"prompt": ids, "max_tokens": len(reply), "temperature": 0, "ignore_eos": True, "logprobs": 0}
+    with pod(heads / "qwen3.5.gguf", *flags, "--speculate", "mtp") as hosts, hosts[0] as leader:
+        [choice] = json.loads(leader.request("/v1/completions", body)[2])["choices"]
+        assert leader.metric("jaxq_draft_tokens", state="drafted")
+    expected = special.log_softmax(logits[49:-1], axis=1).max(1)
+    assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.slow

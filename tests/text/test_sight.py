@@ -18,9 +18,12 @@ import jaxq
 from jaxq import JaxqError, JaxqWarning
 from jaxq.cli import main
 from jaxq.errors import ContextLengthError
+from jaxq.formats.mtp.tensors import abstract_head
 from jaxq.media import vision
+from jaxq.models.parameters import named_parameters
 from jaxq.text.chat import pictures
 from jaxq.text.chat.conversation import Chat
+from tests.engine.helpers import randomized
 from tests.kernels.quick import compiled_quickly
 from tests.media import seeing
 
@@ -112,6 +115,16 @@ def test_pictures_go_with_speculation_and_meshes(options):
         options = {"speculate": seeing.path("qwen3-vl")}
     with load("qwen3-vl", **options) as model:
         assert_as_transformers(model, "qwen3-vl")
+
+
+@pytest.mark.slow
+def test_pictures_go_with_a_multi_token_head(tmp_path):
+    head = randomized(abstract_head(seeing.opened(seeing.path("qwen3.5")).config))
+    tensors = {f"mtp.{name}": np.asarray(value) for name, value in named_parameters(head).items()}
+    save_file(tensors, tmp_path / "mtp.safetensors")
+    with load("qwen3.5", parts={"mtp": tmp_path / "mtp.safetensors"}) as model:
+        assert_as_transformers(model, "qwen3.5")
+        assert model.engine.speculations[0].drafted
 
 
 def test_every_way_to_give_a_picture_gives_the_same_request(qwen, tmp_path):

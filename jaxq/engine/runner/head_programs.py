@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 
 from jaxq.engine.runner import programs
-from jaxq.engine.runner.binding import jit
 from jaxq.engine.runner.step import Drafting, StepShape, join, split
 from jaxq.engine.sampling.rows import divided_by_rows
 from jaxq.engine.sampling.sampler import Sampler, SamplingInputs
@@ -44,7 +43,7 @@ class DraftPlaces(NamedTuple):
     sampling: jax.Array  # [fields, rows], for each of the step's tokens.
 
 
-@functools.partial(jit, static_argnames=("shape", "rows", "groups"))
+@functools.partial(programs.jit, static_argnames=("shape", "rows", "groups"))
 def settle(
     packed_inputs: jax.Array,
     drafting: Drafting,

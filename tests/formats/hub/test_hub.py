@@ -15,8 +15,11 @@ from jaxq.formats import locate, open_checkpoint
 from jaxq.formats.hub.download import downloads_forbidden, locate_file, update
 from jaxq.formats.hub.headers import headers_of
 from jaxq.formats.hub.names import HubSource, needed_files, on_hub
+from jaxq.runtime.options import LoadOptions
+from jaxq.sources import open_source
 from tests.formats.hub.hub_server import HubServer
 from tests.formats.samples import TINY, assert_same_values, write_gguf
+from tests.models.tiny import DECODERS, HEADS
 
 TYPES = ["m-Q4_K_M.gguf", "m-Q4_K.gguf", "m-Q4_0_4_4.gguf", "m.q4_0.gguf", "m-BF16.gguf", "m-UD-Q2_K_XL.gguf"]
 DRAFTERS = ["mtp", "dflash", "eagle3", "dspark"]
@@ -281,6 +284,19 @@ def test_the_index_says_what_to_fetch(hub, monkeypatch, file_of, head_is_publish
     assert "consolidated.safetensors" not in hub.fetched
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert locate("owner/name") == folder
+
+
+def test_a_head_is_fetched_only_for_drafting_and_then_works_offline(hub, monkeypatch):
+    head = (HEADS / "mtp-qwen3.5.gguf").read_bytes()
+    model = {"m-Q8_0.gguf": (DECODERS / "qwen3.5.gguf").read_bytes()}
+    hub.revisions["main"] = model | {"MTP/m-Q8_0.gguf": head, "MTP/m-BF16.gguf": head}
+    assert open_source("owner/name", LoadOptions()).open_head is None
+    assert fetched_weights(hub)[-1] == "m-Q8_0.gguf"
+    for is_offline in (False, True):
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", is_offline)
+        tensors = open_source("owner/name", LoadOptions.parse(speculate="mtp")).open_head()
+        assert tensors["mtp.fc.weight"].file.endswith("MTP/m-Q8_0.gguf")
+    assert "MTP/m-BF16.gguf" not in hub.fetched
 
 
 def fetched_weights(hub):
