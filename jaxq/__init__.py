@@ -7,12 +7,14 @@ from jaxq.errors import JaxqError, JaxqWarning
 
 if TYPE_CHECKING:
     from jaxq import kernels
+    from jaxq.conversion import convert
     from jaxq.image.model import ImageModel
     from jaxq.pooling.model import EmbeddingModel
     from jaxq.pooling.reranker import Reranker
     from jaxq.sources import load
     from jaxq.text.model import LanguageModel
     from jaxq.training.calibration.run import calibrate
+    from jaxq.training.evaluation import evaluate
     from jaxq.training.finetuning.run import finetune
 
 __version__ = "0.3.0"
@@ -25,6 +27,8 @@ __all__ = [
     "LanguageModel",
     "Reranker",
     "calibrate",
+    "convert",
+    "evaluate",
     "finetune",
     "kernels",
     "load",
@@ -37,6 +41,8 @@ _LAZY_NAMES = {
     "LanguageModel": "jaxq.text.model:LanguageModel",
     "Reranker": "jaxq.pooling.reranker:Reranker",
     "calibrate": "jaxq.training.calibration.run:calibrate",
+    "convert": "jaxq.conversion:convert",
+    "evaluate": "jaxq.training.evaluation:evaluate",
     "finetune": "jaxq.training.finetuning.run:finetune",
     "kernels": "jaxq.kernels",
     "load": "jaxq.sources:load",

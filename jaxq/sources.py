@@ -10,13 +10,16 @@ from jax.typing import DTypeLike
 
 from jaxq import formats
 from jaxq.errors import JaxqError
-from jaxq.formats.adapters import open_adapter
+from jaxq.formats.adapters import open_adapter, save_gguf_adapter
+from jaxq.formats.hub.names import name_of
 from jaxq.formats.opening import open_text_model
+from jaxq.formats.runnable import AdapterError
 from jaxq.formats.staging import require_inputs_kept
 from jaxq.pooling import loading as pooling
 from jaxq.runtime.distributed.meshes import MeshArgument
 from jaxq.runtime.options import LoadOptions, Source
 from jaxq.runtime.random_weights import PREFIX, named_config
+from jaxq.text import converting
 from jaxq.text import loading as text
 
 if TYPE_CHECKING:
@@ -35,7 +38,7 @@ class ModelKind:
     open: Callable[[Any, LoadOptions], Any]  # Reads a path's headers into a checkpoint.
     random: Callable[[str, LoadOptions], Any] | None = None  # Makes the checkpoint of `random:NAME`.
     load: Callable[[Any, LoadOptions], Any]
-    save: Callable[[Any, Source, str, LoadOptions, bool], None]  # Writes a checkpoint in a format.
+    save: Callable[[Any, Source, str, LoadOptions, bool, bool], str | None]  # As `convert` is, once opened.
     describe: Callable[[Any], dict[str, Any]]  # For `jaxq inspect`.
 
 
@@ -73,7 +76,7 @@ KINDS = {
         open=_open_text_model,
         random=text.open_random,
         load=_load_language,
-        save=text.convert,
+        save=converting.convert,
         describe=text.describe,
     ),
     "embedding": ModelKind(
@@ -167,11 +170,42 @@ def load_opened(checkpoint: Any, options: LoadOptions) -> Any:
     return KINDS[checkpoint.kind].load(checkpoint, options)
 
 
-def convert(source: Source, out: Source, format: str, options: LoadOptions, overwrite: bool) -> None:
-    """Writes `source` in another format, a tensor at a time."""
+def convert(
+    source: Source,
+    out: Source,
+    format: str,
+    options: LoadOptions,
+    overwrite: bool,
+    round_scales: bool = False,
+    base: Source | None = None,
+) -> str | None:
+    """Writes `source` in another format, a tensor at a time. Gives what there is to say of the result."""
     require_inputs_kept([out], options.inputs)
-    checkpoint = open_source(source, options)
-    KINDS[checkpoint.kind].save(checkpoint, out, format, options, overwrite)
+    try:
+        checkpoint = open_source(source, options)
+    except AdapterError as error:
+        if format != "gguf":
+            raise JaxqError(f"{error}; alone, an adapter is written only to a .gguf file") from None
+        _require_taken(options, ["revision"], f"{source} is an adapter")
+        _convert_adapter(
+            str(formats.locate(source, options.revision, as_model=False)), base or error.base, out, overwrite
+        )
+        return None
+    if base is not None:
+        raise JaxqError(f"{source} is a whole model, not an adapter: leave out base")
+    return KINDS[checkpoint.kind].save(checkpoint, out, format, options, overwrite, round_scales)
+
+
+def _convert_adapter(adapter: str, base: Source | None, out: Source, overwrite: bool) -> None:
+    """GGUF orders some layers' rows by the heads of the base, which an adapter's files do not describe."""
+    remedy = "name the model that it was trained on, in any format, with --base"
+    if not base:
+        raise JaxqError(f"{name_of(adapter)} is an adapter that names no base: {remedy}")
+    try:
+        checkpoint = open_source(base, LoadOptions(), ["language"])
+    except JaxqError as error:
+        raise JaxqError(f"the adapter's base cannot be opened ({error}): {remedy}") from None
+    save_gguf_adapter(open_adapter(adapter, checkpoint), checkpoint, out, overwrite)
 
 
 def open_source(source: Source, options: LoadOptions, kinds: Collection[str] = KINDS) -> Any:

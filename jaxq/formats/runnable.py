@@ -21,6 +21,12 @@ class ImagePartError(JaxqError):
     """A file that is no model, but may be a part of an image pipeline."""
 
 
+class AdapterError(JaxqError):
+    """An adapter that was given as a model. `base` is the model that its files name."""
+
+    base: str | None = None
+
+
 def require_runnable_folder(folder: Path, weights: Collection[str], source: object) -> None:
     """`weights` names the safetensors files, which need not be there yet."""
     refuse_adapter_folder(folder, weights, source)
@@ -67,9 +73,11 @@ def refuse_adapter_gguf(metadata: Fields, source: object) -> None:
 
 def _is_adapter(source: object, base: object) -> JaxqError:
     model = f"its base, {brief(base)}," if base else "its base"
-    return JaxqError(
+    error = AdapterError(
         f"{source} is an adapter, not a whole model: give {model} as the model, and add `--adapter {source}`"
     )
+    error.base = base if isinstance(base, str) else None
+    return error
 
 
 def _refuse_image_part(architecture: str | None, source: object) -> None:

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from jaxq.errors import JaxqError
+from jaxq.formats.hub.names import CARD, LICENCE_FILE
+from jaxq.formats.model_card import is_own_card
 
 # For each kind of folder that jaxq writes: what marks it, and what else it may hold.
 _FOLDERS = {
@@ -21,6 +23,9 @@ _FOLDERS = {
     ),
     ("adapter_config.json", "adapter_model.safetensors"): r"chat_template\.jinja",
 }
+_WITH_CARD = re.compile(
+    r"README\.md|chat_template\.jinja|additional_chat_templates|processor_config\.json|\d+_(Dense|LogitScore)"
+)
 # Naming one file of a Hugging Face folder reads these beside it too.
 _COMPANIONS = re.compile(
     r"(\w+_)?config\.json|adapter(s|_model)\.safetensors|.+\.(jinja|index\.json)"
@@ -127,6 +132,8 @@ def _check_target(target: Path, overwrite: bool, sources: set[Path]) -> None:
 
 def _is_only_a_checkpoint(folder: Path) -> bool:
     names = {path.name for path in folder.iterdir()} - {".DS_Store"}
+    if is_own_card(folder / CARD):  # These others may be in anyone's folder.
+        names = {name for name in names if not (_WITH_CARD.fullmatch(name) or LICENCE_FILE.fullmatch(name))}
     return any(
         names >= set(marks) and all(re.fullmatch(others, name) for name in names - set(marks))
         for marks, others in _FOLDERS.items()

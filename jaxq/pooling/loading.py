@@ -6,8 +6,9 @@ from typing import Any
 
 from jaxq.errors import JaxqError, JaxqWarning
 from jaxq.formats.embeddings.checkpoint import EmbeddingCheckpoint
-from jaxq.formats.embeddings.orbax import require_orbax, write_orbax
 from jaxq.formats.embeddings.pooled import as_embedding
+from jaxq.formats.tensors.repack import with_float16_scales
+from jaxq.formats.writing import write_embedding
 from jaxq.models.encoders.encoder import EncoderConfig
 from jaxq.models.encoders.families import make_encoder
 from jaxq.pooling.model import EmbeddingModel
@@ -17,6 +18,7 @@ from jaxq.runtime import weights
 from jaxq.runtime.options import LoadOptions, Source
 from jaxq.runtime.self_check.at_load import check_model_kernels
 from jaxq.text import loading as language
+from jaxq.text.converting import history_of
 from jaxq.text.model import LanguageModel
 
 
@@ -50,10 +52,20 @@ def _model_class(checkpoint: EmbeddingCheckpoint) -> type[EmbeddingModel | Reran
 
 
 def convert(
-    checkpoint: EmbeddingCheckpoint, out: Source, format: str, options: LoadOptions, overwrite: bool
+    checkpoint: EmbeddingCheckpoint,
+    out: Source,
+    format: str,
+    options: LoadOptions,
+    overwrite: bool,
+    round_scales: bool,
 ) -> None:
-    require_orbax(format, checkpoint.path)
-    write_orbax(quantized_checkpoint(checkpoint, options), out, overwrite)
+    recipe = options.recipe and options.recipe.for_format(format, checkpoint.tensors, checkpoint.config)
+    checkpoint = quantized_checkpoint(checkpoint, dataclasses.replace(options, recipe=recipe))
+    if round_scales:
+        checkpoint = checkpoint.with_tensors(
+            {name: with_float16_scales(name, t) for name, t in checkpoint.tensors.items()}
+        )
+    write_embedding(checkpoint, out, format, overwrite, history_of(options, round_scales))
 
 
 def describe(checkpoint: EmbeddingCheckpoint) -> dict[str, Any]:

@@ -11,8 +11,8 @@ from jaxq.errors import ContextLengthError, JaxqError
 from jaxq.fields import brief, checked_integer
 from jaxq.formats.checkpoint import StoredTensor, Vocabulary
 from jaxq.formats.embeddings.checkpoint import EmbeddingCheckpoint
-from jaxq.formats.embeddings.orbax import require_orbax, write_orbax
-from jaxq.formats.writing import format_for
+from jaxq.formats.model_card import AS_LOADED
+from jaxq.formats.writing import format_for, write_embedding
 from jaxq.pooling.batches import TextRow
 from jaxq.pooling.networks import Network
 from jaxq.pooling.pooling import Head
@@ -65,13 +65,14 @@ class PoolingModel(LoadedModel):
         self.prompts = Prompts(self.tokenizer, self.context)
         self._checkpoint, self._head, self._decoder = checkpoint, Head(checkpoint), decoder
 
-    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Writes the module's present weights, with the pooling, as an Orbax checkpoint."""
-        checkpoint = self._checkpoint
-        require_orbax(format_for(path), checkpoint.path)
+    def save(
+        self, path: str | os.PathLike[str], *, format: str | None = None, overwrite: bool = False
+    ) -> None:
+        """Writes the module's present weights, with the pooling: as Orbax, or in the `format` `"hf"`."""
+        checkpoint, chosen = self._checkpoint, format_for(path, format)
 
         def write(tensors: Mapping[str, StoredTensor]) -> None:
-            write_orbax(checkpoint.with_tensors(tensors), path, overwrite)
+            write_embedding(checkpoint.with_tensors(tensors), path, chosen, overwrite, AS_LOADED)
 
         write_on_first_host(write, stored_tensors(self.module, like=checkpoint.network_tensors()))
 

@@ -14,8 +14,10 @@ from typing import Any, get_args
 
 from jaxq.errors import JaxqError, JaxqWarning
 from jaxq.formats.checkpoint import StoredTensor
+from jaxq.formats.hf.float_layers import stays_in_floats, why_no_packed_experts
 from jaxq.kernels.matmul import Activations
 from jaxq.kernels.weights.packed import PackedWeight
+from jaxq.models.language.config import DecoderConfig
 from jaxq.quantize.mixtures import MIXTURES
 from jaxq.quantize.schemes import FLOAT_SCHEMES, SCHEMES, in_floats
 
@@ -71,6 +73,30 @@ class Recipe:
         """This recipe, with those layers at their own scheme wherever the default would be coarser."""
         rules = tuple(rule for rule in sensitive.items() if _bits(rule[1]) > _bits(self.default))
         return dataclasses.replace(self, sensitive=rules + self.sensitive)
+
+    def for_format(self, format: str, tensors: Mapping[str, StoredTensor], config: object) -> "Recipe":
+        """This recipe, with the layers that the format takes only in floats as stored, or else unpacked."""
+        if format != "hf" or self.default not in SCHEMES:
+            return self
+        spared = list(filter(stays_in_floats, tensors))
+        experts = [name for name in tensors if ".experts." in name]
+        if (
+            experts
+            and isinstance(config, DecoderConfig)
+            and (cause := why_no_packed_experts(config, self.default == "nvfp4"))
+        ):
+            others = "w4a16" if not why_no_packed_experts(config, False) else "a GGUF"
+            message = (
+                f"{self.name} leaves the experts in floats, because {cause}; {others} can hold them packed"
+            )
+            warnings.warn(message, JaxqWarning, stacklevel=2)
+            spared += experts
+        rules = tuple(
+            (name.removesuffix(".weight"), "bf16" if isinstance(tensors[name].spec, PackedWeight) else KEEP)
+            for name in spared
+            if len(tensors[name].spec.shape) == 2
+        )
+        return dataclasses.replace(self, sensitive=(("mtp.*", KEEP), *rules, *self.sensitive))
 
     def for_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> "Recipe":
         return self.protecting(MIXTURES[self.mixture].schemes(shapes)) if self.mixture else self

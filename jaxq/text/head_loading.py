@@ -63,7 +63,7 @@ def with_rounded_head(checkpoint: Checkpoint, recipe: Recipe | None) -> Checkpoi
     """A head takes the recipe's default type, but at least four bits."""
     if recipe is None or (open_head := checkpoint.open_head) is None:
         return checkpoint
-    own = Recipe(recipe.name, recipe.default).protecting({"*": "q4_0"})
+    own = Recipe(recipe.name, recipe.default, sensitive=recipe.sensitive).protecting({"*": "q4_0"})
     layers = [HEAD_PREFIX + layer for layer in packable_layers(abstract_head(checkpoint.config))]
     return dataclasses.replace(checkpoint, open_head=lambda: own.apply(open_head(), layers))
 

@@ -36,7 +36,7 @@ from jaxq.models.parameters import assign, named_modules, named_parameters
 from jaxq.quantize.recipes import Recipe, read_recipe
 from jaxq.runtime import memory, weights
 from jaxq.runtime.cache.stored_weights import kept_weights
-from jaxq.runtime.options import MTP, NGRAM, OWN_DRAFTERS, LoadOptions, Source
+from jaxq.runtime.options import MTP, NGRAM, OWN_DRAFTERS, LoadOptions
 from jaxq.runtime.placement import bytes_per_device, device_bytes, splits
 from jaxq.runtime.random_weights import PREFIX, named_config, random_tensors, random_tower
 from jaxq.runtime.self_check.at_load import check_step_kernels
@@ -339,10 +339,6 @@ def quantized_checkpoint(checkpoint: Checkpoint, options: LoadOptions) -> Checkp
     """`checkpoint` with tensors that are rounded as they are read."""
     tensors = weights.quantized(abstract_decoder(checkpoint.config), checkpoint.tensors, options)
     return with_rounded_head(dataclasses.replace(checkpoint, tensors=tensors), options.recipe)
-
-
-def convert(checkpoint: Checkpoint, out: Source, format: str, options: LoadOptions, overwrite: bool) -> None:
-    formats.write_checkpoint(quantized_checkpoint(checkpoint, options), out, format, overwrite)
 
 
 def describe(checkpoint: Checkpoint) -> Summary:

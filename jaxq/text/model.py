@@ -20,7 +20,10 @@ from jaxq.engine.runner.runner import Runner
 from jaxq.engine.speculation.speculation import Drafter
 from jaxq.errors import JaxqError
 from jaxq.fields import checked_integer
+from jaxq.formats.adapters import save_gguf_adapter
+from jaxq.formats.adapters.base import StoredAdapter
 from jaxq.formats.adapters.lora import StoredLoRA
+from jaxq.formats.model_card import AS_LOADED
 from jaxq.formats.staging import require_inputs_kept
 from jaxq.formats.writing import format_for
 from jaxq.models.language.decoder import Decoder
@@ -60,6 +63,7 @@ class LanguageModel(LoadedModel):
     # Makes the `EmbeddingModel` over a language model. The pooling layer, which is above this one, sets it.
     make_embedding_model: Callable[..., Any]
     _write_adapter: WriteAdapter | None = None
+    _updates: Mapping[str, StoredLoRA]  # Those of the adapter that it writes.
     sight: Sight | None = None
     why_blind = NO_TOWER
 
@@ -231,21 +235,33 @@ class LanguageModel(LoadedModel):
         """As `Reranker.rerank`, for a model whose files name the tokens that it scores by."""
         return self._embedding_model.rerank(query, documents, **options)
 
-    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Writes the module's present weights: as GGUF or holo if `path` ends so, and otherwise as Orbax.
+    def save(
+        self, path: str | os.PathLike[str], *, format: str | None = None, overwrite: bool = False
+    ) -> None:
+        """Writes the module's present weights in `format`, or in the one that `path` ends in, or as Orbax.
 
         An Orbax checkpoint may also go to `gs://`. A model that `finetune` gave writes its adapter, as a
-        PEFT folder.
+        PEFT folder or as a GGUF file.
         """
         require_inputs_kept([path], self.options.inputs)
+        chosen = format_for(path, format)
+        if self._write_adapter and chosen == "gguf":
+            adapter = StoredAdapter(dict(self._updates), self.checkpoint.vocabulary, None)
+            save_gguf_adapter(adapter, self.checkpoint, path, overwrite)
+            return
         if self._write_adapter:
+            if format and chosen != "hf":
+                raise JaxqError(
+                    f"format is {format!r}, but an adapter is saved as hf (PEFT's folder) or gguf"
+                )
             self._write_adapter(path, overwrite)
             return
-        checkpoint = self.to_checkpoint()
+        checkpoint, recipe = self.to_checkpoint(), self.options.recipe
+        history = dataclasses.replace(AS_LOADED, recipe=recipe.name if recipe else None)
 
         def write(tensors: Mapping[str, formats.StoredTensor]) -> None:
             formats.write_checkpoint(
-                dataclasses.replace(checkpoint, tensors=tensors), path, format_for(path), overwrite
+                dataclasses.replace(checkpoint, tensors=tensors), path, chosen, overwrite, history
             )
 
         write_on_first_host(write, checkpoint.tensors)
@@ -306,6 +322,7 @@ class LanguageModel(LoadedModel):
         model = LanguageModel(
             self.module, self.checkpoint, self.engine.runner.plan, self.options, adapters, sight=self.sight
         )
+        model._updates = updates
         model._write_adapter, model.make_embedding_model = write, self.make_embedding_model
         return model
 

@@ -136,6 +136,7 @@ def read_bert_config(fields: Fields) -> BertConfig:
 BERT = EncoderFamily(
     model_type="bert",
     module=Bert,
+    class_name="Bert",
     read_config=read_bert_config,
     prefix="bert.",
     # Buffers that hold only a range or zeros, and the heads of pretraining.
@@ -161,8 +162,9 @@ BERT = EncoderFamily(
 ROBERTA = replace(
     BERT,
     model_type="roberta",
+    class_name="Roberta",
     prefix="roberta.",
     scoring_layers=("classifier.dense", "classifier.out_proj"),
     gguf_architecture=None,
 )
-XLM_ROBERTA = replace(ROBERTA, model_type="xlm-roberta")
+XLM_ROBERTA = replace(ROBERTA, model_type="xlm-roberta", class_name="XLMRoberta")

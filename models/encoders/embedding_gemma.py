@@ -17,7 +17,7 @@ from jaxq.models.encoders.encoder import (
     read_sizes,
     split_heads,
 )
-from jaxq.models.encoders.windows import WindowedConfig, read_windows, run_windowed
+from jaxq.models.encoders.windows import WindowedConfig, read_windows, run_windowed, write_windows
 from jaxq.models.language.blocks import GatedMLP
 from jaxq.models.language.family import alternating
 from jaxq.models.layers.basic import Embedding, Linear, RMSNorm
@@ -106,7 +106,9 @@ EMBEDDING_GEMMA = EncoderFamily(
     model_type="gemma3_text",
     marker="use_bidirectional_attention",
     module=EmbeddingGemma,
+    class_name="Gemma3Text",
     read_config=_read_config,
+    write_config=write_windows,
     prefix="model.",
     unused=r"lm_head\..*",
 )

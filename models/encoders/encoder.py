@@ -1,7 +1,7 @@
 """What the encoders that embed and rerank share: a batch of texts, attention over it, and a family."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import jax
@@ -118,6 +118,7 @@ class Encoder(nnx.Module):
 class EncoderFamily:
     """All that the formats need to know of one architecture.
 
+    - `class_name` is transformers', before `Model`. `write_config` is the inverse of `read_config`.
     - `marker` is a flag of `config.json` that tells the encoder from a decoder of the same `model_type`.
     - `other_keys` maps the publisher's own names in `config.json` to transformers'.
     - `prefix` is before the encoder's tensors in a model with a head, and `unused` matches needless ones.
@@ -127,7 +128,9 @@ class EncoderFamily:
 
     model_type: str
     module: type[Encoder]
+    class_name: str
     read_config: Callable[[Fields], EncoderConfig]
+    write_config: Callable[[Any], dict[str, Any]] = asdict
     marker: str | None = None
     other_keys: Mapping[str, str] = field(default_factory=dict)
     prefix: str

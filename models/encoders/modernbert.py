@@ -1,6 +1,7 @@
 """ModernBERT: norms before each sublayer, RoPE, a gated MLP, and windows in two layers of every three."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,7 @@ from jaxq.models.encoders.encoder import (
     read_sizes,
     split_heads,
 )
-from jaxq.models.encoders.windows import WindowedConfig, read_windows, run_windowed
+from jaxq.models.encoders.windows import WindowedConfig, read_windows, run_windowed, write_windows
 from jaxq.models.language.config import FULL_ATTENTION, SLIDING_ATTENTION
 from jaxq.models.layers.basic import Embedding, Linear, standardize
 from jaxq.models.layers.rope import Rotation
@@ -26,6 +27,11 @@ from jaxq.models.layers.stacking import Blocks
 from jaxq.models.parameters import abstract
 
 _ACTIVATIONS = {"gelu": exact_gelu, "silu": jax.nn.silu}
+_OTHER_KEYS = {
+    "local_attention": "sliding_window",
+    "global_rope_theta": "rope_theta",
+    "local_rope_theta": "rope_local_base_freq",
+}
 _DEFAULTS = {"sliding_window": 128, "rope_theta": 160_000.0, "rope_local_base_freq": 10_000.0}
 
 
@@ -92,15 +98,21 @@ def _read_config(fields: Fields) -> ModernBertConfig:
     )
 
 
+def _write_config(config: ModernBertConfig) -> dict[str, Any]:
+    stored = {ours: theirs for theirs, ours in _OTHER_KEYS.items()}
+    # transformers' default for the padding token may lie outside the vocabulary.
+    return {stored.get(key, key): value for key, value in write_windows(config).items()} | {
+        "pad_token_id": None
+    }
+
+
 MODERNBERT = EncoderFamily(
     model_type="modernbert",
     module=ModernBert,
+    class_name="ModernBert",
     read_config=_read_config,
-    other_keys={
-        "local_attention": "sliding_window",
-        "global_rope_theta": "rope_theta",
-        "local_rope_theta": "rope_local_base_freq",
-    },
+    write_config=_write_config,
+    other_keys=_OTHER_KEYS,
     prefix="model.",
     unused=r"(head|decoder)\..*",
 )

@@ -85,5 +85,10 @@ def _read_config(fields: Fields) -> BertConfig:
 
 
 MPNET = EncoderFamily(
-    model_type="mpnet", module=MPNet, read_config=_read_config, prefix="mpnet.", unused=BERT.unused
+    model_type="mpnet",
+    module=MPNet,
+    class_name="MPNet",
+    read_config=_read_config,
+    prefix="mpnet.",
+    unused=BERT.unused,
 )

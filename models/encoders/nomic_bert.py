@@ -101,6 +101,7 @@ def _read_config(fields: Fields) -> NomicBertConfig:
 NOMIC_BERT = EncoderFamily(
     model_type="nomic_bert",
     module=NomicBert,
+    class_name="NomicBert",
     read_config=_read_config,
     other_keys={
         "n_embd": "hidden_size",

@@ -1,6 +1,6 @@
 """Encoders in which most layers see only a window around each token, and have a RoPE base of their own."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import jax
@@ -37,6 +37,13 @@ def read_windows(fields: Fields, usual_types: tuple[str, ...]) -> dict[str, Any]
         rope.require("rope_type", "default")
         settings[key] = rope.number("rope_theta", None) or fields.number(key)
     return settings
+
+
+def write_windows(config: WindowedConfig) -> dict[str, Any]:
+    """The whole config, with RoPE's bases also where transformers has kept them since version 5."""
+    bases = {FULL_ATTENTION: config.rope_theta, SLIDING_ATTENTION: config.rope_local_base_freq}
+    ropes = {layer_type: {"rope_type": "default", "rope_theta": base} for layer_type, base in bases.items()}
+    return asdict(config) | {"rope_parameters": ropes}
 
 
 def run_windowed(blocks: Blocks, x: jax.Array, batch: TextBatch, config: WindowedConfig) -> jax.Array:

@@ -61,6 +61,10 @@ class HuggingFaceForm:
     other_names: Mapping[str, str] = field(default_factory=dict)
     # The conversions that a folder needs, given its tensors' shapes.
     conversions: Callable[[Mapping[str, tuple[int, ...]]], Mapping[str, Conversion]] = no_settings
+    transformers_names: Mapping[str, str] = field(
+        default_factory=dict
+    )  # Where its files' are not the model's.
+    fused_experts: bool = False  # transformers reads them only as dense stacks, with gate and up in one.
     may_transpose_experts: bool = False  # Some files have dense stacks transposed. Their shapes tell.
     interleaved_experts: bool = False  # Fused rows alternate gate and up, and dense stacks are transposed.
 

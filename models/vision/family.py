@@ -77,6 +77,10 @@ class FolderForm:
     aliases: tuple[str, ...] = ()  # Other values of `model_type`.
     processor: str
     token_keys: Mapping[str, str]
+    named_tokens: Mapping[str, str] = field(
+        default_factory=dict
+    )  # Its processor asks the tokenizer for these.
+    processor_settings: Callable[[Any], Settings] = no_settings  # Those of `processor_config.json`.
     kernel: tuple[str, Callable[[Any], tuple[int, ...]]] | None = None
 
 

@@ -91,6 +91,12 @@ GEMMA3 = TowerFamily(
             "boi_token_index": "<start_of_image>",
             "eoi_token_index": "<end_of_image>",
         },
+        named_tokens={
+            "image_token": "<image_soft_token>",
+            "boi_token": "<start_of_image>",
+            "eoi_token": "<end_of_image>",
+        },
+        processor_settings=lambda config: {"image_seq_length": (config.square_size // config.cell_size) ** 2},
         kernel=siglip.KERNEL,
     ),
     gguf=MmprojForm(

@@ -35,6 +35,19 @@ BUDGETS = (70, 140, 280, 560, 1120)
 PREPROCESSING = Preprocessing(resizing="fill_budget", mean=(0.0, 0.0, 0.0), std=(1.0, 1.0, 1.0), tokens=280)
 MARKERS = Markers("<|image|>", "<|image|>", "<|image>", "<image|>")
 TOKEN_KEYS = {"image_token_id": "<|image|>", "boi_token_id": "<|image>", "eoi_token_id": "<image|>"}
+NAMED_TOKENS = {key.removesuffix("_id"): token for key, token in TOKEN_KEYS.items()} | {
+    "audio_token": "<|audio|>",
+    "boa_token": "<|audio>",
+    "eoa_token": "<audio|>",
+}
+
+
+def other_processors(prefix: str) -> Settings:
+    """transformers makes no processor without those for sound and video, though they go unused."""
+    return {
+        "feature_extractor": {"feature_extractor_type": f"{prefix}AudioFeatureExtractor"},
+        "video_processor": {"video_processor_type": f"{prefix}VideoProcessor"},
+    }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -262,6 +275,8 @@ GEMMA4 = TowerFamily(
         mlx_prefixes={"embed_vision.": "embed_vision.", "": "vision_tower."},
         processor="Gemma4ImageProcessor",
         token_keys=TOKEN_KEYS,
+        named_tokens=NAMED_TOKENS,
+        processor_settings=lambda config: other_processors("Gemma4"),
     ),
     gguf=MmprojForm(
         names=lambda config: _GGUF_NAMES,

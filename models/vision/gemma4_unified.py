@@ -122,6 +122,8 @@ GEMMA4_UNIFIED = TowerFamily(
         ),
         processor="Gemma4UnifiedImageProcessor",
         token_keys=gemma4.TOKEN_KEYS,
+        named_tokens=gemma4.NAMED_TOKENS,
+        processor_settings=lambda config: gemma4.other_processors("Gemma4Unified"),
     ),
     gguf=MmprojForm(
         names=lambda config: _GGUF_NAMES,

@@ -73,6 +73,7 @@ IDEFICS3 = TowerFamily(
         aliases=("smolvlm",),
         processor="Idefics3ImageProcessor",
         token_keys={"image_token_id": "<image>"},
+        processor_settings=lambda config: {"image_seq_len": (config.square_size // config.cell_size) ** 2},
         kernel=siglip.KERNEL,
     ),
     gguf=MmprojForm(

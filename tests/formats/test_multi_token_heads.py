@@ -61,7 +61,7 @@ def test_mlx_stores_the_whole_gain_of_a_heads_norms(tmp_path):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("format", ["gguf", "mlx", pytest.param("orbax", marks=pytest.mark.heavy)])
+@pytest.mark.parametrize("format", ["gguf", "mlx", "hf", pytest.param("orbax", marks=pytest.mark.heavy)])
 def test_converting_keeps_the_head(tmp_path, name, format):
     convert(folder := tiny.with_head(name, tmp_path), tmp_path / "out", format)
     assert_same_head(open_checkpoint(tmp_path / "out"), open_checkpoint(folder))

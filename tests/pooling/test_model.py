@@ -73,8 +73,10 @@ def test_a_saved_model_gives_the_same_vectors(name, tmp_path):
     saved = jaxq.load(tmp_path / "saved", dtype="float32")
     assert saved.context == tiny(name).context
     np.testing.assert_allclose(saved.embed(TEXTS), EXPECTED[name], atol=2e-5)
-    with pytest.raises(JaxqError, match="only as Orbax"):
-        saved.save(tmp_path / "saved.gguf")
+    saved.save(tmp_path / "folder", format="hf")
+    assert (tmp_path / "folder/modules.json").exists()
+    with pytest.raises(JaxqError, match="--format hf"):
+        saved.save(tmp_path / "saved.holo")
 
 
 @pytest.mark.heavy

@@ -10,14 +10,17 @@ from pathlib import Path
 from jaxq.errors import JaxqError
 from jaxq.fields import brief
 from jaxq.formats.adapters.base import StoredAdapter, adapted_vocabulary, warn_of_another_base, with_templates
-from jaxq.formats.adapters.gguf import read_gguf_adapter
+from jaxq.formats.adapters.gguf import read_gguf_adapter, write_gguf_adapter
 from jaxq.formats.adapters.lora import PEFT_CONFIG, PEFT_WEIGHTS, StoredLoRA
 from jaxq.formats.adapters.mlx import MLX_WEIGHTS, is_mlx_config, read_mlx_adapter
 from jaxq.formats.adapters.peft import read_peft_adapter
 from jaxq.formats.checkpoint import Checkpoint
 from jaxq.formats.files import opened, read_fields, stamping
 from jaxq.formats.hub.download import locate_file
+from jaxq.formats.hub.names import is_remote
 from jaxq.formats.hub.shards import refuse_pickle, weight_files
+from jaxq.formats.model_card import History, write_card
+from jaxq.formats.staging import AnyPath, staged
 from jaxq.models.language.adapters import adaptable_shapes
 from jaxq.models.language.decoder import abstract_decoder
 
@@ -29,14 +32,30 @@ def open_adapter(source: str, base: Checkpoint, keeps_template: bool = False) ->
     """
     file = _weights_of(locate_file(source))
     with stamping():
-        with opened(file) as stream:
-            is_gguf = stream.read(4) == b"GGUF"
-        adapter = read_gguf_adapter(file, base) if is_gguf else _read_folder(file, base)
+        adapter = read_gguf_adapter(file, base) if _is_gguf(file) else _read_folder(file, base)
     _require_fit(adapter.updates, adaptable_shapes(abstract_decoder(base.config)), file)
     warn_of_another_base(adapter.trained_on, base, file)
     if keeps_template and adapter.vocabulary and base.vocabulary:
         return adapter._replace(vocabulary=with_templates(adapter.vocabulary, base.vocabulary))
     return adapter
+
+
+def save_gguf_adapter(
+    adapter: StoredAdapter, base: Checkpoint, out: AnyPath, overwrite: bool = False
+) -> None:
+    """Writes it atomically, with its model card."""
+    if is_remote(out):
+        raise JaxqError(f"{out}: only Orbax is written to a bucket; write the adapter to a local path")
+    factors = [factor for update in adapter.updates.values() for factor in (update.down, update.up)]
+    with staged(out, overwrite=overwrite, sources=[base.path, *(factor.file for factor in factors)]) as new:
+        write_gguf_adapter(adapter, base, new)
+    specs = [factor.spec for factor in factors]
+    write_card(out, "gguf", base.path, base.about, specs, History(), is_adapter=True)
+
+
+def _is_gguf(file: Path) -> bool:
+    with opened(file) as stream:
+        return stream.read(4) == b"GGUF"
 
 
 def _read_folder(file: Path, base: Checkpoint) -> StoredAdapter:

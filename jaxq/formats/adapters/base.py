@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from jaxq.errors import JaxqError, JaxqWarning
 from jaxq.fields import Fields, brief
+from jaxq.formats.about import public_name
 from jaxq.formats.adapters.lora import StoredLoRA
 from jaxq.formats.checkpoint import Checkpoint, Vocabulary
 from jaxq.formats.files import read_fields
@@ -35,21 +36,15 @@ class StoredAdapter(NamedTuple):
     trained_on: str | None
 
 
-def base_name(base: Checkpoint) -> str:
-    """The base's repository, or else the last part of its path, since the folders above are private."""
-    repository = name_of(base.path)
-    return repository if repository != base.path else Path(base.path).absolute().name
-
-
 def warn_of_another_base(named: str | None, base: Checkpoint, file: Path) -> None:
     """Warns, and does not refuse: a copy may be renamed, and adapters do move between related models."""
     if not named or not (theirs := _model_words(name_of(named))):
         return
-    ours = filter(None, map(_model_words, [base_name(base), base.about.get("name", "")]))
+    ours = filter(None, map(_model_words, [public_name(base.path), base.about.get("name", "")]))
     # Some names begin with the publisher's.
     if not any(own.endswith(theirs) or theirs.endswith(own) for own in ours):
         warnings.warn(
-            f"{file} was trained on {brief(named)}, but the model is {brief(base_name(base))}: "
+            f"{file} was trained on {brief(named)}, but the model is {brief(public_name(base.path))}: "
             "unless they have the same weights, give that one as the model",
             JaxqWarning,
             stacklevel=2,

@@ -2,17 +2,24 @@
 
 import dataclasses
 import re
+import warnings
+from functools import partial
 from pathlib import Path
 
-from jaxq.errors import JaxqError
+import numpy as np
+
+from jaxq.errors import JaxqError, JaxqWarning
 from jaxq.fields import brief
+from jaxq.formats.about import with_base
 from jaxq.formats.adapters.base import StoredAdapter
 from jaxq.formats.adapters.lora import StoredLoRA, lora_layers
 from jaxq.formats.checkpoint import Checkpoint
-from jaxq.formats.gguf.names import model_name
+from jaxq.formats.gguf.names import gguf_name, model_name
 from jaxq.formats.gguf.tensors import open_tensors
-from jaxq.formats.tensors.model_form import conversion_of, converted, decoder_shapes
-from jaxq.formats.tensors.views import in_float32, transposed
+from jaxq.formats.gguf.writer import write_file
+from jaxq.formats.tensors.model_form import Written, conversion_of, converted, decoder_shapes
+from jaxq.formats.tensors.views import changed, in_float32, transposed
+from jaxq.models.language.adapters import EMBEDDING, HEAD
 from jaxq.models.language.config import DecoderConfig
 from jaxq.models.language.families import FAMILIES
 
@@ -45,7 +52,12 @@ def read_gguf_adapter(file: Path, base: Checkpoint) -> StoredAdapter:
     # llama.cpp treats an alpha of zero as absent.
     alpha = metadata.number("adapter.lora.alpha") if metadata.values.get("adapter.lora.alpha") else None
     updates = {
-        layer: _in_model_order(f"{layer}.weight", update, config, alpha / update.rank if alpha else 1.0)
+        layer: _reordered(
+            f"{layer}.weight",
+            dataclasses.replace(update, scale=alpha / update.rank if alpha else 1.0),
+            config,
+            "read",
+        )
         for layer, update in lora_layers(tensors, {}, file).items()
     }
     if vocabulary and (template := metadata.text("tokenizer.chat_template", None)):
@@ -54,12 +66,45 @@ def read_gguf_adapter(file: Path, base: Checkpoint) -> StoredAdapter:
     return StoredAdapter(updates, vocabulary, metadata.text(trained_on, None))
 
 
-def _in_model_order(name: str, update: StoredLoRA, config: DecoderConfig, scale: float) -> StoredLoRA:
-    """Undoes in one factor the way that llama.cpp's converter reordered a weight's rows or columns."""
+def write_gguf_adapter(adapter: StoredAdapter, base: Checkpoint, path: Path) -> None:
+    """llama.cpp has one alpha for a file, so a layer with a scale of its own takes it into a factor."""
+    config, updates = base.config, adapter.updates
+    form, first = FAMILIES[config.model_type].gguf, next(iter(updates.values()))
+    if config.tie_word_embeddings and (tied := updates.keys() & {EMBEDDING, HEAD}):
+        raise JaxqError(
+            f"llama.cpp cannot apply an update of {min(tied)} where the embedding is the output layer too: "
+            "merge the two, with `jaxq convert BASE OUT --adapter ADAPTER`"
+        )
+    alpha, written = float(np.float32(abs(first.scale) * first.rank)) or 1.0, {}
+    for layer, update in updates.items():
+        name, share = f"{layer}.weight", np.float32(update.scale * update.rank / alpha)
+        up = changed(in_float32(update.up), update.up.spec.shape, partial(np.multiply, share))
+        update = _reordered(name, StoredLoRA(in_float32(update.down), up, 1.0), config, "write")
+        down = transposed(update.down) if layer == EMBEDDING else update.down
+        for role, factor in (("a", down), ("b", update.up)):
+            written[f"{gguf_name(name, form)}.lora_{role}"] = Written(name, factor, tuple(factor.spec.shape))
+    about = with_base(
+        {key: value for key, value in base.about.items() if key.startswith("license")}, base.path
+    )
+    metadata = {f"general.{key}": value for key, value in about.items()}
+    metadata |= {"general.architecture": form.architecture, "general.type": "adapter"}
+    metadata |= {"adapter.type": "lora", "adapter.lora.alpha": alpha}
+    template = adapter.vocabulary and adapter.vocabulary.chat_template
+    if template and template != (base.vocabulary and base.vocabulary.chat_template):
+        metadata["tokenizer.chat_template"] = template
+        message = (
+            "the adapter has its own chat template, which llama.cpp takes only from --chat-template-file"
+        )
+        warnings.warn(message, JaxqWarning, stacklevel=2)
+    write_file(path, metadata, written, {})
+
+
+def _reordered(name: str, update: StoredLoRA, config: DecoderConfig, way: str) -> StoredLoRA:
+    """Does or undoes in one factor the way that llama.cpp's converter reorders a weight's rows or columns."""
     conversions = FAMILIES[config.model_type].gguf.conversions
-    conversion, update = conversion_of(name, conversions), dataclasses.replace(update, scale=scale)
+    conversion = conversion_of(name, conversions)
     if conversion is None or update.shape != decoder_shapes(config).get(name):
         return update
     if conversion.moves_columns:
-        return dataclasses.replace(update, down=converted(name, update.down, conversions, config, "read"))
-    return dataclasses.replace(update, up=converted(name, update.up, conversions, config, "read"))
+        return dataclasses.replace(update, down=converted(name, update.down, conversions, config, way))
+    return dataclasses.replace(update, up=converted(name, update.up, conversions, config, way))

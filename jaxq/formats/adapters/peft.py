@@ -6,12 +6,11 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-import jax
 import numpy as np
 
 from jaxq.errors import JaxqError
 from jaxq.fields import Fields, brief
-from jaxq.formats.adapters.base import base_name
+from jaxq.formats.about import public_name
 from jaxq.formats.adapters.lora import PEFT_CONFIG, PEFT_PREFIX, PEFT_WEIGHTS, StoredLoRA, lora_layers
 from jaxq.formats.checkpoint import Checkpoint, StoredTensor, Tensor
 from jaxq.formats.files import read_fields, write_json
@@ -25,7 +24,6 @@ from jaxq.models.language.config import DecoderConfig
 from jaxq.models.language.families import FAMILIES
 
 _EMBEDDING_FACTOR = re.compile(r"\.lora_embedding_([AB])(\.\w+)?$")
-_HEADER_BYTES_A_TENSOR = 128
 _FROZEN = ".base_layer.weight"
 # The settings that only record the training, or say what the tensors' names and shapes say too.
 _WITHOUT_EFFECT = (
@@ -111,7 +109,7 @@ def write_peft_adapter(updates: Mapping[str, StoredLoRA], base: Checkpoint, fold
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base_name(base),
+        "base_model_name_or_path": public_name(base.path),
         "r": rank,
         "lora_alpha": int(scale * rank) if (scale * rank).is_integer() else scale * rank,
         "target_modules": list(updates),
@@ -121,13 +119,9 @@ def write_peft_adapter(updates: Mapping[str, StoredLoRA], base: Checkpoint, fold
         for layer, update in updates.items()
         for role, factor in (("A", update.down), ("B", update.up))
     }
-    specs = {name: jax.ShapeDtypeStruct(array.shape, array.dtype) for name, array in arrays.items()}
-    room = sum(len(name) + _HEADER_BYTES_A_TENSOR for name in arrays)
     folder.mkdir()
     write_json(folder / PEFT_CONFIG, settings)
-    with (folder / PEFT_WEIGHTS).open("wb") as file:
-        file.write(safetensors.header_bytes(specs, {"format": "pt"}, room + -room % 8))
-        file.writelines(array.tobytes() for array in arrays.values())
+    safetensors.write_file(folder / PEFT_WEIGHTS, arrays.items(), arrays, {"format": "pt"})
 
 
 def _is_inside_multimodal(base: Checkpoint) -> bool:

@@ -3,7 +3,6 @@
 import dataclasses
 import os
 
-from jaxq.errors import JaxqError
 from jaxq.fields import Fields
 from jaxq.formats.checkpoint import Vocabulary
 from jaxq.formats.embeddings.checkpoint import (
@@ -21,11 +20,6 @@ from jaxq.models.encoders.encoder import EncoderConfig
 KIND = "embedding"
 
 _TOKENIZER = "tokenizer.json"
-
-
-def require_orbax(format: str, source: object) -> None:
-    if format != "orbax":
-        raise JaxqError(f"{source} is an embedding model, which jaxq writes only as Orbax, not as {format}")
 
 
 def write_orbax(checkpoint: EmbeddingCheckpoint, path: str | os.PathLike[str], overwrite: bool) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from jaxq.errors import JaxqWarning
 from jaxq.fields import Fields, brief
+from jaxq.formats.about import folder_about
 from jaxq.formats.checkpoint import EMBEDDING, HEAD, Checkpoint
 from jaxq.formats.embeddings import sentence_transformers
 from jaxq.formats.embeddings.checkpoint import (
@@ -121,7 +122,7 @@ def _open_network(
             vocabulary=encoder_vocabulary(folder, fields),
             tensors=encoder_tensors(ENCODERS[config.model_type], stored, head),
             pipeline=pipeline,
-            about={},
+            about=folder_about(folder, fields),
         )
     # A model that was saved without its head has no `model.` before its tensors' names.
     named = {
@@ -135,5 +136,6 @@ def _open_network(
         config=config,
         vocabulary=read_vocabulary(folder, fields, config.vocab_size),
         tensors=model_tensors(named, config),
+        about=folder_about(folder, fields),
     )
     return EmbeddingCheckpoint.of_decoder(decoder, pipeline)

@@ -1,6 +1,7 @@
 """sentence-transformers' files: `modules.json`, and the settings of each module that it lists."""
 
 import json
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from jaxq.fields import Fields, brief
 from jaxq.formats.checkpoint import StoredTensor
 from jaxq.formats.embeddings.checkpoint import POOLING_MODES, Dense, EmbeddingPipeline, Scoring, dense_name
 from jaxq.formats.files import inside, parse_json, read_fields, read_text, write_json
-from jaxq.formats.hf import mlx
+from jaxq.formats.hf import mlx, safetensors
 
 MODULES = "modules.json"
 
@@ -28,6 +29,12 @@ _SIGMOID = ("torch.nn.modules.activation.Sigmoid", "torch.nn.Sigmoid")
 # The names that a document's prompt may have, best first.
 _DOCUMENT_PROMPTS = ("document", "passage", "corpus")
 _PLAIN_TEXT = {"text": {"method": "forward", "method_output_name": "last_hidden_state"}}
+_LOGITS = {"method": "forward", "method_output_name": "logits"}
+_READS_PAIRS = {
+    "transformer_task": "text-generation",
+    "modality_config": {"text": _LOGITS, "message": _LOGITS | {"format": "flat"}},
+    "module_output_name": "causal_logits",
+}
 _ARGUMENTS = (
     "model_args",
     "model_kwargs",
@@ -112,27 +119,68 @@ def read_pipeline(folder: Path) -> tuple[EmbeddingPipeline, dict[str, StoredTens
     return pipeline, tensors
 
 
-def write_pipeline(pipeline: EmbeddingPipeline, width: int, folder: Path) -> None:
-    """The inverse of `read_pipeline`, for one that has no dense layers."""
-    paths = {"Transformer": "", "Pooling": "1_Pooling"} | (
-        {"Normalize": "2_Normalize"} if pipeline.normalize else {}
-    )
-    modules = [
-        {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
-        for index, (kind, path) in enumerate(paths.items())
-    ]
-    (folder / MODULES).write_text(json.dumps(modules, indent=2) + "\n", encoding="utf-8")
+def write_pipeline(
+    pipeline: EmbeddingPipeline, width: int, dense: Mapping[str, StoredTensor], folder: Path
+) -> None:
+    """The inverse of `read_pipeline`."""
     modes = pipeline.pooling[0] if len(pipeline.pooling) == 1 else list(pipeline.pooling)
-    (folder / "1_Pooling").mkdir()
     pooling = {
         "word_embedding_dimension": width,
         "pooling_mode": modes,
         "include_prompt": pipeline.pools_prompt,
     }
-    write_json(folder / "1_Pooling/config.json", pooling)
-    settings = {"max_seq_length": pipeline.max_tokens, "do_lower_case": pipeline.lowercase}
+    modules: list[tuple[str, dict[str, Any]]] = [("Pooling", pooling)]
+    for index, layer in enumerate(pipeline.dense):
+        sizes = {
+            "in_features": dense[dense_name(index, "weight")].spec.shape[1],
+            "out_features": layer.out_features,
+        }
+        activation = (_TANH if layer.tanh else _IDENTITY)[0]
+        modules.append(("Dense", sizes | {"bias": layer.bias, "activation_function": activation}))
+    _write_modules(modules + [("Normalize", {})] * pipeline.normalize, folder)
+    for index, layer in enumerate(pipeline.dense):
+        own = {
+            f"linear.{part}": dense[dense_name(index, part)] for part in ("weight", "bias")[: 1 + layer.bias]
+        }
+        safetensors.write_tensors(folder / f"{index + 2}_Dense/model.safetensors", own, {"format": "pt"})
+    _write_settings(pipeline, {"truncate_dim": pipeline.truncate_dim}, folder)
+
+
+def write_reranker(pipeline: EmbeddingPipeline, folder: Path, tokens: Sequence[int] = ()) -> None:
+    """The inverse of `read_reranker`, and for a language model that of `scored_tokens`."""
+    assert pipeline.scoring
+    scores = [("LogitScore", dict(zip(("true_token_id", "false_token_id"), tokens, strict=False)))]
+    _write_modules(scores if tokens else [], folder)
+    activation = (_SIGMOID if pipeline.scoring.sigmoid else _IDENTITY)[0]
+    own = _READS_PAIRS if tokens else {"transformer_task": "sequence-classification"}
+    _write_settings(pipeline, {"model_type": "CrossEncoder", "activation_fn": activation}, folder, own)
+
+
+def _write_modules(after_transformer: Sequence[tuple[str, dict[str, Any]]], folder: Path) -> None:
+    listed = []
+    for index, (kind, settings) in enumerate([("Transformer", {}), *after_transformer]):
+        path = f"{index}_{kind}" if index else ""
+        package = "cross_encoder.modules.logit_score" if kind == "LogitScore" else "models"
+        listed.append(
+            {
+                "idx": index,
+                "name": str(index),
+                "path": path,
+                "type": f"sentence_transformers.{package}.{kind}",
+            }
+        )
+        if settings:
+            (folder / path).mkdir()
+            write_json(folder / path / "config.json", settings)
+    (folder / MODULES).write_text(json.dumps(listed, indent=2) + "\n", encoding="utf-8")
+
+
+def _write_settings(
+    pipeline: EmbeddingPipeline, general: dict[str, Any], folder: Path, own: Mapping[str, Any] | None = None
+) -> None:
+    settings = {"max_seq_length": pipeline.max_tokens, "do_lower_case": pipeline.lowercase, **(own or {})}
     write_json(folder / "sentence_bert_config.json", settings)
-    general: dict[str, Any] = {"truncate_dim": pipeline.truncate_dim, "prompts": dict(pipeline.prompts)}
+    general = general | {"prompts": dict(pipeline.prompts)}
     if pipeline.prompt:
         prompts = {**pipeline.prompts, "default": pipeline.prompt}
         general |= {"prompts": prompts, "default_prompt_name": "default"}

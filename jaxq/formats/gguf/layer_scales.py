@@ -9,6 +9,7 @@ import numpy as np
 from jaxq.errors import JaxqError
 from jaxq.fields import brief
 from jaxq.formats.checkpoint import Spec, StoredTensor, Tensor, by_rows, require_finite
+from jaxq.formats.tensors.repack import with_shared_scale
 from jaxq.formats.tensors.weight_only import without_activation_scales
 from jaxq.kernels.weights.packed import PackedWeight
 
@@ -42,6 +43,8 @@ def split_layer_scale(weight: PackedWeight, experts: int) -> tuple[PackedWeight,
     """The weight with a scale of 1, and the scale of each expert. None if an expert's rows differ in it."""
     array = layer_scale_array(weight)
     assert array
+    if weight.scale_code:
+        [weight] = with_shared_scale([weight], experts) or [weight]
     scales = getattr(weight, array).astype(np.float32).reshape(experts, -1)
     if (scales != scales[:, :1]).any():
         return None

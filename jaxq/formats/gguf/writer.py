@@ -60,22 +60,23 @@ def write_gguf(checkpoint: Checkpoint, path: Path) -> None:
         written |= gguf_head_tensors(checkpoint, head)
         metadata |= head_metadata(metadata)
     metadata |= rotation_metadata({name: entry.tensor.spec for name, entry in written.items()})
-    _write_file(path, metadata, written, extra, from_mlx=checkpoint.format == "mlx")
+    write_file(path, metadata, written, extra, from_mlx=checkpoint.format == "mlx")
 
 
 def write_mmproj(tower: TowerCheckpoint, about: Mapping[str, Any], path: Path) -> None:
     # llama.cpp reads no scale for a whole layer in a tower.
     tower = tower.unpacked_unless(lambda weight: layer_scale_array(weight) is None and any(_fits(weight)))
-    _write_file(path, mmproj_metadata(tower, about), mmproj_tensors(tower), {}, from_mlx=False)
+    write_file(path, mmproj_metadata(tower, about), mmproj_tensors(tower), {})
 
 
-def _write_file(
+def write_file(
     path: Path,
     metadata: dict[str, Any],
     written: dict[str, Written],
     extra: dict[str, np.ndarray],
-    from_mlx: bool,
+    from_mlx: bool = False,
 ) -> None:
+    """`extra` are float32 arrays that belong to no layer."""
     shapes = {name: values.shape for name, values in extra.items()} | dict(_shapes(written))
     # A tensor's type can depend on its values, so the header goes in last. Until then this is no GGUF file.
     planned = [TableEntry(name, shape, 0, 0) for name, shape in shapes.items()]

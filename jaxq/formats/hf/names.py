@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from operator import methodcaller
 
 import numpy as np
 
@@ -16,10 +17,11 @@ from jaxq.formats.tensors.model_form import (
     in_model_form,
     stacked_shape,
 )
-from jaxq.formats.tensors.views import transposed
+from jaxq.formats.tensors.views import in_float32, joined_rows, rearranged, transposed
 from jaxq.formats.vision.checkpoint import TowerCheckpoint
 from jaxq.formats.vision.folder import folder_tensors
 from jaxq.kernels.weights.packed import PackedWeight
+from jaxq.kernels.weights.rows import take_rows
 from jaxq.models.language.config import DecoderConfig
 from jaxq.models.language.families import FAMILIES
 from jaxq.models.language.family import HuggingFaceForm
@@ -75,6 +77,55 @@ def mlx_tensors(checkpoint: Checkpoint, tower: TowerCheckpoint | None = None) ->
             name, tensor, shape
         )
     return written | (folder_tensors(tower, for_mlx=is_quantized) if tower else {})
+
+
+def transformers_tensors(checkpoint: Checkpoint, tower: TowerCheckpoint | None) -> dict[str, Written]:
+    """The tensors under transformers' names. Experts that it reads one by one are still a stack here."""
+    config, written = checkpoint.config, {}
+    form = FAMILIES[config.model_type].hf
+    prefix = tower.family.decoders[config.model_type].decoder_prefix if tower else "model."
+    for name, tensor in checkpoint.tensors.items():
+        shape = stacked_shape(name, tensor, config)
+        if name.endswith("conv1d.weight"):
+            shape = (shape[0], 1, shape[1])
+        written[re.sub(r"^model\.", prefix, name)] = Written(name, tensor, shape)
+    packed = [name for name, entry in written.items() if isinstance(entry.tensor.spec, PackedWeight)]
+    # Beside packed layers, transformers takes experts that are stored one by one to be packed too.
+    if form.fused_experts or (packed and not any(".experts." in name for name in packed)):
+        written = _with_fused_experts(written, form)
+    for ours, theirs in form.transformers_names.items():
+        written = {name.replace(ours, theirs): entry for name, entry in written.items()}
+    return written | (folder_tensors(tower, for_mlx=False) if tower else {})
+
+
+def _with_fused_experts(written: Mapping[str, Written], form: HuggingFaceForm) -> dict[str, Written]:
+    fused = {}
+    for name, entry in written.items():
+        if ".experts." not in name:
+            fused[name] = entry
+        elif ".up_proj." not in name:
+            if ".gate_proj." in name:
+                entry = _gate_and_up(entry, written[name.replace(".gate_proj.", ".up_proj.")], form)
+            is_dense = len(entry.shape) == 3 and not isinstance(entry.tensor.spec, PackedWeight)
+            # Where only its shape tells that a stack is transposed, a square one is taken as it is.
+            is_told = form.may_transpose_experts and entry.shape[-1] != entry.shape[-2]
+            if is_dense and (form.interleaved_experts or is_told):
+                stack = transposed(rearranged(entry.tensor, methodcaller("reshape", entry.shape)))
+                entry = Written(entry.name, stack, tuple(stack.spec.shape))
+            bare = name.replace(".gate_proj.", ".gate_up_proj.").removesuffix(".weight")
+            fused[bare.replace(".bias", "_bias")] = entry
+    return fused
+
+
+def _gate_and_up(gate: Written, up: Written, form: HuggingFaceForm) -> Written:
+    experts, inner, *rest = gate.shape
+    parts = [gate.tensor, up.tensor]
+    if gate.tensor.spec != up.tensor.spec:
+        parts = list(map(in_float32, parts))
+    both, rows = joined_rows(parts), np.arange(2 * experts * inner).reshape(2, experts, inner)
+    order = np.moveaxis(rows, 0, 2 if form.interleaved_experts else 1).ravel()
+    tensor = StoredTensor(both.spec, lambda: take_rows(both.read(), order), both.file)
+    return Written(gate.name, tensor, (experts, 2 * inner, *rest))
 
 
 def _is_placeholder_bias(name: str, tensors: Tensors) -> bool:

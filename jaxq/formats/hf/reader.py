@@ -2,14 +2,12 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 
-from jaxq.fields import Fields
+from jaxq.formats.about import folder_about
 from jaxq.formats.checkpoint import EMBEDDING, HEAD, Checkpoint, StoredTensor
-from jaxq.formats.configs import described_by
 from jaxq.formats.files import read_fields
 from jaxq.formats.hf.config import decoder_config
 from jaxq.formats.hf.names import model_tensors
@@ -44,7 +42,7 @@ def open_huggingface(path: Path) -> Checkpoint:
         config=config,
         vocabulary=read_vocabulary(folder, fields, config.vocab_size),
         tensors=tensors,
-        about=_about(folder, fields),
+        about=folder_about(folder, fields),
         open_tower=open_tower,
         open_head=open_head,
     )
@@ -55,10 +53,3 @@ def _are_equal(first: StoredTensor, second: StoredTensor) -> bool:
         np.array_equal(a.reshape(-1).view(np.uint8), b.reshape(-1).view(np.uint8))
         for a, b in zip(jax.tree.leaves(first.read()), jax.tree.leaves(second.read()), strict=True)
     )
-
-
-def _about(folder: Path, config: Fields) -> dict[str, Any]:
-    about = config.child("general", {})
-    repository = folder.absolute().parent.parent.name
-    name = repository.rpartition("--")[2] if repository.startswith("models--") else folder.absolute().name
-    return {"name": name, **described_by(about)}

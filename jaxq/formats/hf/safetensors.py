@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import jax
 import ml_dtypes
@@ -12,7 +13,7 @@ import numpy as np
 
 from jaxq.errors import JaxqError
 from jaxq.fields import Fields, brief
-from jaxq.formats.checkpoint import StoredTensor, stored_array
+from jaxq.formats.checkpoint import StoredTensor, read_each, stored_array
 from jaxq.formats.files import (
     MAX_TEXT_BYTES,
     file_size,
@@ -38,6 +39,8 @@ DTYPES: dict[str, np.dtype] = {
     **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
 DTYPES_BY_NAME = {dtype.name: dtype for dtype in DTYPES.values()}
+# More than a header's entry takes, apart from its name.
+_ENTRY_BYTES = 144
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,6 +123,34 @@ def _stack(matrix: StoredTensor, shape: tuple[int, ...]) -> StoredStack:
     assert isinstance(matrix.spec, jax.ShapeDtypeStruct)
     spec = jax.ShapeDtypeStruct(shape, matrix.spec.dtype)
     return StoredStack(spec, lambda: np.asarray(matrix.read()).reshape(shape), matrix.file, matrix=matrix)
+
+
+def write_tensors(path: Path, tensors: Mapping[str, StoredTensor], metadata: Mapping[str, str]) -> None:
+    """Writes dense tensors, one at a time."""
+    write_file(path, read_each(tensors), tensors, metadata)
+
+
+def write_file(
+    path: Path, arrays: Iterable[tuple[str, Any]], most_names: Iterable[str], metadata: Mapping[str, str]
+) -> None:
+    """Writes arrays as they come. Their types may depend on their values, so the header goes in last.
+
+    It is given room for `most_names`, which are at least as many and as long as the arrays' own.
+    """
+    room = (
+        64
+        + len(json.dumps(dict(metadata)))
+        + sum(len(json.dumps(name)) + _ENTRY_BYTES for name in most_names)
+    )
+    room += -room % 8
+    specs = {}
+    with path.open("wb") as file:
+        file.seek(room)
+        for name, array in arrays:
+            specs[name] = jax.ShapeDtypeStruct(array.shape, array.dtype)
+            file.write(np.ascontiguousarray(array).view(np.uint8).data)
+        file.seek(0)
+        file.write(header_bytes(specs, metadata, room))
 
 
 def header_bytes(specs: Mapping[str, jax.ShapeDtypeStruct], metadata: Mapping[str, str], size: int) -> bytes:

@@ -1,14 +1,13 @@
-"""Writing a folder for mlx-lm. With no packed tensor it is an ordinary Hugging Face folder."""
+"""Writing a folder for mlx-lm."""
 
 import dataclasses
 import math
 import warnings
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jaxq.errors import JaxqError, JaxqWarning
@@ -27,10 +26,7 @@ from jaxq.kernels.weights.codes import Code
 from jaxq.kernels.weights.packed import PackedWeight
 from jaxq.kernels.weights.weight_types import WEIGHT_TYPES
 
-# More than a header's entry takes, apart from its name.
-_ENTRY_BYTES = 144
-# A packed layer has at most codes, scales, biases or a global scale, and signs.
-_MOST_ARRAYS = 4
+_PARTS = ("weight", "scales", "biases", "global_scale", "signs")
 
 
 class _Packing(NamedTuple):
@@ -86,29 +82,22 @@ def _rotation_settings(written: Mapping[str, Written]) -> dict[str, Any]:
 
 def _write_weights(written: Mapping[str, Written], path: Path) -> dict[str, _Packing]:
     """Gives each packed layer's settings."""
-    specs, packings, widened = {}, {}, []
-    # The scales' type depends on their values, so the header goes in last.
-    room = 64 + sum(
-        (len(name) + _ENTRY_BYTES) * (_MOST_ARRAYS if isinstance(entry.tensor.spec, PackedWeight) else 1)
-        for name, entry in written.items()
-    )
-    room += -room % 8
-    with path.open("wb") as file:
-        file.seek(room)
+    packings, widened = {}, []
+
+    def arrays() -> Iterator[tuple[str, np.ndarray]]:
         for name, tensor in read_each({name: entry.tensor for name, entry in written.items()}):
-            if isinstance(tensor, PackedWeight):
-                layer = name.removesuffix(".weight")
-                packings[layer], parts = _layer(written[name], tensor)
-                arrays = {f"{layer}.{part}": array for part, array in parts.items()}
-                if packings[layer].bits > tensor.code.bits:
-                    widened.append(f"{layer} ({tensor.code.bits}-bit) in {packings[layer].bits} bits")
-            else:
-                arrays = {name: tensor.reshape(written[name].shape)}
-            for key, array in arrays.items():
-                specs[key] = jax.ShapeDtypeStruct(array.shape, array.dtype)
-                file.write(np.ascontiguousarray(array).view(np.uint8).data)
-        file.seek(0)
-        file.write(safetensors.header_bytes(specs, {"format": "mlx"}, room))
+            if not isinstance(tensor, PackedWeight):
+                yield name, tensor.reshape(written[name].shape)
+                continue
+            layer = name.removesuffix(".weight")
+            packings[layer], parts = _layer(written[name], tensor)
+            yield from ((f"{layer}.{part}", array) for part, array in parts.items())
+            if packings[layer].bits > tensor.code.bits:
+                widened.append(f"{layer} ({tensor.code.bits}-bit) in {packings[layer].bits} bits")
+
+    packed = [name for name, entry in written.items() if isinstance(entry.tensor.spec, PackedWeight)]
+    most_names = [*written, *(f"{name}.{part}" for name in packed for part in _PARTS)]
+    safetensors.write_file(path, arrays(), most_names, {"format": "mlx"})
     warn_of_widening("MLX", widened)
     return packings
 

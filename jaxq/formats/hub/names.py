@@ -30,6 +30,8 @@ _COMPANION = re.compile(r"(^|[/._-])mmproj|(^|/)imatrix[^/]*$|\.imatrix\.gguf$",
 _DRAFTER = re.compile(r"(^|/)(mtp|dflash|eagle3|dspark)([_-][^/]*$|/)", re.IGNORECASE)
 _NAMED_TEMPLATES = "additional_chat_templates/"
 # The files that `tokenizer.json` makes needless.
+CARD = "README.md"
+LICENCE_FILE = re.compile(r"(?i:(licen[cs]e|notice|use_policy)([-_][\w-]+)?(\.md|\.txt)?)")
 _OTHER_TOKENIZER = re.compile(
     r"vocab\.(json|txt)|merges\.txt|tekken\.json|spiece\.model|tokenizer\.model(\.v\w+)?"
 )
@@ -250,6 +252,8 @@ def _small_files(folder: str, names: Collection[str]) -> list[str]:
     def is_needed(file: str) -> bool:
         if _OTHER_TOKENIZER.fullmatch(file):
             return not has_tokenizer_json
+        if file == CARD or LICENCE_FILE.fullmatch(file):  # A copy of the model must keep its licence.
+            return not folder and ("config.json" in names or is_pipeline(names))
         return is_settings_file(file) and "/" not in file.removeprefix(_NAMED_TEMPLATES)
 
     return [name for name in names if name.startswith(folder) and is_needed(name.removeprefix(folder))]

@@ -18,6 +18,7 @@ from jaxq.kernels.weights.packed import PackedWeight
 
 # The levels of every table that can be repacked are multiples of this.
 _FINEST_LEVEL = 2**-8
+_SMALLEST_NORMAL_E4M3 = 2**-6
 
 
 class _Recoding(NamedTuple):
@@ -116,6 +117,24 @@ def with_super_scales(weight: PackedWeight, dtype: DTypeLike) -> PackedWeight:
     upper = {name: getattr(weight, name) for name in ("super_scales", "super_biases")}
     narrowed: dict[str, Any] = {name: exactly(v, dtype) for name, v in upper.items() if v is not None}
     return dataclasses.replace(weight, **{name: v for name, v in narrowed.items() if v is not None})
+
+
+def with_shared_scale(weights: Sequence[PackedWeight], parts: int = 1) -> list[PackedWeight] | None:
+    """NVFP4 weights with one float scale for all their rows, or for each of `parts` runs of them. Else None.
+
+    Only a group that is over ten thousand times smaller than the largest can lose bits of its scale.
+    """
+    own = [weight.super_scales.astype(np.float32).reshape(parts, -1) for weight in weights]
+    largest, shared = np.concatenate(own, axis=1).max(1, keepdims=True), []
+    for weight, scales in zip(weights, own, strict=True):
+        shares = np.divide(scales, largest, out=np.ones_like(scales), where=scales != largest)
+        exact = weight.scales.view(jnp.float8_e4m3fn).astype(np.float32) * shares.reshape(-1, 1)
+        held = exact.astype(jnp.float8_e4m3fn)
+        if ((held.astype(np.float32) != exact) & (np.abs(exact) >= _SMALLEST_NORMAL_E4M3)).any():
+            return None
+        upper = np.broadcast_to(largest, scales.shape).reshape(-1, 1)
+        shared.append(dataclasses.replace(weight, scales=held.view(np.uint8), super_scales=upper))
+    return shared
 
 
 def exactly(values: np.ndarray, dtype: DTypeLike) -> np.ndarray | None:

@@ -1,6 +1,8 @@
 """The tokenizer's files in a Hugging Face folder."""
 
 import json
+import re
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,7 @@ from jaxq.formats.tokenizers.tokenizer_json import checked_json, parse_tokenizer
 _USUAL_NAMES = {"bos": ("<bos>", "<s>"), "eos": ("<|endoftext|>", "<eos>", "</s>"), "pad": ("<pad>",)}
 # jaxq's own key in `tokenizer_config.json`, for what a GGUF says and transformers has no name for.
 _INFILL_KEY = "infill_token_ids"
+_NAMED_TEMPLATES = "additional_chat_templates"
 
 
 def read_vocabulary(folder: Path, config: Fields, rows: int, otherwise: str = "") -> Vocabulary | None:
@@ -123,7 +126,7 @@ def _listed_tokens(source: Fields, key: str) -> list[int]:
 
 def _chat_templates(folder: Path, settings: Fields) -> dict[str, str]:
     """Reads the chat templates, by name. As in transformers, a template's own file overrules the settings."""
-    paths = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+    paths = {path.stem: path for path in sorted(folder.glob(f"{_NAMED_TEMPLATES}/*.jinja"))}
     if (path := folder / "chat_template.jinja").exists():
         paths["default"] = path
     files = {name: read_text(path) for name, path in paths.items()}
@@ -153,7 +156,19 @@ def _template_setting(vocabulary: Vocabulary, bos: str | None) -> str | list[dic
     return [{"name": name, "template": with_bos(text)} for name, text in named.items() if text]
 
 
-def write_vocabulary(vocabulary: Vocabulary, folder: Path, source: str) -> dict[str, Any]:
+def write_template_files(folder: Path) -> None:
+    """After `write_vocabulary`. transformers' processors look for templates only in files of their own."""
+    listed = read_fields(folder / "tokenizer_config.json", optional=True).values.get("chat_template") or []
+    for entry in [{"name": "default", "template": listed}] if isinstance(listed, str) else listed:
+        name = re.sub(r"[^\w-]", "_", entry["name"])[:100]
+        path = folder / ("chat_template.jinja" if name == "default" else f"{_NAMED_TEMPLATES}/{name}.jinja")
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(entry["template"].encode(errors="replace"))
+
+
+def write_vocabulary(
+    vocabulary: Vocabulary, folder: Path, source: str, more_settings: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
     """Writes the tokenizer's files, and returns the token ids that `config.json` repeats."""
     generation = publisher_sampling.to_generation_config(vocabulary.sampling)
     if vocabulary.suppress_token_ids:
@@ -169,7 +184,11 @@ def write_vocabulary(vocabulary: Vocabulary, folder: Path, source: str) -> dict[
         f"{role}_token": tokenizer.id_to_token(id) for role, id in ids.items() if id is not None
     }
     template = _template_setting(vocabulary, settings.get("bos_token"))
-    settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": template}
+    settings |= {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "chat_template": template,
+        **(more_settings or {}),
+    }
     if vocabulary.infill_token_ids:
         settings[_INFILL_KEY] = vocabulary.infill_token_ids
     token_ids = {f"{role}_token_id": id for role, id in ids.items()} | {

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from jaxq.fields import Fields
-from jaxq.formats.checkpoint import Checkpoint, StoredTensor
-from jaxq.formats.files import read_fields
+from jaxq.formats.checkpoint import Checkpoint, StoredTensor, Vocabulary
+from jaxq.formats.files import read_fields, write_json
 from jaxq.formats.tensors.model_form import Written
 from jaxq.formats.tensors.other_parts import is_vision
 from jaxq.formats.tensors.views import rearranged
@@ -153,11 +153,27 @@ def preprocessor_json(tower: TowerCheckpoint) -> dict[str, Any]:
     }
 
 
+def write_processor(tower: TowerCheckpoint, folder: Path) -> None:
+    write_json(folder / PREPROCESSOR, preprocessor_json(tower))
+    if settings := tower.family.hf.processor_settings(tower.config):
+        write_json(folder / "processor_config.json", settings)
+
+
+def picture_tokens(tower: TowerCheckpoint, vocabulary: Vocabulary) -> dict[str, Any]:
+    """What the processor needs in `tokenizer_config.json`."""
+    known = _added_tokens(vocabulary)
+    named = {key: token for key, token in tower.family.hf.named_tokens.items() if token in known}
+    return {"extra_special_tokens": named} if named else {}
+
+
+def _added_tokens(vocabulary: Vocabulary | None) -> dict[str, int]:
+    tokenizer = json.loads(vocabulary.tokenizer_json) if vocabulary and vocabulary.tokenizer_json else {}
+    return {token["content"]: token["id"] for token in tokenizer.get("added_tokens", [])}
+
+
 def multimodal_json(tower: TowerCheckpoint, checkpoint: Checkpoint, text: dict[str, Any]) -> dict[str, Any]:
     """The `config.json` of a decoder with its tower, given that of the decoder alone."""
-    decoder, vocabulary = checkpoint.config, checkpoint.vocabulary
-    tokenizer = json.loads(vocabulary.tokenizer_json) if vocabulary and vocabulary.tokenizer_json else {}
-    token_ids = {token["content"]: token["id"] for token in tokenizer.get("added_tokens", [])}
+    decoder, token_ids = checkpoint.config, _added_tokens(checkpoint.vocabulary)
     form, multimodal = tower.family.hf, tower.family.decoders[decoder.model_type]
     return {
         "architectures": [multimodal.class_name],

@@ -138,13 +138,20 @@ def load(
 
 
 def convert(
-    checkpoint: PipelineCheckpoint, out: Source, format: str, options: LoadOptions, overwrite: bool
+    checkpoint: PipelineCheckpoint,
+    out: Source,
+    format: str,
+    options: LoadOptions,
+    overwrite: bool,
+    round_scales: bool,
 ) -> None:
     """Writes the pipeline as Orbax, a tensor at a time."""
     if format != "orbax":
         raise JaxqError(
             f"{checkpoint.path} is an image model, which {format} cannot hold: use --format orbax"
         )
+    if round_scales:
+        raise JaxqError("--round-scales is for language models: leave it out")
     if options.adapters:
         raise JaxqError("a checkpoint cannot hold adapters: leave them out, and give them when it is loaded")
     write_pipeline(prepare(checkpoint, options)[1], out, overwrite=overwrite)

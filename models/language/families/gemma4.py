@@ -384,6 +384,7 @@ GEMMA4 = Family(
         read=_read_config,
         write=_write_config,
         mlx_names={".experts.": ".experts.switch_glu."},
+        fused_experts=True,
     ),
     gguf=GgufForm(
         architecture="gemma4",

@@ -125,6 +125,7 @@ GPT_OSS = Family(
         },
         read=_read_config,
         write=_write_config,
+        fused_experts=True,
         interleaved_experts=True,
     ),
     gguf=GgufForm(

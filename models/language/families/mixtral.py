@@ -54,6 +54,12 @@ MIXTRAL = Family(
         read=_read_config,
         write=_write_config,
         mlx_names={".mlp.experts.": ".block_sparse_moe.switch_mlp.", ".mlp.": ".block_sparse_moe."},
+        transformers_names={
+            ".mlp.": ".block_sparse_moe.",
+            ".gate_proj.": ".w1.",
+            ".down_proj.": ".w2.",
+            ".up_proj.": ".w3.",
+        },
         other_names={".w1.": ".gate_proj.", ".w2.": ".down_proj.", ".w3.": ".up_proj."},
     ),
     gguf=GgufForm(

@@ -85,6 +85,7 @@ def _with_mrope(
         rope_aliases={"mrope": "default"},
         read=read,
         write=write,
+        fused_experts=True,
         may_transpose_experts=True,
     )
     gguf = dataclasses.replace(
