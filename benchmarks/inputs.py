@@ -32,6 +32,14 @@ def random_ternary() -> tuple[Path, Path]:
     return first, second
 
 
+def random_blocks(kind: str, layers: int) -> Path:
+    """A few of Bonsai-8B's layers and a small vocabulary, all in random blocks of one GGUF type."""
+    blocks = partial(_any_blocks, gguf.GGMLQuantizationType[kind])
+    return _kept(
+        f"{kind}-{layers}.gguf", partial(_write_bonsai, blocks, num_hidden_layers=layers, vocab_size=2048)
+    )
+
+
 def smollm2(kind: str, source: str = SMOLLM2) -> Path:
     """`kind` is F16, Q8_0, Q4_0, or any other type that llama.cpp's quantizer writes."""
     name = f"{source.partition('/')[2]}-{kind}.gguf"
@@ -89,6 +97,18 @@ def _iq2_bn(rng: np.random.Generator, rows: int, columns: int) -> tuple[np.ndarr
     return blocks, 135
 
 
+def _any_blocks(
+    kind: gguf.GGMLQuantizationType, rng: np.random.Generator, rows: int, columns: int
+) -> tuple[np.ndarray, int]:
+    """Random bytes, drawn from those blocks that `gguf` finds to have weights of a usual size."""
+    block_size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    candidates = rng.integers(0, 256, (2**14, block_bytes), np.uint8)
+    with np.errstate(all="ignore"):
+        sizes = np.abs(gguf.dequantize(candidates, kind)).max(axis=1)
+    usable = candidates[(sizes > 0.01) & (sizes < 0.2)]
+    return usable.take(rng.integers(len(usable), size=(rows, columns // block_size)), axis=0), kind
+
+
 def _trits(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
     """Bytes of four 2-bit codes, of which none is 3."""
     codes = rng.integers(0, 256, shape, np.uint8)
@@ -99,8 +119,8 @@ def _scales(rng: np.random.Generator, blocks: np.ndarray, columns: int, dtype: t
     return (columns**-0.5 * rng.uniform(0.5, 1.5, (*blocks.shape[:2], 1))).astype(dtype).view(np.uint8)
 
 
-def _write_bonsai(make_blocks: Callable[..., tuple[np.ndarray, int]], out: Path) -> None:
-    config, rng = named_config("bonsai-8b")["config"], np.random.default_rng(0)
+def _write_bonsai(make_blocks: Callable[..., tuple[np.ndarray, int]], out: Path, **changes: int) -> None:
+    config, rng = named_config("bonsai-8b")["config"] | changes, np.random.default_rng(0)
     width, inner, head = config["hidden_size"], config["intermediate_size"], config["head_dim"]
     writer = _start(out, "qwen3", config)
     writer.add_key_length(head)

@@ -8,7 +8,6 @@ python -m benchmarks.quality TEXT --llama-perplexity PROGRAM FILE...
 """
 
 import argparse
-import math
 import os
 import re
 import subprocess
@@ -18,7 +17,6 @@ import jax
 
 import jaxq
 from benchmarks.rows import markdown
-from jaxq.formats.gguf.tensors import packed_entries
 from jaxq.formats.summary import gguf_types
 from jaxq.training import evaluation
 from jaxq.training.data.corpus import Corpus
@@ -43,29 +41,16 @@ def against_llama_cpp(path: Path, text: Path, count: int, program: Path, threads
     chunks = evaluation.read_chunks(model, Corpus(text), CONTEXT, count)
     ours = evaluation.score(model, chunks).perplexity
     theirs = _llama_cpp_perplexity(program, path, text, count, threads)
-    memory, size = _bytes_in_memory(model), path.stat().st_size
-    widened_memory, widened_size = _widened_bytes(path)
     return [
         ", ".join(f"{count} {name}" for name, count in gguf_types(path)["gguf_types"].items()),
         f"{ours:.3f}",
         f"{theirs:.3f}",
         f"{ours / theirs - 1:+.2%}",
-        f"{memory / size:.2f}",
-        f"{(memory - widened_memory) / (size - widened_size):.2f}",
     ]
 
 
 def _bytes_in_memory(model: jaxq.LanguageModel) -> int:
     return sum(leaf.nbytes for leaf in jax.tree.leaves(model.module))
-
-
-def _widened_bytes(path: Path) -> tuple[int, int]:
-    """What the tensors of widened types take in memory, and in the file."""
-    widened = [(entry.shape, kind) for entry, kind in packed_entries(path) if kind.is_widened]
-    return (
-        sum(kind.describe(math.prod(shape[:-1]), shape[-1]).nbytes for shape, kind in widened),
-        sum(kind.stored_bytes(math.prod(shape)) for shape, kind in widened),
-    )
 
 
 def _llama_cpp_perplexity(program: Path, path: Path, text: Path, count: int, threads: int) -> float:
@@ -91,7 +76,7 @@ def main() -> None:
 
         files = [inputs.smollm2(kind) for kind in ("Q8_0", "Q4_0", "Q4_K_M")]
     if args.llama_perplexity:
-        columns = ["tensors", "jaxq", "llama.cpp", "difference", "memory / file", "widened types aside"]
+        columns = ["tensors", "jaxq", "llama.cpp", "difference", "memory / file"]
         peer = args.llama_perplexity, args.threads
         lines = [[path.stem, *against_llama_cpp(path, args.text, args.chunks, *peer)] for path in files]
     else:

@@ -17,7 +17,7 @@ from jaxq.formats.hub.names import is_remote
 from jaxq.formats.opening import SIGNATURE_BYTES
 from jaxq.formats.orbax import store as orbax_store
 from jaxq.formats.runnable import ImagePartError
-from jaxq.formats.summary import Summary, gguf_types, manifest_summary, totals
+from jaxq.formats.summary import Summary, gguf_types, manifest_summary, memory_summary, totals
 from jaxq.runtime.options import LoadOptions
 
 Source = Annotated[str, typer.Argument(help="A checkpoint, a manifest, owner/name or owner/name:file.")]
@@ -77,7 +77,8 @@ def _read_all(format: str, tensors: Mapping[str, StoredTensor]) -> Summary:
     summary = totals(tensor.spec for tensor in tensors.values())
     files = {Path(tensor.file) for tensor in tensors.values()}
     on_disk = summary["bytes"] if format == "orbax" else sum(file.stat().st_size for file in files)
-    return {"format": format, **summary, "bytes": on_disk, "bytes_in_memory": summary["bytes"]}
+    in_memory = memory_summary(tensor.spec for tensor in tensors.values())
+    return {"format": format, **summary, "bytes": on_disk, **in_memory}
 
 
 def _readable(name: str, value: Any) -> Any:

@@ -20,6 +20,7 @@ from jaxq.formats.holo import manifest as holo_manifest
 from jaxq.formats.holo.reader import open_holo_manifest
 from jaxq.formats.opening import check_decoder
 from jaxq.formats.tensors.repack import kind_of
+from jaxq.kernels.weights.narrowing import describe_narrow
 from jaxq.kernels.weights.packed import Code, PackedWeight
 from jaxq.models.language.config import DecoderConfig
 
@@ -36,8 +37,18 @@ def totals(specs: Iterable[Spec]) -> Summary:
     }
 
 
+def memory_summary(specs: Iterable[Spec]) -> Summary:
+    """The bytes in a CPU's memory, and on an accelerator where they are more. No device is opened."""
+    specs = list(specs)
+    narrow = (describe_narrow(s) if isinstance(s, PackedWeight) and s.compact else s for s in specs)
+    on_cpu, elsewhere = sum(map(spec_bytes, narrow)), sum(map(spec_bytes, specs))
+    return {"bytes_in_memory": on_cpu} | (
+        {"bytes_on_an_accelerator": elsewhere} if elsewhere > on_cpu else {}
+    )
+
+
 def gguf_types(path: Path) -> Summary:
-    """A GGUF file's packed tensors by their own type, and what those that are widened cost in memory."""
+    """A GGUF file's packed tensors by their own type, and what those cost that an accelerator widens."""
     counts: Counter[str] = Counter()
     stored: Counter[str] = Counter()
     held: Counter[str] = Counter()
@@ -46,7 +57,7 @@ def gguf_types(path: Path) -> Summary:
         if kind.is_widened:
             stored[kind.name] += kind.stored_bytes(math.prod(entry.shape))
             held[kind.name] += kind.describe(math.prod(entry.shape[:-1]), entry.shape[-1]).nbytes
-    costs = [f"{name}: {stored[name]:,} bytes take {held[name]:,} in memory" for name in stored]
+    costs = [f"{name}: {stored[name]:,} bytes take {held[name]:,} on an accelerator" for name in stored]
     return {"gguf_types": dict(counts.most_common())} | ({"widened": "; ".join(costs)} if costs else {})
 
 

@@ -74,6 +74,7 @@ class Scheme:
             return self.fallback.apply(name, tensor)
         convert = self._round
         if isinstance(tensor.spec, PackedWeight) and _kind(tensor.spec) == _kind(spec):
+            spec = replace(spec, compact=tensor.spec.compact)
             # The formats with float16 scales hold no others, and training may have widened them.
             if self.scale_dtype != "float16" or tensor.spec == spec:
                 return tensor
@@ -157,7 +158,7 @@ def scheme_like(weight: PackedWeight) -> Scheme | None:
             own = scheme
             if not scheme.two_levels:
                 own = replace(own, group_sizes=(weight.group_size,), scale_dtype=None).with_scales_of(weight)
-            if own.describe(weight) == weight:
+            if own.describe(weight) == weight.not_compact():
                 return own
     return None
 

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxq.formats.checkpoint import Spec, StoredTensor
 from jaxq.kernels.backends.mesh import devices_along, mesh_axis
-from jaxq.kernels.matmul import arrange
+from jaxq.kernels.matmul import arrange, arranged_bytes
 from jaxq.kernels.weights.packed import PackedWeight
 from jaxq.kernels.weights.rows import take_rows
 from jaxq.kernels.weights.split import Split, SplitWeight, divide
@@ -92,7 +92,7 @@ def device_bytes(spec: Spec, options: LoadOptions, split: Split | None = None) -
     """A tensor's bytes on each device, without a kernel's padding. Unlike `description`, it is not traced."""
     spec = split.describe(spec) if split else spec
     if isinstance(spec, PackedWeight):
-        return spec.nbytes
+        return arranged_bytes(spec, options.activations)
     return spec.size * _device_dtype(spec, options).itemsize
 
 

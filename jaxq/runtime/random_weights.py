@@ -19,6 +19,8 @@ from jaxq.fields import Fields
 from jaxq.formats.checkpoint import Spec, StoredTensor
 from jaxq.formats.vision.checkpoint import TowerCheckpoint, towers_for
 from jaxq.formats.vision.folder import read_config
+from jaxq.kernels.weights import narrowing
+from jaxq.kernels.weights.compact import COMPACT_FORMS
 from jaxq.kernels.weights.packed import PackedWeight
 from jaxq.models.language.config import DecoderConfig
 from jaxq.models.layers.basic import packable_layers
@@ -109,7 +111,22 @@ def _packed(seed: jax.Array, leaves: tuple[jax.ShapeDtypeStruct, ...], structure
     typed = {
         name: a.astype(like.dtype) for name, a in arrays.items() if (like := getattr(spec, name)) is not None
     }
+    if spec.compact:
+        typed |= _compact_arrays(seed, spec, typed.get("super_biases"))
     return dataclasses.replace(spec, **typed)
+
+
+def _compact_arrays(seed: jax.Array, spec: PackedWeight, super_biases: jax.Array | None) -> dict[str, Any]:
+    """Codes and small scales that the weight's compact form can hold."""
+    assert spec.compact
+    form, narrow = COMPACT_FORMS[spec.compact], narrowing.describe_narrow(spec)
+    described = {name: getattr(narrow, name) for name in narrowing.narrowed_names(form)}
+    bits = {name: _words(~seed - 1, like.shape[::-1]).astype(like.dtype) for name, like in described.items()}
+    arrays = {name: array.T for name, array in narrowing.widen(bits, form, spec.shape[1]).items()}
+    if super_biases is not None:
+        # Its biases are never positive.
+        arrays |= {"biases": -arrays["scales"], "super_biases": -super_biases}
+    return arrays
 
 
 def _uniform(seed: jax.Array, shape: tuple[int, ...]) -> jax.Array:

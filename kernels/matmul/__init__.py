@@ -129,6 +129,13 @@ def arrange(
     return _with_layout(weight, backend.module.layout(weight.untransformed()))
 
 
+def arranged_bytes(neutral: PackedWeight, activations: Activations | None = None) -> int:
+    """The size of what `arrange` gives, without a kernel's padding. Nothing is traced."""
+    if not neutral.compact:
+        return neutral.nbytes
+    return matmul_backend(neutral, activations).module.layout(neutral.untransformed()).nbytes(neutral)
+
+
 _with_layout = jax.jit(PackedWeight.with_layout, static_argnums=1)
 
 

@@ -13,7 +13,9 @@ import numpy as np
 from jaxq.kernels.backends import native
 from jaxq.kernels.backends.tiles import cdiv, round_up
 from jaxq.kernels.matmul import Activations, reference
+from jaxq.kernels.matmul.cpu_compact import CompactLayout, form_numbers, widened_code
 from jaxq.kernels.matmul.cpu_layout import BLOCK_COLUMNS, LINE_ROWS, TALL_TILE_ROWS, CpuLayout
+from jaxq.kernels.weights.codes import Code
 from jaxq.kernels.weights.packed import ROW_ARRAYS, Layout, PackedWeight
 from jaxq.kernels.weights.weight_types import INTEGER_CODES, Accepts
 
@@ -54,7 +56,9 @@ def why_unsupported(weight: PackedWeight, activations: Activations | None) -> st
 
 
 def layout(weight: PackedWeight) -> Layout:
-    """At two bits, looking up takes a fifth fewer instructions than AVX2's products, and more than VNNI's."""
+    if weight.compact:
+        return CompactLayout()
+    # At two bits, looking up takes a fifth fewer instructions than AVX2's products, and more than VNNI's.
     has_dots = any(map(native.has_byte_dots, native.instruction_sets()[-1:]))
     is_narrow = weight.code.is_integer and weight.code.bits <= (1 if has_dots else 2)
     by_table = is_narrow and _groups_hold(weight, BLOCK_COLUMNS) and weight.scaling == "float"
@@ -139,6 +143,10 @@ def transposed_matmul(y: jax.Array, weight: PackedWeight, instruction_set: str |
     """Multiplies in float32. It unpacks one slab of the weight at a time, which stays in the cache."""
     if weight.code.is_float:
         return reference.transposed_matmul(y, weight)
+    if isinstance(weight.layout, CompactLayout):
+        # Without the barrier XLA may widen every layer's weights before it needs the first.
+        y, weight = jax.lax.optimization_barrier((y, weight))
+        weight = weight.with_layout(CpuLayout(LINE_ROWS))
     assert isinstance(weight.layout, CpuLayout)
     panels, rows = cdiv(len(y), _PANEL_TOKENS), round_up(weight.shape[0], weight.layout.rows)
     padded = jnp.pad(y.astype(jnp.float32), [(0, panels * _PANEL_TOKENS - len(y)), (0, rows - y.shape[1])])
@@ -181,8 +189,13 @@ def _groups_hold(weight: PackedWeight, columns: int) -> bool:
     return weight.group_size % columns == 0 or weight.group_size == weight.shape[1]
 
 
+def _code(weight: PackedWeight) -> Code:
+    """That of the tiles which are multiplied."""
+    return widened_code(weight) if isinstance(weight.layout, CompactLayout) else weight.code
+
+
 def _levels(weight: PackedWeight, in_integers: bool) -> _Levels:
-    code = weight.code
+    code = _code(weight)
     if code.is_integer:
         return _Levels(_Reading.INTEGER, code.step, code.offset)
     if code.is_float:
@@ -213,13 +226,14 @@ def _attributes(weights: Sequence[PackedWeight], in_integers: bool, instruction_
     forms: list[int] = []
     numbers: list[float] = []
     for weight in weights:
-        assert isinstance(weight.layout, CpuLayout)
-        levels = _levels(weight, in_integers)
+        assert isinstance(weight.layout, CpuLayout | CompactLayout)
+        levels, is_compact = _levels(weight, in_integers), isinstance(weight.layout, CompactLayout)
         types = [None if (a := getattr(weight, name)) is None else a.dtype.name for name in ROW_ARRAYS[1:]]
         types[0] = weight.scale_code or types[0]
         super_groups = 1 if weight.super_scales is None else weight.shape[1] // weight.super_group_size
-        forms += [weight.code.bits, levels.reading, weight.group_size, super_groups, weight.layout.rows]
-        forms += map(_FACTOR_TYPES.index, types)
+        forms += [_code(weight).bits, levels.reading, weight.group_size, super_groups, weight.layout.rows]
+        forms += [*map(_FACTOR_TYPES.index, types), is_compact]
+        forms += form_numbers(weight).tolist() if is_compact else []
         numbers += [levels.step, levels.offset, *levels.table, *[0] * (_TABLE_LEVELS - len(levels.table))]
     return {
         "forms": np.array(forms, np.int32),

@@ -59,10 +59,7 @@ class CpuLayout(Layout):
         return dataclasses.replace(restored, layout=NEUTRAL)
 
     def take(self, weight: PackedWeight, rows: jax.Array) -> PackedWeight:
-        # Rows out of range are wrapped and clamped as by indexing, and so never reach the padding.
-        rows = jnp.asarray(rows, jnp.int32)
-        rows = jnp.clip(jnp.where(rows < 0, rows + weight.shape[0], rows), 0, weight.shape[0] - 1)
-        tile, row = jnp.divmod(rows, self.rows)
+        tile, row = jnp.divmod(rows_in_range(rows, weight), self.rows)
         band, lane = jnp.divmod(row, LINE_ROWS)
         taken = _map(
             weight,
@@ -77,6 +74,12 @@ class CpuLayout(Layout):
 
     def _in_bands(self, codes: jax.Array) -> jax.Array:
         return codes.reshape(*codes.shape[:-1], self._bands, _STREAMS // self._bands)
+
+
+def rows_in_range(rows: jax.Array, weight: PackedWeight) -> jax.Array:
+    """Wrapped and clamped as by indexing, so that they never reach the padding."""
+    rows = jnp.asarray(rows, jnp.int32)
+    return jnp.clip(jnp.where(rows < 0, rows + weight.shape[0], rows), 0, weight.shape[0] - 1)
 
 
 def _map(

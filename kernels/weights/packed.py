@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 
 from jaxq.kernels.weights.bits import WORD_BITS, unpack_bits, word_count
 from jaxq.kernels.weights.codes import Code
+from jaxq.kernels.weights.compact import COMPACT_FORMS
 from jaxq.kernels.weights.rotation import Rotation
 
 SUPER_GROUP_SIZE = 256
@@ -45,6 +46,10 @@ class Layout:
         taken = jax.tree.map(lambda leaf: jnp.asarray(leaf)[rows], weight)
         return dataclasses.replace(taken, shape=(len(rows), weight.shape[1]))
 
+    def nbytes(self, neutral: PackedWeight) -> int:
+        """What the neutral weight would take in this layout, padding aside. Nothing is traced."""
+        return neutral.nbytes
+
 
 NEUTRAL = Layout()
 
@@ -66,6 +71,9 @@ class PackedWeight:
 
     Those arrays are the stored matrix. In a transformed weight it multiplies `rotation(x[order])`, not `x`.
     `order` is an int32 permutation `[in]`.
+
+    `compact` names a form of `compact.py`, and promises that the codes and the int8 scales and biases hold
+    only what that form can. Whoever gives them other values must set it to None.
     """
 
     codes: Any
@@ -81,6 +89,7 @@ class PackedWeight:
     layout: Layout = field(default=NEUTRAL, metadata={"static": True})
     scale_code: ScaleCode | None = field(default=None, metadata={"static": True})
     rotation: Rotation | None = field(default=None, metadata={"static": True})
+    compact: str | None = field(default=None, metadata={"static": True})
 
     @classmethod
     def abstract(
@@ -145,6 +154,10 @@ class PackedWeight:
     def untransformed(self) -> PackedWeight:
         """The stored matrix alone, which multiplies what `transform_inputs` gives."""
         return dataclasses.replace(self, order=None, rotation=None) if self.is_transformed else self
+
+    def not_compact(self) -> PackedWeight:
+        """This neutral weight, without the promise."""
+        return dataclasses.replace(self, compact=None)
 
     def neutral(self) -> PackedWeight:
         return self._with_transform(self.layout.restore(self.untransformed()))
@@ -224,6 +237,17 @@ class PackedWeight:
             raise ValueError("zeros come with one level of scale, and without biases")
         if self.rotation:
             self.rotation.check(columns)
+        if self.compact and not self._fits(self.compact):
+            raise ValueError(f"these codes and scales have no compact form {self.compact!r}")
+
+    def _fits(self, compact: str) -> bool:
+        form = COMPACT_FORMS.get(compact)
+        if not form or form.bits != self.code.bits or self.shape[1] % WORD_BITS:
+            return False
+        if not form.scales:
+            return self.scaling == "float"
+        own = self.scaling, self.group_size, self.biases is None
+        return own == ("two-level", form.group_size, form.biases is None)
 
     def _with_transform(self, stored: PackedWeight) -> PackedWeight:
         return dataclasses.replace(stored, order=self.order, rotation=self.rotation)

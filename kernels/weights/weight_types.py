@@ -19,13 +19,17 @@ from jaxq.kernels.weights.packed import SUPER_GROUP_SIZE, PackedWeight, Scaling
 
 @dataclass(frozen=True)
 class WeightType:
-    """A `group_size` of None is a whole row. `scale_dtype` is that of the level of scales that are floats."""
+    """A `group_size` of None is a whole row. `scale_dtype` is that of the level of scales that are floats.
+
+    `compact` names the form, if any, in which a CPU keeps it in fewer bits than its arrays have.
+    """
 
     code: Code
     group_size: int | None
     scale_dtype: DTypeLike = "float16"
     scaling: Scaling = "float"
     has_biases: bool = False
+    compact: str | None = None
 
     @property
     def column_unit(self) -> int:
@@ -58,6 +62,7 @@ class WeightType:
             code=self.code,
             group_size=group_size,
             scale_code=scale_code,
+            compact=self.compact,
         )
 
 
@@ -76,26 +81,28 @@ WEIGHT_TYPES: dict[str, WeightType] = {
     "q2_0": WeightType(Code("centered", 2), 64),
     "pq2_0": WeightType(Code("centered", 2), 128),
     "tq2_0": WeightType(Code("centered", 2), 256),
+    "ptq1_0": WeightType(Code("centered", 2), 128, compact="ternary"),
+    "tq1_0": WeightType(Code("centered", 2), 256, compact="ternary"),
     "q4_0": WeightType(Code("centered", 4), 32),
     "q4_1": _affine(4, 32),
     "q5_0": WeightType(Code("centered", 5), 32),
     "q5_1": _affine(5, 32),
     "q8_0": WeightType(Code("centered", 8), 32),
-    "q2_k": _affine(2, 16, scaling="two-level"),
+    "q2_k": WeightType(Code("unsigned", 2), 16, scaling="two-level", has_biases=True, compact="q2_k"),
     "q3_k": WeightType(Code("centered", 3), 16, scaling="two-level"),
     "q4_k": _affine(4, 32, scaling="two-level"),
     "q5_k": _affine(5, 32, scaling="two-level"),
     "q6_k": WeightType(Code("centered", 6), 16, scaling="two-level"),
     "iq4_nl": WeightType(codes.IQ4_NL, 32),
     "iq4_xs": WeightType(codes.IQ4_NL, 32, scaling="two-level"),
-    # GGUF's grid types, widened to a code for each weight.
-    "iq1_s": WeightType(codes.IQ1_S, 32, scaling="two-level"),
-    "iq1_m": WeightType(codes.IQ1_M, 16, scaling="two-level"),
-    "iq2_xxs": WeightType(codes.IQ2, 32, scaling="two-level"),
-    "iq2_xs": WeightType(codes.IQ2, 16, scaling="two-level"),
-    "iq2_s": WeightType(codes.IQ2, 16, scaling="two-level"),
-    "iq3_xxs": WeightType(codes.IQ3_XXS, 32, scaling="two-level"),
-    "iq3_s": WeightType(codes.IQ3_S, 32, scaling="two-level"),
+    # GGUF's grid types. Their neutral arrays have a code for each weight.
+    "iq1_s": WeightType(codes.IQ1_S, 32, scaling="two-level", compact="iq1_s"),
+    "iq1_m": WeightType(codes.IQ1_M, 16, scaling="two-level", compact="iq1_m"),
+    "iq2_xxs": WeightType(codes.IQ2, 32, scaling="two-level", compact="iq2_xxs"),
+    "iq2_xs": WeightType(codes.IQ2, 16, scaling="two-level", compact="iq2_xs"),
+    "iq2_s": WeightType(codes.IQ2, 16, scaling="two-level", compact="iq2_s"),
+    "iq3_xxs": WeightType(codes.IQ3_XXS, 32, scaling="two-level", compact="iq3_xxs"),
+    "iq3_s": WeightType(codes.IQ3_S, 32, scaling="two-level", compact="iq3_s"),
     # GPTQ, AWQ and compressed-tensors.
     **{f"gptq{bits}": WeightType(Code("unsigned", bits), 128, scaling="zero-point") for bits in (2, 3, 4, 8)},
     "w4a16": WeightType(Code("centered", 4), 128, "bfloat16"),

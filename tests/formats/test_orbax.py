@@ -16,6 +16,7 @@ from jaxq.kernels.weights.rows import take_rows
 from jaxq.kernels.weights.weight_types import WEIGHT_TYPES
 from jaxq.models.language.config import DecoderConfig
 from jaxq.models.layers.rope import Yarn
+from jaxq.runtime.random_weights import random_packed
 from tests.formats.samples import assert_refused, dense, edit_json, flip, read_all
 from tests.kernels.weights.weight_cases import random_weight, transformed
 from tests.release.stored import of_version
@@ -104,6 +105,7 @@ def test_every_form_of_weight_comes_back(tmp_path):
     weights["int8"] = transformed(
         *random_weight("int8"), permuted=False, block=16, kind="regular", signed=False
     )[0]
+    weights["q2_k"] = jax.device_get(random_packed(0, WEIGHT_TYPES["q2_k"].describe((19, 256))))
     tensors = {name: in_memory(weight) for name, weight in weights.items()}
     write_store(tmp_path / "new", Store(kind="image", description={}, texts={}, tensors=tensors))
     assert read_index(tmp_path / "new").size("version") == orbax_store.VERSION

@@ -16,7 +16,7 @@ from tests.kernels import test_delta_rule
 from tests.kernels.attention import test_attention_cpu
 from tests.kernels.fused_attention import test_fused_attention
 from tests.kernels.fused_matmul import test_fused_matmul
-from tests.kernels.matmul import test_matmul_cpu
+from tests.kernels.matmul import test_matmul_compact, test_matmul_cpu
 from tests.kernels.paged_attention import test_paged_attention
 from tests.kernels.quick import compiled_quickly
 
@@ -125,6 +125,12 @@ def test_dot_products_are_used_only_where_the_cpu_has_them(emulate):
 )
 def test_products(name):
     test_matmul_cpu.test_products(name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", test_matmul_compact.TYPES)
+def test_compact_types(name):
+    test_matmul_compact.test_products(name)
 
 
 def test_two_bit_codes_by_table():

@@ -11,7 +11,6 @@ from jaxq.formats.gguf import codecs, grids
 from jaxq.formats.gguf.codecs import BitStream, Codec, Halves, Plane, Planes, ScaleBytes, Ternary, Trits
 from jaxq.formats.gguf.grids import VectorGrid
 from jaxq.formats.tensors.host_bits import described, slabs
-from jaxq.kernels.weights import codes
 from jaxq.kernels.weights.packed import PackedWeight
 from jaxq.kernels.weights.rows import take_rows
 from jaxq.kernels.weights.weight_types import WEIGHT_TYPES, WeightType
@@ -45,8 +44,8 @@ class BlockType:
 
     @property
     def is_widened(self) -> bool:
-        """Whether its codes alone take more room in memory than its blocks do in a file."""
-        return self.weight_type.code.bits * self.block_size > 8 * self.stored_bytes(self.block_size)
+        """Whether only a CPU keeps it as small as it is in a file."""
+        return self.weight_type.compact is not None
 
     def stored_bytes(self, weights: int) -> int:
         return weights // self.block_size * sum(self.fields.values())
@@ -61,12 +60,20 @@ class BlockType:
         for codec in self.codecs:
             arrays |= codec.decode(fields)
         shape = len(blocks), blocks.shape[1] * self.block_size
-        code, group_size = self.weight_type.code, self.weight_type.group_size or shape[1]
-        return PackedWeight(**arrays, shape=shape, code=code, group_size=group_size)
+        held = self.weight_type
+        return PackedWeight(
+            **arrays,
+            shape=shape,
+            code=held.code,
+            group_size=held.group_size or shape[1],
+            compact=held.compact,
+        )
 
     def encode(self, weight: PackedWeight) -> np.ndarray | None:
         """The inverse of `decode`, or None if no blocks decode to exactly this weight's arrays."""
         rows, columns = weight.shape
+        # Whatever form it came in, the blocks are decoded again below, which shows whether it fits this one.
+        weight = replace(weight, compact=self.weight_type.compact)
         if columns % self.block_size or described(weight) != self.describe(rows, columns):
             return None
         blocks = np.empty((rows, columns // self.block_size), self.dtype)
@@ -119,28 +126,28 @@ BLOCK_TYPES = {kind.id: kind for kind in (
     BlockType("NVFP4", 40, 39, "nvfp4", 64, {"scales": 4, "low": 32},
               (Planes(Plane("low", 4, 8)), ScaleBytes("e4m3"))),
 
-    BlockType("TQ1_0", 34, 36, "tq2_0", 256, {"first": 32, "second": 16, "last": 4, "d": 2},
+    BlockType("TQ1_0", 34, 36, "tq1_0", 256, {"first": 32, "second": 16, "last": 4, "d": 2},
               (Ternary(Trits(first=(32, 5), second=(16, 5), last=(4, 4))),)),
     BlockType("TQ2_0", 35, 37, "tq2_0", 256, {"low": 64, "d": 2}, (Ternary(Planes(Plane("low", 2, 32))),)),
     # Only PrismML's fork of llama.cpp reads these two.
     BlockType("PQ2_0", 142, None, "pq2_0", 128, {"d": 2, "codes": 32}, (Ternary(BitStream()),)),
-    BlockType("PTQ1_0", 143, None, "pq2_0", 128, {"first": 16, "second": 8, "last": 2, "d": 2},
+    BlockType("PTQ1_0", 143, None, "ptq1_0", 128, {"first": 16, "second": 8, "last": 2, "d": 2},
               (Ternary(Trits(first=(16, 5), second=(8, 5), last=(2, 4))),)),
 
     BlockType("IQ1_S", 19, 24, "iq1_s", 256, {"d": 2, "low": 32, "high": 16},
-              (grids.ShiftByGroup(VectorGrid("IQ1_S", codes.IQ1_S, shift=1 / 8)),)),
+              (grids.ShiftByGroup(VectorGrid("iq1_s")),)),
     BlockType("IQ1_M", 29, 31, "iq1_m", 256, {"low": 32, "high": 16, "scales": 8},
-              (grids.ShiftByVector(VectorGrid("IQ1_M", codes.IQ1_M, shift=-1 / 8)),)),
+              (grids.ShiftByVector(VectorGrid("iq1_m")),)),
     BlockType("IQ2_XXS", 16, 19, "iq2_xxs", 256, {"d": 2, "pairs": 64},
-              (grids.SevenSigns(VectorGrid("IQ2_XXS", codes.IQ2, 1 / 8), paired=True),)),
+              (grids.SevenSigns(VectorGrid("iq2_xxs"), paired=True),)),
     BlockType("IQ2_XS", 17, 20, "iq2_xs", 256, {"d": 2, "entries": 64, "scales": 8},
-              (grids.NineBitIndices(VectorGrid("IQ2_XS", codes.IQ2, 1 / 8)),)),
+              (grids.NineBitIndices(VectorGrid("iq2_xs")),)),
     BlockType("IQ2_S", 22, 29, "iq2_s", 256, {"d": 2, "low": 32, "signs": 32, "high": 8, "scales": 8},
-              (grids.EightSigns(VectorGrid("IQ2_S", codes.IQ2, 1 / 8), high_bits=2),)),
+              (grids.EightSigns(VectorGrid("iq2_s"), high_bits=2),)),
     BlockType("IQ3_XXS", 18, 23, "iq3_xxs", 256, {"d": 2, "indices": 64, "signs": 32},
-              (grids.SevenSigns(VectorGrid("IQ3_XXS", codes.IQ3_XXS, 1 / 4), paired=False),)),
+              (grids.SevenSigns(VectorGrid("iq3_xxs"), paired=False),)),
     BlockType("IQ3_S", 21, 26, "iq3_s", 256, {"d": 2, "low": 64, "high": 8, "signs": 32, "scales": 4},
-              (grids.EightSigns(VectorGrid("IQ3_S", codes.IQ3_S), high_bits=1),)),
+              (grids.EightSigns(VectorGrid("iq3_s"), high_bits=1),)),
 
     # ggml's blocks are of one weight. These are of four, which fill a word.
     BlockType("F8_E4M3", 43, 42, "fp8", 4, {"codes": 4}, (BitStream(), codecs.Unscaled())),

@@ -1,7 +1,7 @@
 """The IQ1, IQ2 and IQ3 types, whose blocks hold indices into a grid of vectors.
 
 The vectors have only a few distinct levels, so each weight is widened, exactly, to an index into those. The
-work is done on octets: eight codes in the low bits of a uint32. The grids come from the `gguf` package.
+work is done on octets: eight codes in the low bits of a uint32.
 """
 
 from dataclasses import dataclass
@@ -12,7 +12,9 @@ import numpy as np
 from jaxq.formats.gguf.codecs import Arrays, Parts, Plane, gather, scatter
 from jaxq.formats.tensors.host_bits import join_octets, split_octets
 from jaxq.kernels.weights.codes import Code
+from jaxq.kernels.weights.compact import COMPACT_FORMS
 from jaxq.kernels.weights.packed import PackedWeight
+from jaxq.kernels.weights.weight_types import WEIGHT_TYPES
 
 _NIBBLES = Plane("scales", 4, 1)
 _ALL_BYTES = np.arange(256, dtype=np.uint8)
@@ -22,22 +24,20 @@ _WITH_PARITY = _ALL_BYTES[:128] | (np.bitwise_count(_ALL_BYTES[:128]) & 1) << 7
 
 @dataclass(frozen=True)
 class VectorGrid:
-    """The `gguf` package's grid for `name`. Its value `v` is the level `v * factor + shift` of `code`."""
+    """The codebook of the weight type `name`, on the host."""
 
     name: str
-    code: Code
-    factor: float = 1.0
-    shift: float = 0.0
+
+    @property
+    def code(self) -> Code:
+        return WEIGHT_TYPES[self.name].code
 
     @cached_property
     def vectors(self) -> np.ndarray:
         """Each vector's codes in one integer: a uint32 for eight, and a uint16 for four."""
-        from gguf import quants
-
-        kind = getattr(quants, self.name)
-        kind.init_grid()
-        levels = kind.grid.reshape(kind.grid_shape) * self.factor + self.shift
-        codes = np.searchsorted(self.code.level_table(), levels)
+        codebook = COMPACT_FORMS[self.name].codebook
+        assert codebook
+        codes = np.take(codebook.plain, codebook.ranks)
         return self._joined(codes).astype(np.uint32 if codes.shape[1] == 8 else np.uint16)
 
     @cached_property

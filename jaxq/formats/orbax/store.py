@@ -29,6 +29,7 @@ from jaxq.formats.staging import staged
 from jaxq.formats.tensors.stamped import refusing_changes
 from jaxq.kernels.backends.tiles import cdiv
 from jaxq.kernels.weights.codes import Code, CodeKind
+from jaxq.kernels.weights.compact import COMPACT_FORMS
 from jaxq.kernels.weights.packed import ROW_ARRAYS, PackedWeight
 from jaxq.kernels.weights.rotation import Rotation
 
@@ -200,6 +201,7 @@ def _entry(tensor: Tensor) -> dict[str, Any]:
         "table": tensor.code.table,
         "group_size": tensor.group_size,
         "scale_code": tensor.scale_code,
+        "compact": tensor.compact,
         "rotation": rotation
         and {"block": rotation.block, "kind": rotation.kind, "negated": rotation.negated.hex()},
     }
@@ -219,6 +221,8 @@ def _spec(entry: Fields) -> Spec:
         raise entry.error(f"the code {brief(kind)} is unknown; upgrade jaxq")
     arrays = {part: array(part) for part in _PACKED_ARRAYS if part in entry or part in ("codes", "scales")}
     shape, bits, group_size = entry.shape("shape"), entry.size("bits"), entry.size("group_size")
+    # The arrays are whole without it, so a later release's form costs only memory.
+    compact = entry.text("compact", None)
     try:
         rows, columns = shape
         table = tuple(entry.items("table", float)) if "table" in entry else None
@@ -229,6 +233,7 @@ def _spec(entry: Fields) -> Spec:
             group_size=group_size,
             scale_code=cast(Any, entry.text("scale_code", None)),
             rotation=_rotation(entry.child("rotation")) if "rotation" in entry else None,
+            compact=compact if compact in COMPACT_FORMS else None,
         )
         spec.check()
     except ValueError as error:

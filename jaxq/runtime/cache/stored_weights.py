@@ -15,7 +15,7 @@ from jaxq.kernels.backends import dispatch
 from jaxq.runtime import memory
 from jaxq.runtime.cache import disk_cache
 from jaxq.runtime.options import LoadOptions
-from jaxq.runtime.placement import description
+from jaxq.runtime.placement import description, device_bytes
 
 # XLA uses memory in place only if it starts on a cache line.
 _ALIGNMENT = 64
@@ -34,7 +34,7 @@ def kept_weights(
     `checkpoint` must be as it was opened, and `tensors` are its own, as the options' recipe rounds them.
     """
     is_one_cpu = options.mesh is None and dispatch.target_chip().platform == "cpu"
-    nbytes, stamps = sum(tensor.nbytes for tensor in tensors.values()), stamps_of(checkpoint)
+    nbytes, stamps = sum(device_bytes(t.spec, options) for t in tensors.values()), stamps_of(checkpoint)
     if not (is_one_cpu and stamps and _FEWEST_BYTES <= nbytes <= disk_cache.limit()):
         return place()
     described, structure = jax.tree.flatten(

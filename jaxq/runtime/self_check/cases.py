@@ -6,7 +6,7 @@ random weights.
 """
 
 import dataclasses
-import importlib
+import importlib.util
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -199,7 +199,11 @@ def _grouped_example(
 
 
 def _random_weight(rng: np.random.Generator, like: PackedWeight) -> PackedWeight:
-    return random_packed(int(rng.integers(2**31)), jax.eval_shape(PackedWeight.neutral, like))
+    spec = jax.eval_shape(PackedWeight.neutral, like)
+    # The codebooks come from a package that a bare machine lacks.
+    return random_packed(
+        int(rng.integers(2**31)), spec if importlib.util.find_spec("gguf") else spec.not_compact()
+    )
 
 
 def _normal(rng: np.random.Generator, like: Any) -> Any:

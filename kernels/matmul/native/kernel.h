@@ -31,6 +31,11 @@ constexpr int kTableLevels = 16;
 
 enum class FactorType { kAbsent, kFloat32, kFloat16, kBfloat16, kInt8, kUint8, kE8m0, kE4m3 };
 
+static constexpr int64_t factor_bytes(FactorType type) {
+  if (type == FactorType::kFloat32) return 4;
+  return type == FactorType::kFloat16 || type == FactorType::kBfloat16 ? 2 : 1;
+}
+
 // Scales, biases or zeros, `[tiles, groups, tile_rows]`.
 struct Factors {
   const void* values = nullptr;
@@ -47,6 +52,29 @@ enum class Reading {
   kE5m2,
 };
 
+// Sixteen evenly spaced numbers, of which four bits choose one.
+struct Nibbles {
+  int32_t first, step;
+};
+
+// How a compact weight is stored: see `weights/compact.py` and `weights/narrowing.py`. It has a codebook if
+// its vectors have a size, and then or without one the lower of two levels of scale is in nibbles.
+struct CompactForm {
+  int32_t is_ternary, vector_size, index_bits, flip_bits;
+  Nibbles scales, biases;
+};
+
+// A codebook's fields cover this many blocks. Five lines of ternary codes are stored in four.
+constexpr int kFieldBlocks = 8;
+constexpr int kTernaryLines = 5;
+
+// The other members of a compact weight describe its tiles as they are once they have been widened.
+struct Compact {
+  int64_t tile_lines;  // of codes as they are stored, and zero in a weight that is not compact
+  CompactForm form;
+  const void* entries;  // the codebook's, of 16 bits
+};
+
 // A code that is read as `n` stands for `(step * n - offset - zero) * scale + bias`.
 struct Weight {
   const uint8_t* codes;
@@ -57,6 +85,7 @@ struct Weight {
   float step, offset;
   float table[kTableLevels];
   uint8_t table_bytes[2][kTableLevels];  // the low and the high bytes of a table of whole numbers
+  Compact compact;
 };
 
 // Where the products with rows `[first_row, first_row + rows)` go: an array for each token.
@@ -100,6 +129,9 @@ enum class Arithmetic {
   kInt8Dots,  // by dot products of four bytes, which the CPU must have: VNNI, or ARM's
   kBfloat16,  // by AVX-512's dot products of two bfloat16, likewise. Each activation must be one
 };
+
+// This thread's room for a widened tile, aligned to a line.
+uint8_t* tile_scratch(size_t bytes);
 
 // `kernels.cc`, compiled once for each instruction set. `multiply` is null if no kernel reads the weight.
 // One that is for a `lone` token takes no more.

@@ -4,6 +4,7 @@
 #include "float_kernel.h"
 #include "integer_kernel.h"
 #include "table_kernel.h"
+#include "widening.h"
 
 namespace jaxq {
 namespace {
@@ -68,9 +69,7 @@ Kernel float8_kernel(const Weight& weight, Arithmetic arithmetic) {
   return arithmetic == Arithmetic::kFloat ? Float8Kernel<kReading>::describe(weight) : kNone;
 }
 
-}  // namespace
-
-Kernel JAXQ_KERNEL(const Weight& weight, Arithmetic arithmetic, bool lone) {
+Kernel plain_kernel(const Weight& weight, Arithmetic arithmetic, bool lone) {
   if (weight.tile_rows == kTallTileRows) {
     return (weight.bits == 1 ? tall_tile_kernel<1> : tall_tile_kernel<2>)(weight, arithmetic, lone);
   }
@@ -83,6 +82,36 @@ Kernel JAXQ_KERNEL(const Weight& weight, Arithmetic arithmetic, bool lone) {
     case Reading::kE5m2: return float8_kernel<Reading::kE5m2>(weight, arithmetic);
   }
   return kNone;
+}
+
+template <Arithmetic kArithmetic, bool kLone>
+void multiply_widened(const Weight& weight, int64_t tile, const void* prepared, int tokens, const Products& y) {
+  const Kernel kernel = plain_kernel(weight, kArithmetic, kLone);
+  Products of_tiles = y;
+  of_tiles.first_row -= tile * kShortTileRows;
+  const int64_t tiles_left = (of_tiles.first_row + y.rows + kShortTileRows - 1) / kShortTileRows;
+  kernel.multiply(widen_tiles(weight, tile, smaller<int64_t>(kernel.tiles, tiles_left)), 0, prepared, tokens, of_tiles);
+}
+
+template <Arithmetic kArithmetic>
+Kernel compact_kernel(const Weight& weight, bool lone) {
+  Kernel kernel = plain_kernel(weight, kArithmetic, lone);
+  if (!kernel.multiply || !can_widen(weight)) return kNone;
+  kernel.multiply = lone ? multiply_widened<kArithmetic, true> : multiply_widened<kArithmetic, false>;
+  kernel.multiply_transposed = nullptr;
+  return kernel;
+}
+
+}  // namespace
+
+Kernel JAXQ_KERNEL(const Weight& weight, Arithmetic arithmetic, bool lone) {
+  if (!weight.compact.tile_lines) return plain_kernel(weight, arithmetic, lone);
+  switch (arithmetic) {
+    case Arithmetic::kFloat: return compact_kernel<Arithmetic::kFloat>(weight, lone);
+    case Arithmetic::kInt8: return compact_kernel<Arithmetic::kInt8>(weight, lone);
+    case Arithmetic::kInt8Dots: return compact_kernel<Arithmetic::kInt8Dots>(weight, lone);
+    default: return kNone;
+  }
 }
 
 }  // namespace jaxq

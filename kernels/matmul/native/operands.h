@@ -17,17 +17,14 @@ constexpr ChooseKernel* kKernels[] = {JAXQ_KERNELS};
 int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 int64_t tile_bytes(const Weight& weight) {
+  if (weight.compact.tile_lines) return weight.compact.tile_lines * kLineBytes;
   return weight.tile_rows * weight.blocks * kBlockColumns * weight.bits / 8;
 }
 
-int64_t factor_bytes(FactorType type) {
-  if (type == FactorType::kFloat32) return 4;
-  return type == FactorType::kFloat16 || type == FactorType::kBfloat16 ? 2 : 1;
-}
-
-// What `cpu.py` says of each weight. The types are those of the five arrays of factors.
+// What `cpu.py` says of each weight. The types are those of the five arrays of factors. A compact weight's
+// is followed by a `CompactForm`, and by its codebook's entries.
 struct Form {
-  int32_t bits, reading, group_size, super_groups, tile_rows, factor_types[5];
+  int32_t bits, reading, group_size, super_groups, tile_rows, factor_types[5], is_compact;
 };
 
 struct Levels {
@@ -44,8 +41,7 @@ class WeightReader {
   const char* read(int64_t rows, int64_t columns, Weight& weight) {
     Form form;
     Levels levels;
-    if (!copy_record(forms_, form) || !copy_record(levels_, levels)) return "a weight is not described";
-    ++weights_taken_;
+    if (!take_record(forms_, form) || !take_record(levels_, levels)) return "a weight is not described";
     if (columns < 1 || form.group_size < 1 || columns % form.group_size || form.super_groups < 1 ||
         columns / form.group_size % form.super_groups ||
         (form.tile_rows != kShortTileRows && form.tile_rows != kTallTileRows)) {
@@ -61,6 +57,8 @@ class WeightReader {
     weight.bits = form.bits;
     weight.reading = Reading(form.reading);
     read_levels(levels, weight);
+    weight.compact = {};
+    if (form.is_compact && !read_compact(form, weight)) return "the compact form does not fit the weight";
     const int64_t tiles = divide_up(rows, weight.tile_rows);
     weight.codes = static_cast<const uint8_t*>(next_buffer(tiles * tile_bytes(weight)));
     if (!weight.codes && tiles) return "the codes do not fit the shapes of x and the product";
@@ -69,12 +67,38 @@ class WeightReader {
   }
 
  private:
+  // Takes bytes from the front of `numbers`. Null if there are too few.
+  template <typename Number>
+  static const void* take(ffi::Span<const Number>& numbers, size_t bytes) {
+    const size_t count = bytes / sizeof(Number);
+    if (numbers.size() < count) return nullptr;
+    const Number* const first = numbers.begin();
+    numbers = {first + count, numbers.size() - count};
+    return first;
+  }
+
   template <typename Number, typename Record>
-  bool copy_record(ffi::Span<const Number> numbers, Record& record) const {
-    constexpr size_t kCount = sizeof(Record) / sizeof(Number);
-    if (numbers.size() < (weights_taken_ + 1) * kCount) return false;
-    std::memcpy(&record, numbers.begin() + weights_taken_ * kCount, sizeof record);
-    return true;
+  static bool take_record(ffi::Span<const Number>& numbers, Record& record) {
+    const void* const bytes = take(numbers, sizeof record);
+    if (bytes) std::memcpy(&record, bytes, sizeof record);
+    return bytes;
+  }
+
+  bool read_compact(const Form& plain, Weight& weight) {
+    Compact& compact = weight.compact;
+    const CompactForm& form = compact.form;
+    if (!take_record(forms_, compact.form) || weight.tile_rows != kShortTileRows) return false;
+    const bool two_levels = FactorType(plain.factor_types[2]) != FactorType::kAbsent;
+    if (weight.columns % (two_levels ? kFieldBlocks * kBlockColumns : kBlockColumns)) return false;
+    if (two_levels && weight.group_size > kBlockColumns) return false;
+    const int64_t lines = weight.blocks * weight.bits;
+    compact.tile_lines = form.is_ternary ? lines - lines / kTernaryLines : lines;
+    if (!form.vector_size) return true;
+    if (!two_levels || form.vector_size < 0 || form.index_bits < 8 || form.index_bits > 16) return false;
+    const int field_lines = kStreamColumns / form.vector_size * form.index_bits + form.flip_bits;
+    compact.tile_lines = weight.blocks / kFieldBlocks * field_lines;
+    compact.entries = take(forms_, sizeof(uint16_t) << form.index_bits);
+    return compact.entries;
   }
 
   // Null unless it has this size.
@@ -89,9 +113,10 @@ class WeightReader {
     for (size_t i = 0; i < std::size(slots); ++i) {
       const FactorType type = FactorType(form.factor_types[i]);
       if (type == FactorType::kAbsent) continue;
+      const int in_a_byte = form.is_compact && factor_bytes(type) == 1 ? 2 : 1;
       const bool is_super = slots[i] == &weight.super_scales || slots[i] == &weight.super_biases;
       const int64_t count = padded_rows * (is_super ? weight.super_groups : weight.groups);
-      *slots[i] = {next_buffer(count * factor_bytes(type)), type};
+      *slots[i] = {next_buffer(count * factor_bytes(type) / in_a_byte), type};
       if (!slots[i]->values && count) return false;
     }
     // The kernels take the lower of two levels for bytes, and a single level for floats.
@@ -116,9 +141,9 @@ class WeightReader {
   }
 
   const ffi::RemainingArgs& buffers_;
-  const ffi::Span<const int32_t> forms_;
-  const ffi::Span<const float> levels_;
-  size_t buffers_taken_ = 0, weights_taken_ = 0;
+  ffi::Span<const int32_t> forms_;
+  ffi::Span<const float> levels_;
+  size_t buffers_taken_ = 0;
 };
 
 bool can_run(int64_t instruction_set, Arithmetic arithmetic) {

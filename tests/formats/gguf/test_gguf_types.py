@@ -12,6 +12,7 @@ from jaxq.formats import open_checkpoint, write_checkpoint
 from jaxq.formats.gguf.blocks import BLOCK_TYPES as TYPES_BY_ID
 from jaxq.formats.gguf.tensors import open_tensors
 from jaxq.formats.summary import gguf_types
+from jaxq.kernels.matmul import arranged_bytes
 from tests.formats.samples import (
     BLOCK_TYPES,
     GRID_TYPES,
@@ -60,8 +61,8 @@ def test_blocks_agree_with_the_gguf_package(name):
     np.testing.assert_array_equal(gguf.dequantize(written, Type[name]), expected)
     # 256 bytes stand for only 243 runs of base-3 digits.
     assert name == "TQ1_0" or written.tobytes() == data.tobytes()
-    assert kind.is_widened == (name in [*GRID_TYPES, "TQ1_0"])
-    assert kind.is_widened or weight.nbytes <= (1.2 if name == "Q2_K" else 1.15) * data.nbytes
+    assert kind.is_widened == (name in [*GRID_TYPES, "TQ1_0", "Q2_K"])
+    assert arranged_bytes(weight) <= 1.05 * data.nbytes
 
 
 @pytest.mark.parametrize("name", ["TQ1_0", "TQ2_0", "MXFP4"])
@@ -174,7 +175,7 @@ def test_the_summary_gives_the_cost_of_widening(tmp_path):
     summary = gguf_types(write_gguf(tmp_path / "m.gguf", ["IQ4_NL"] * 7 + ["IQ2_XXS"]))
     assert summary["gguf_types"] == {"IQ4_NL": 7, "IQ2_XXS": 1}
     # For each block: 66 bytes, against 96 of codes, 8 of scales and 2 above those.
-    assert summary["widened"] == f"IQ2_XXS: {256 * 66:,} bytes take {256 * 106:,} in memory"
+    assert summary["widened"] == f"IQ2_XXS: {256 * 66:,} bytes take {256 * 106:,} on an accelerator"
 
 
 def test_tables_go_to_mlx_in_as_many_bits_as_their_levels_need(tmp_path):

@@ -12,7 +12,7 @@ from jaxq.kernels.weights.weight_types import WEIGHT_TYPES
 # Types that differ only in the numbers of their tables, or not at all, run the same code.
 DISTINCT_TYPES = list(
     {
-        (kind.code.kind, kind.code.bits, dataclasses.replace(kind, code=None)): name
+        (kind.code.kind, kind.code.bits, dataclasses.replace(kind, code=None, compact=None)): name
         for name, kind in reversed(WEIGHT_TYPES.items())
     }.values()
 )[::-1]
@@ -22,9 +22,9 @@ def random_weight(name, shape=None, seed=0, tiny_row=None, **changes):
     """`name` is a key of the registry, or a `WeightType`, whose fields `changes` replace.
 
     Scales are as small as real ones. Rows 0 and 1 have the largest and the smallest level throughout. Those
-    of `tiny_row` are a thousandth of the others.
+    of `tiny_row` are a thousandth of the others. Codes and scales take any value, so it is not compact.
     """
-    kind = dataclasses.replace(WEIGHT_TYPES.get(name, name), **changes)
+    kind = dataclasses.replace(WEIGHT_TYPES.get(name, name), compact=None, **changes)
     spec = kind.describe(shape or (19, 2 * max(kind.column_unit, 128)))
     rng, columns = np.random.default_rng(seed), spec.shape[1]
     table = _levels(kind.code)
