@@ -47,11 +47,24 @@ def decode(
     suppressed: tuple[int, ...],
 ) -> tuple[jax.Array, jax.Array, list[Any]]:
     """A whole decoding step: the chosen tokens, the logits and the caches."""
-    inputs = unpack(packed_inputs, shape)
-    x, context, sequences = _embed(decoder, inputs, previous, shape)
+    logits, caches = forward(decoder, caches, packed_inputs, previous, shape=shape, groups=groups)
+    sampling = unpack(packed_inputs, shape).sampling
+    return choose(logits, sampling, sampler, len(previous), suppressed), logits, caches
+
+
+def forward(
+    decoder: Decoder,
+    caches: Sequence[Any],
+    packed_inputs: jax.Array,
+    previous: jax.Array,
+    *,
+    shape: StepShape,
+    groups: tuple[Any, ...],
+) -> tuple[jax.Array, list[Any]]:
+    """A decoding step up to its logits, and the caches."""
+    x, context, sequences = _embed(decoder, unpack(packed_inputs, shape), previous, shape)
     x, caches = stage(list(decoder.model.layers), caches, x, context, sequences, groups=groups)
-    logits = head(decoder, x)
-    return choose(logits, inputs.sampling, sampler, len(previous), suppressed), logits, caches
+    return head(decoder, x), caches
 
 
 def begin(

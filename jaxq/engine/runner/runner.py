@@ -94,9 +94,6 @@ class Runner:
         self._table_widths = {False: plan.table_widths, True: plan.verifying_table_widths}
         self._most_rows = plan.buckets.rows[-1]
         self.head = None if head is None else HeadRunner(head, plan, self.suppressed)
-        # One program has the fewest dispatches, which is what holds an accelerator's decoding back.
-        # It keeps no hidden states, which a head needs.
-        self.decodes_in_one_program = plan.buckets.on_accelerator and head is None
         (
             self._select_rows,
             self._sample_tokens,
@@ -142,7 +139,11 @@ class Runner:
         is_staged = embed_and_head.model.can_be_staged and not is_small
         stages = _stages(self.plan.specs) if is_staged else [slice(len(blocks))]
         self._stages = [(layers, self._bind(programs.stage, blocks[layers])) for layers in stages]
-        self._decode = self._bind(programs.decode, whole)
+        # One program has the fewest dispatches, which hold back an accelerator, and one stream of a small
+        # model on a CPU. It keeps no hidden states, which a head needs.
+        on_accelerator = self.plan.buckets.on_accelerator
+        self._decode = self._bind(programs.decode, whole) if on_accelerator and not self.head else None
+        self._forward = self._bind(programs.forward, whole) if is_small and not self.head else None
         self._begin, self._head, self._read_out = (
             self._bind(function, embed_and_head)
             for function in (programs.begin, programs.head, programs.read_out)
@@ -210,21 +211,25 @@ class Runner:
         if self.head and step.drafting:
             packed_inputs, sampling, drafts = self.head.draft(step, packed_inputs, shape)
             previous = drafts
-        if step.decoding and self.decodes_in_one_program:
+        if step.decoding and self._decode:
             settings = {"shape": shape, "groups": self._groups, "sampler": step.sampler or "greedy"}
             tokens, logits, self._caches = self._decode(
                 self._caches, packed_inputs, previous, **settings, suppressed=self.suppressed
             )
             return Outputs(tokens, logits)
-        x, scored = self._run_stages(packed_inputs, previous, shape, step.pictures)
-        if not (rows := len(step.scored)):
-            return Outputs(previous, None, x)
-        if step.decoding:
-            logits = self._head(x)
+        if step.decoding and self._forward and shape.tokens == 1:
+            x, settings = None, {"shape": shape, "groups": self._groups}
+            logits, self._caches = self._forward(self._caches, packed_inputs, previous, **settings)
         else:
-            logits = self._head(self._select_rows(x, scored, sizes=self.plan.buckets.rows)[rows])
+            x, scored = self._run_stages(packed_inputs, previous, shape, step.pictures)
+            if not len(step.scored):
+                return Outputs(previous, None, x)
+            logits = self._head(x if step.decoding else self._scored_rows(x, scored, len(step.scored)))
         tokens = self._choose(logits, sampling, step.sampler) if step.sampler else previous
         return Outputs(tokens, logits, x, drafts)
+
+    def _scored_rows(self, x: programs.Hidden, scored: jax.Array, rows: int) -> programs.Hidden:
+        return self._select_rows(x, scored, sizes=self.plan.buckets.rows)[rows]
 
     def _run_stages(
         self, packed_inputs: np.ndarray, previous: jax.Array, shape: StepShape, pictures: StepPictures | None
