@@ -7,6 +7,8 @@ from jaxq.kernels.backends.tiles import cdiv
 # A register holds 8 x 128 words.
 SUBLANES = 8
 LANES = 128
+# It holds this many rows of bfloat16.
+PACKED_ROWS = 2 * SUBLANES
 
 # The tiles were chosen for this much, and chips since v5 have 64 MiB or more.
 _MOST_VMEM_BYTES = 48 * 2**20
@@ -27,6 +29,11 @@ def matrix_depth() -> int:
 def has_bfloat16_arithmetic() -> bool:
     """Whether the vector unit works on pairs of bfloat16, rather than through float32."""
     return pltpu.is_tpu_device() and pltpu.get_tpu_info().generation >= 6
+
+
+def has_two_cores() -> bool:
+    """Whether two cores share a grid's parallel steps, as on a v4 and a v5p."""
+    return pltpu.is_tpu_device() and pltpu.get_tpu_info().num_cores > 1
 
 
 def block_size(size: int, most: int, unit: int) -> int:

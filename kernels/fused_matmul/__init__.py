@@ -28,7 +28,7 @@ from jaxq.kernels.fused_matmul.fusion import Fusion
 from jaxq.kernels.matmul import Activations, matmul_backend, matmul_variant
 from jaxq.kernels.weights.packed import PackedWeight, transform_inputs
 
-OPERATION = Operation("fused_matmul", __name__, [Backend("cpu", needs="cpu")])
+OPERATION = Operation("fused_matmul", __name__, [Backend("cpu", needs="cpu"), Backend("tpu", needs="tpu")])
 
 
 def fused_matmuls(

@@ -69,7 +69,7 @@ def _launch(
             jax.tree.map(lambda leaf: pl.BlockSpec((len(leaf), windows.unit), weight_block), weight),
         ],
         out_specs=pl.BlockSpec((None, tokens, windows.unit), lambda i, j, _: (i, 0, j)),
-        scratch_shapes=packed.scratch(weight, windows.unit, kept),
+        scratch_shapes=[packed.affine_scratch(weight, windows.unit), *kept],
     )
     shape = (count, tokens, windows.blocks * windows.unit)
     products = pl.pallas_call(

@@ -81,35 +81,48 @@ def in_best_form(
     if x.dtype not in (jnp.bfloat16, jnp.float32):
         return in_best_form(launch, x.astype(jnp.float32), weight, activations).astype(x.dtype)
     x = padded_to_tiles(x, SLAB)
-    sharing, takes_int8 = tpu_forms.groups_in_a_pass(weight), has_byte_levels(weight.code)
     if activations in ("int8", "fp8"):
         levels, scales = round_tokens(x, activations)
         # Small groups would leave most of the int8 unit idle.
-        if activations == "int8" and takes_int8 and sharing == 1:
+        if activations == "int8" and has_byte_levels(weight.code) and tpu_forms.groups_in_a_pass(weight) == 1:
             return launch(tpu_forms.int8, [levels, scales], weight, x.dtype, PREFILL_TILES, ())
         x = (levels.astype(jnp.float32) * scales).astype(x.dtype)
-    tokens, inputs = x.shape[-2:]
-    digit_rows = sharing * round_up(tokens, 2)
-    # With more rows of digits, scaling the sums costs more than scaling the weights.
-    if not takes_int8 or tpu_forms.DIGITS * digit_rows > matrix_depth() // 2:
+    if not takes_decode_form(weight, x.shape[-2]):
         return launch(tpu_forms.prefill, [x], weight, x.dtype, PREFILL_TILES, ())
-    kept = [pltpu.VMEM((digit_rows, inputs), jnp.int32), pltpu.VMEM((tokens, 1), jnp.float32)]
-    return launch(tpu_forms.decode, [x], weight, x.dtype, DECODE_TILES, kept)
+    return launch(tpu_forms.decode, [x], weight, x.dtype, DECODE_TILES, digit_scratch(weight, *x.shape[-2:]))
+
+
+def takes_decode_form(weight: PackedWeight, tokens: int) -> bool:
+    """With more rows of digits, scaling the sums costs more than scaling the weights."""
+    return (
+        has_byte_levels(weight.code) and tpu_forms.DIGITS * _digit_rows(weight, tokens) <= matrix_depth() // 2
+    )
+
+
+def digit_scratch(weight: PackedWeight, tokens: int, inputs: int) -> list[Any]:
+    return [
+        pltpu.VMEM((_digit_rows(weight, tokens), inputs), jnp.int32),
+        pltpu.VMEM((tokens, 1), jnp.float32),
+    ]
+
+
+def _digit_rows(weight: PackedWeight, tokens: int) -> int:
+    return tpu_forms.groups_in_a_pass(weight) * round_up(tokens, 2)
 
 
 def block_bytes() -> int:
     return vmem_bytes() // _BLOCKS_IN_VMEM
 
 
-def most_outputs(weight: PackedWeight, tiles: TpuTiles) -> int:
-    """How many of the weight's rows a grid step has room for."""
+def most_outputs(weight: PackedWeight, tiles: TpuTiles, weights: int = 1) -> int:
+    """How many of the weight's rows a grid step has room for, if it holds blocks of so many `weights`."""
     groups, lanes = weight.scales.shape
-    return min(tiles.outputs, block_bytes() // (weight.nbytes // lanes + 4 * groups))
+    return min(tiles.outputs, block_bytes() // weights // (weight.nbytes // lanes + 4 * groups))
 
 
-def scratch(weight: PackedWeight, block_outputs: int, kept: Sequence[Any]) -> list[Any]:
+def affine_scratch(weight: PackedWeight, block_outputs: int) -> list[Any]:
     has_biases = weight.biases is not None or weight.zeros is not None or weight.code.is_unsigned
-    return [[pltpu.VMEM((len(weight.scales), block_outputs), jnp.float32)] * (1 + has_biases), *kept]
+    return [pltpu.VMEM((len(weight.scales), block_outputs), jnp.float32)] * (1 + has_biases)
 
 
 def loadable(weight: PackedWeight) -> PackedWeight:
@@ -149,7 +162,7 @@ def _launch(
             jax.tree.map(lambda leaf: pl.BlockSpec((len(leaf), block_outputs), lambda i, j: (0, j)), weight),
         ],
         out_specs=pl.BlockSpec((block_tokens, block_outputs), lambda i, j: (i, j)),
-        scratch_shapes=scratch(weight, block_outputs, kept),
+        scratch_shapes=[affine_scratch(weight, block_outputs), *kept],
         compiler_params=compiler_params(len(by_token), weight, kept),
         cost_estimate=pl.CostEstimate(
             flops=2 * tokens * inputs * outputs,

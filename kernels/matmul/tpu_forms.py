@@ -58,7 +58,7 @@ def prefill(x_ref: Any, weight: PackedWeight, out_ref: Any, affine_refs: list[An
     else:
         total = _sum_chunks(with_levels, x_ref, weight, chunk)
         total *= affine_refs[0][...]
-    out_ref[...] = total.astype(dtype)
+    out_ref[...] = total.astype(out_ref.dtype)
 
 
 def int8(
@@ -90,8 +90,15 @@ def decode(
 
     The matrix unit has rows to spare, and a weight costs the vector unit only a shift and a mask.
     """
-    tokens = x_ref.shape[0]
-    pl.when(pl.program_id(1) == 0)(partial(_store_digits, x_ref, weight, digits_ref, units_ref, chunk))
+    pl.when(pl.program_id(1) == 0)(partial(store_digits, x_ref, weight, digits_ref, units_ref, chunk))
+    multiply_digits(weight, out_ref, affine_refs, digits_ref, units_ref, chunk=chunk)
+
+
+def multiply_digits(
+    weight: PackedWeight, out_ref: Any, affine_refs: list[Any], digits_ref: Any, units_ref: Any, *, chunk: int
+) -> None:
+    """The decode form, once `store_digits` has run for a weight with groups of this size."""
+    tokens = out_ref.shape[0]
 
     def product(words: jax.Array, codes: jax.Array, groups: pl.Slice) -> jax.Array:
         return _integer_product(weight, affine_refs, pltpu.bitcast(words, jnp.int8), codes, groups)
@@ -108,7 +115,7 @@ def _is_grouped(weight: PackedWeight) -> bool:
     return weight.group_size < weight.shape[1]
 
 
-def _store_digits(x_ref: Any, weight: PackedWeight, digits_ref: Any, units_ref: Any, chunk: int) -> None:
+def store_digits(x_ref: Any, weight: PackedWeight, digits_ref: Any, units_ref: Any, chunk: int) -> None:
     """Stores a copy of the tokens for each group of a pass, zero outside it, which keeps their sums apart."""
     sharing = groups_in_a_pass(weight)
 
@@ -127,11 +134,11 @@ def _store_digits(x_ref: Any, weight: PackedWeight, digits_ref: Any, units_ref: 
             digits_ref[rows, inputs] = jnp.where(place == group * weight.group_size, digits, 0)
 
     units_ref[...], digits_ref[...] = jnp.zeros_like(units_ref), jnp.zeros_like(digits_ref)
-    _in_pieces(widen_unit, x_ref.shape[1], chunk)
-    _in_pieces(store, x_ref.shape[1], chunk)
+    in_pieces(widen_unit, x_ref.shape[1], chunk)
+    in_pieces(store, x_ref.shape[1], chunk)
 
 
-def _in_pieces(work: Callable[[pl.Slice], None], size: int, piece: int) -> None:
+def in_pieces(work: Callable[[pl.Slice], None], size: int, piece: int) -> None:
     """A loop keeps the compiler from starting more than the registers hold."""
     pieces, rest = divmod(size, piece) if size > piece else (0, size)
     if pieces:
@@ -208,4 +215,4 @@ def _store_affine(weight: PackedWeight, scales_ref: Any, biases_ref: Any = None)
             biases_ref[:, lanes] = biases + scales * (addend - zeros)
 
     groups, outputs = scales_ref.shape
-    _in_pieces(store, outputs, LANES * max(_AFFINE_REGISTERS * SUBLANES // groups, 1))
+    in_pieces(store, outputs, LANES * max(_AFFINE_REGISTERS * SUBLANES // groups, 1))

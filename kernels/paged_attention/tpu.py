@@ -6,6 +6,7 @@ which may be the next tile's first. Only those two tiles' rows of the page table
 """
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -32,6 +33,8 @@ _TILE_ROWS = 2048
 # A block holds this much of keys and values. A copy takes about a microsecond to begin, in which memory could
 # deliver 1 to 2 MB, so less would leave it idle.
 _BLOCK_BYTES = 4 * 2**20
+
+PAGED_FIELDS = ("keys", "values", "key_scales", "value_scales")
 
 ACCEPTS = PagedSupport(
     types=[(q, cache) for q in ("bfloat16", "float32") for cache in ("bfloat16", "float32", "int8")],
@@ -94,59 +97,73 @@ def _attend(
     if left_out is not None:
         tiles = tiles._replace(end=jnp.where(left_out[tiles.sequence], 0, tiles.end))
     blocks = jax.tree.map(lambda array: to_blocks(array, block_tokens, SUBLANES), queries)
-    _, heads, rows, width = blocks.values.shape
-    count, table = len(tiles.end), sequences.page_table[:, None]
-    capacity = table.shape[2] * cache.page_size
-    block_keys = _block_keys(cache, capacity)
-    paged = [cache.keys, cache.values]
-    buffers = [pltpu.VMEM((2, heads, block_keys, width), cache.keys.dtype)] * 2
-    for scales in (cache.key_scales, cache.value_scales):
-        if scales is not None:
-            paged.append(scales)
-            buffers.append(pltpu.VMEM((2, block_keys // cache.page_size, *scales.shape[1:]), jnp.float32))
+    launch = PagedLaunch(cache, sequences, len(tiles.end), blocks.values.shape[2], queries.window)
 
     def of_block(array: jax.Array) -> pl.BlockSpec:
         return pl.BlockSpec((None, *array.shape[1:]), lambda tile, tiles: (tiles.block[tile], 0, 0, 0))
 
-    def table_row(ahead: int) -> pl.BlockSpec:
-        def index(tile: jax.Array, tiles: QueryTiles) -> tuple[Any, ...]:
-            return tiles.sequence[jnp.minimum(tile + ahead, count - 1)], 0, 0
-
-        return pl.BlockSpec((None, *table.shape[1:]), index, memory_space=pltpu.SMEM)
-
-    # The lengths are unknown here, so the estimate is for contexts that are half full.
-    keys = count * (queries.window or capacity // 2)
     mixed = pl.pallas_call(
         partial(_kernel, group=queries.group),
         out_shape=jax.ShapeDtypeStruct(blocks.values.shape, queries.dtype),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
-            grid=(count,),
-            in_specs=[
-                table_row(0),
-                table_row(1),
-                jax.tree.map(of_block, blocks),
-                [pl.BlockSpec(memory_space=pl.ANY)] * len(paged),
-            ],
+            grid=(launch.tiles,),
+            in_specs=[launch.table_specs, jax.tree.map(of_block, blocks), launch.paged_specs],
             out_specs=of_block(blocks.values),
-            scratch_shapes=[
-                buffers,
-                pltpu.SemaphoreType.DMA((2,)),
-                pltpu.SMEM((1,), jnp.int32),
-                TpuSoftmax.scratch(heads, rows, keys=CHUNK_KEYS, width=width),
-            ],
+            scratch_shapes=[launch.scratch],
         ),
-        compiler_params=pltpu.CompilerParams(
+        compiler_params=launch.compiler_params,
+        cost_estimate=launch.cost,
+        name="paged_attention",
+    )(tiles, launch.tables, blocks, launch.paged)
+    return from_blocks(mixed, queries.tokens, block_tokens, queries.group)
+
+
+class PagedScratch(NamedTuple):
+    buffers: list[Any]  # two blocks of each of the `PAGED_FIELDS`
+    semaphores: Any
+    slot: Any  # which of the two the next block is in
+    softmax: TpuSoftmax
+
+
+class PagedLaunch:
+    """What `attend_tile` needs of a launch of so many `tiles`, each with `rows` of queries to a head."""
+
+    def __init__(
+        self, cache: PagedCache, sequences: Sequences, tiles: int, rows: int, window: int | None
+    ) -> None:
+        _, heads, page_size, width = cache.keys.shape
+        table = sequences.page_table[:, None]
+        capacity = table.shape[2] * page_size
+        block_keys = _block_keys(cache, capacity)
+
+        def table_row(ahead: int) -> pl.BlockSpec:
+            def index(tile: jax.Array, all_tiles: QueryTiles) -> tuple[Any, ...]:
+                return all_tiles.sequence[jnp.minimum(tile + ahead, tiles - 1)], 0, 0
+
+            return pl.BlockSpec((None, *table.shape[1:]), index, memory_space=pltpu.SMEM)
+
+        self.tiles = tiles
+        self.tables, self.table_specs = [table, table], [table_row(0), table_row(1)]
+        self.paged = [array for name in PAGED_FIELDS if (array := getattr(cache, name)) is not None]
+        self.paged_specs = [pl.BlockSpec(memory_space=pl.ANY)] * len(self.paged)
+        buffers = [pltpu.VMEM((2, heads, block_keys, width), cache.keys.dtype)] * 2
+        for scales in self.paged[2:]:
+            buffers.append(pltpu.VMEM((2, block_keys // page_size, *scales.shape[1:]), jnp.float32))
+        softmax = TpuSoftmax.scratch(heads, rows, keys=CHUNK_KEYS, width=width)
+        self.scratch = PagedScratch(
+            buffers, pltpu.SemaphoreType.DMA((2,)), pltpu.SMEM((1,), jnp.int32), softmax
+        )
+        self.compiler_params = pltpu.CompilerParams(
             dimension_semantics=("arbitrary",), vmem_limit_bytes=vmem_bytes()
-        ),
-        cost_estimate=pl.CostEstimate(
+        )
+        # The lengths are unknown here, so the estimate is for contexts that are half full.
+        keys = tiles * (window or capacity // 2)
+        self.cost = pl.CostEstimate(
             flops=4 * keys * heads * rows * width,
             transcendentals=keys * heads * rows,
             bytes_accessed=2 * keys * heads * width * cache.keys.dtype.itemsize,
-        ),
-        name="paged_attention",
-    )(tiles, table, table, blocks, paged)
-    return from_blocks(mixed, queries.tokens, block_tokens, queries.group)
+        )
 
 
 class _Span(NamedTuple):
@@ -218,18 +235,40 @@ class _Visible(NamedTuple):
 
 def _kernel(
     tiles: QueryTiles,
-    table_ref: Any,
-    next_table_ref: Any,
+    table_refs: list[Any],
     queries: Queries,
     paged_refs: list[Any],
     out_ref: Any,
-    buffers: list[Any],
-    semaphores: Any,
-    slot_ref: Any,
-    softmax: TpuSoftmax,
+    scratch: PagedScratch,
     *,
     group: int,
 ) -> None:
+    index = pl.program_id(0)
+
+    def finish(result: jax.Array) -> None:
+        # Tiles share a block of output, which stays in VMEM. The rows of earlier tiles must be kept.
+        done = (tiles.first[index] - tiles.position[index]) * group
+        is_done = jax.lax.broadcasted_iota(jnp.int32, result.shape, 1) < done
+        out_ref[...] = jnp.where(is_done, out_ref[...].astype(jnp.float32), result).astype(out_ref.dtype)
+
+    attend_tile(tiles, table_refs, queries, paged_refs, scratch, group, finish)
+
+
+def attend_tile(
+    tiles: QueryTiles,
+    table_refs: list[Any],
+    queries: Queries,
+    paged_refs: list[Any],
+    scratch: PagedScratch,
+    group: int,
+    finish: Callable[[jax.Array], None],
+    with_last_block: Callable[..., None] | None = None,
+) -> None:
+    """In a kernel: one grid step. Unless its tile is empty, `finish` gets the float32 result.
+
+    `with_last_block(slot, first key, wait=...)` is called before that block is read, and with `wait` after.
+    """
+    (table_ref, next_table_ref), (buffers, semaphores, slot_ref, softmax) = table_refs, scratch
     pages = _Pages(paged_refs, buffers, semaphores)
     page_size, block_keys = pages.page_size, pages.block_keys
     index, last = pl.program_id(0), pl.num_programs(0) - 1
@@ -251,7 +290,7 @@ def _kernel(
 
     @pl.when(is_live)
     def start() -> None:
-        ones = jnp.ones((*out_ref.shape[:2], 1), jnp.float32)
+        ones = jnp.ones((*queries.values.shape[:2], 1), jnp.float32)
         softmax.start((ones if queries.scales is None else queries.scales[...]) * queries.scale)
 
     def add_chunk(slot: jax.Array, block_start: jax.Array, chunk: jax.Array) -> None:
@@ -276,14 +315,13 @@ def _kernel(
         pages.copy(span, block, slot, wait=True)
         block_start = span.first * page_size + block * block_keys
         chunks = pl.cdiv(jnp.clip(tile.end - block_start, 0, block_keys), CHUNK_KEYS)
+        if with_last_block:
+            pl.when(is_live & (block + 1 == blocks))(partial(with_last_block, slot, block_start, wait=False))
         pl.loop(0, chunks)(partial(add_chunk, slot, block_start))
+        if with_last_block:
+            pl.when(is_live & (block + 1 == blocks))(partial(with_last_block, slot, block_start, wait=True))
 
-    @pl.when(is_live)
-    def finish() -> None:
-        # Tiles share a block of output, which stays in VMEM. The rows of earlier tiles must be kept.
-        result = softmax.result(None if queries.sinks is None else queries.sinks[...])
-        is_done = jax.lax.broadcasted_iota(jnp.int32, result.shape, 1) < (tile.first - tile.position) * group
-        out_ref[...] = jnp.where(is_done, out_ref[...].astype(jnp.float32), result).astype(out_ref.dtype)
+    pl.when(is_live)(lambda: finish(softmax.result(None if queries.sinks is None else queries.sinks[...])))
 
 
 def _add_keys(softmax: TpuSoftmax, queries: Queries, chunk: list[Any], visible: _Visible | None) -> None:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from jaxq.kernels.attention.operands import to_levels
 from jaxq.kernels.backends.tiles import cdiv, padded_to_tiles
 from jaxq.kernels.backends.tpu_chip import SUBLANES, vmem_bytes
 from jaxq.kernels.paged_attention.cache import Entries, PagedCache
@@ -33,7 +34,7 @@ class _Runs(NamedTuple):
 def write(cache: PagedCache, new: Entries, sequences: Sequences) -> PagedCache:
     tokens, heads, width = new.keys.shape
     itemsize = cache.keys.dtype.itemsize
-    run_slots = SUBLANES * 4 // itemsize
+    run_slots = _run_slots(cache.keys)
     runs, first_tokens = _find_runs(cache, sequences, tokens, run_slots)
     if sequences.decoding:
         fresh = [array[:, :, None].astype(jnp.float32) for array in (new.keys, new.values)]
@@ -66,6 +67,59 @@ def write(cache: PagedCache, new: Entries, sequences: Sequences) -> PagedCache:
         name="paged_write",
     )(runs, fresh, paged)
     return dataclasses.replace(cache, keys=keys, values=values).with_scales(new, sequences)
+
+
+def write_token(
+    k: jax.Array,
+    v: jax.Array,
+    buffers: list[Any],
+    index: jax.Array,
+    paged_refs: list[Any],
+    page: jax.Array,
+    semaphore: Any,
+    *,
+    wait: bool,
+) -> None:
+    """In a kernel: puts float32 `[heads, 1, width]` at `index` of a block of pages that is in VMEM.
+
+    It then starts to copy what changed back to `page`. A second call must `wait` for that.
+    """
+    (pages, _, page_size, _), run_slots = paged_refs[0].shape, _run_slots(paged_refs[0])
+    in_block = pl.multiple_of(jax.lax.div(index, run_slots) * run_slots, run_slots)
+    in_page = pl.multiple_of(jax.lax.rem(in_block, page_size), run_slots)
+    runs = [buffer.at[:, pl.ds(in_block, run_slots)] for buffer in buffers[:2]]
+    scales = [buffer.at[jax.lax.div(index, page_size)] for buffer in buffers[2:]]
+    targets = [paged.at[page, :, pl.ds(in_page, run_slots)] for paged in paged_refs[:2]]
+    targets += [paged.at[page] for paged in paged_refs[2:]]
+
+    if not wait:
+        for which, (new, run) in enumerate(zip((k, v), runs, strict=True)):
+            if scales:
+                new, new_scales = to_levels(new, "int8")
+                _put_scales(scales[which], new_scales, jax.lax.rem(index, page_size), page_size)
+            is_new = jax.lax.broadcasted_iota(jnp.int32, run.shape, 1) == index - in_block
+            run[...] = jnp.where(is_new, new.astype(jnp.float32), run[...].astype(jnp.float32)).astype(
+                run.dtype
+            )
+
+    @pl.when((page >= 0) & (page < pages))
+    def copy_back() -> None:
+        for source, target in zip(runs + scales, targets, strict=True):
+            transfer = pltpu.make_async_copy(source, target, semaphore)
+            transfer.wait() if wait else transfer.start()
+
+
+def _put_scales(page_ref: Any, scales: jax.Array, slot: jax.Array, page_size: int) -> None:
+    """A page's scales lie head after head, through its rows."""
+    row, lane = (jax.lax.broadcasted_iota(jnp.int32, page_ref.shape, axis) for axis in (0, 1))
+    place, merged = row * page_ref.shape[1] + lane - slot, page_ref[...]
+    for head in range(len(scales)):
+        merged = jnp.where(place == head * page_size, scales[head], merged)
+    page_ref[...] = merged
+
+
+def _run_slots(keys: Any) -> int:
+    return SUBLANES * 4 // keys.dtype.itemsize
 
 
 def _find_runs(

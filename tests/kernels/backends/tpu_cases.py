@@ -1,5 +1,6 @@
 """Calls of the public operations at real models' sizes, as a function and its arguments' shapes."""
 
+import dataclasses
 from functools import partial
 
 import jax
@@ -8,9 +9,14 @@ import jax.numpy as jnp
 from jaxq.kernels import attention, quantized_matmul
 from jaxq.kernels.backends import dispatch
 from jaxq.kernels.delta_rule import gated_delta_rule
+from jaxq.kernels.fused_attention import fused_attention
+from jaxq.kernels.fused_attention.rotary import Rotary
+from jaxq.kernels.fused_matmul import fused_matmuls
+from jaxq.kernels.fused_matmul.fusion import Fusion
 from jaxq.kernels.grouped_matmul import grouped_matmul
 from jaxq.kernels.int8_matmul import int8_matmul
 from jaxq.kernels.matmul import arrange
+from jaxq.kernels.norm import Norm
 from jaxq.kernels.paged_attention import PAGE_SIZE, PagedCache, Sequences, paged_attention, write_and_attend
 from jaxq.kernels.weights.packed import Code, PackedWeight
 from jaxq.kernels.weights.weight_types import WEIGHT_TYPES
@@ -67,6 +73,32 @@ def paged(dtype, sequences, tokens, precision="float", heads=(*BONSAI_HEADS, 128
 
 def typed_matmul(name, tokens, shape=MLP_DOWN):
     return quantized_matmul, shaped(tokens, shape[1]), _weight(name, shape)
+
+
+def fused(names, tokens, rows, columns=4096, gating=None):
+    """A norm before several weights, of which the first has a bias, or else a residual after one."""
+    weights = [_weight(name, (count, columns)) for name, count in zip(names, rows, strict=True)]
+    fusion = Fusion((shaped(tokens, rows[0]),))
+    if len(weights) > 1:
+        fusion = Fusion((shaped(rows[0]), *[None] * len(rows[1:])), Norm(shaped(columns), 1e-6), gating)
+    return fused_matmuls, shaped(tokens, columns), weights, fusion
+
+
+def fused_decoding(dtype, sequences, precision="float", heads=(*BONSAI_HEADS, 128), window=None, pairs=None):
+    """As `paged`, with norms. Rounded keys are centred."""
+    _, sinks, q, k, v, cache, table = paged(dtype, sequences, 1, precision, heads, window, writes=True)
+    if dtype == "int8" or precision != "float":
+        by_channel = shaped(*heads[1:], dtype=jnp.float32)
+        cache = dataclasses.replace(cache, key_offset=by_channel, key_spread=by_channel)
+    angles, norm = (
+        shaped(1, sequences, pairs or heads[2] // 2, dtype=jnp.float32),
+        Norm(shaped(heads[2]), 1e-6),
+    )
+
+    def step(sinks, *operands):
+        return fused_attention(*operands, precision, window=window, sinks=sinks)
+
+    return step, sinks, q, k, v, Rotary(angles, angles, norm, norm), cache, table
 
 
 def experts(name, tokens, count=128, chosen=8, shape=(768, 2048)):
