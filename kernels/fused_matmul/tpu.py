@@ -15,13 +15,16 @@ from jax.experimental.pallas import tpu as pltpu
 
 from jaxq.kernels.backends.tiles import padded_to_tiles
 from jaxq.kernels.backends.tpu_chip import LANES, PACKED_ROWS, block_size, has_two_cores, vmem_bytes
-from jaxq.kernels.fused_matmul.fusion import Fusion, Gating
+from jaxq.kernels.backends.tpu_norm import normalized, with_loadable_gain
+from jaxq.kernels.fused_matmul.fusion import GATINGS, Fusion, Gating
 from jaxq.kernels.matmul import Activations, tpu_forms
 from jaxq.kernels.matmul import tpu as packed
 from jaxq.kernels.matmul.tpu_layout import SLAB
 from jaxq.kernels.norm import Norm
-from jaxq.kernels.backends.tpu_norm import normalized, with_loadable_gain
 from jaxq.kernels.weights.packed import PackedWeight
+
+# `jax.nn.silu` lowers to an operation that is newer than the layout passes with which kernels are checked.
+_GATINGS = GATINGS | {"silu": lambda x: x / (1 + jnp.exp(-x))}
 
 
 class _Stage(NamedTuple):
@@ -169,7 +172,8 @@ def _kernel(
     def run(stage: _Stage, out_ref: Any) -> None:
         products = list(map(product, stage.weights))
         own = jax.tree.map(lambda ref: ref[...].astype(jnp.float32), [addends[i] for i in stage.weights])
-        [result] = Fusion(tuple(own), gating=gating).epilogue(products)
+        sums = Fusion(tuple(own)).epilogue(products)
+        result = sums[0] if gating is None else _GATINGS[gating](sums[0]) * sums[1]
         out_ref[...] = result.astype(out_ref.dtype)
 
     for stage, out_ref in zip(stages, out_refs, strict=True):

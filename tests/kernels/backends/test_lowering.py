@@ -3,6 +3,7 @@
 This needs no compiler, so `.ci/run` also runs it on the oldest JAX that jaxq allows.
 """
 
+import re
 from functools import partial
 
 import jax
@@ -36,6 +37,19 @@ def test_it_lowers_to_a_tpu_kernel(call):
     with dispatch.assume_device("v6e"):
         arguments = (CALLS | NOT_FOR_MMA)[call]()
     assert "tpu_custom_call" in lower_for("v6e", *arguments)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "call"),
+    [
+        ("fused_matmul", partial(cases.fused, ["q1_0"] * 2, 1, (12288, 12288), gating="silu")),
+        ("fused_attention", partial(cases.fused_decoding, "int8", 20, window=128)),
+    ],
+)
+def test_it_lowers_to_one_fused_tpu_kernel(kernel, call):
+    with dispatch.assume_device("v6e"):
+        arguments = call()
+    assert re.findall(r'kernel_name = "(\w+)"', lower_for("v6e", *arguments)) == [kernel]
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from jaxq.kernels.weights.weight_types import WEIGHT_TYPES
 from tests.kernels.backends import tpu_cases as cases
 from tests.kernels.backends.tpu_cases import BONSAI_HEADS, FLUX_HEADS, MLP_DOWN, QKV, VOCABULARY, shaped
 from tests.kernels.backends.tpu_harness import CHIPS, MosaicRefusalError, lay_out, lower_for
+from tests.kernels.backends.tpu_layer import operations_of_a_layer
 
 pytestmark = pytest.mark.heavy
 
@@ -23,6 +24,19 @@ CALLS = {
     "packed_matmul_prefill 1bit": (partial(cases.matmul, "1bit", MLP_DOWN, 512), 6600, 4000),
     "packed_matmul_prefill affine8": (partial(cases.matmul, "affine8", QKV, 64), 6650, 3850),
     "packed_matmul_int8": (partial(cases.matmul, "int8", QKV, 512, "int8"), 4750, 5150),
+    "fused_matmul 1bit qkv": (partial(cases.fused, ["q1_0"] * 3, 1, (4096, 1024, 1024)), 9400, 10150),
+    "fused_matmul 1bit residual": (partial(cases.fused, ["q1_0"], 1, (4096,), 12288), 3100, 3500),
+    "fused_matmul q4_k gate": (
+        partial(cases.fused, ["q4_k"] * 2, 1, (12288,) * 2, gating="silu"),
+        15150,
+        16400,
+    ),
+    "fused_matmul q4_k_m qkv": (
+        partial(cases.fused, ["q4_k", "q4_k", "q6_k"], 4, (4096, 1024, 1024)),
+        28400,
+        27550,
+    ),
+    "fused_matmul batch": (partial(cases.fused, ["q1_0"] * 2, 72, (12288,) * 2, gating="gelu"), 12700, 7350),
     "grouped_matmul_decode": (partial(cases.experts, "q4_k", 1), 3650, 4600),
     "grouped_matmul_prefill": (partial(cases.experts, "mxfp4", 512, 32, 4, (2880, 2880)), 4900, 4350),
     "int8_matmul": (partial(cases.projection, 4608, 3072, 9216), 2900, 2850),
@@ -43,6 +57,19 @@ CALLS = {
         25000,
         24550,
     ),
+    "fused_attention": (partial(cases.fused_decoding, "bfloat16", 16), 4500, 4450),
+    "fused_attention one head": (partial(cases.fused_decoding, "bfloat16", 1, heads=(4, 1, 128)), 750, 750),
+    "fused_attention int8": (partial(cases.fused_decoding, "int8", 40, "int8"), 8000, 6750),
+    "fused_attention odd heads": (
+        partial(cases.fused_decoding, "int8", 3, heads=(9, 3, 64), window=128),
+        3650,
+        2750,
+    ),
+    "fused_attention partial rope": (
+        partial(cases.fused_decoding, "bfloat16", 24, "fp8", (16, 2, 256), pairs=32),
+        3850,
+        3850,
+    ),
     "delta_rule": (cases.delta_rule, 200, 200),
 }
 BY_DEFAULT = {
@@ -54,6 +81,7 @@ BY_DEFAULT = {
     ("flash_attention int8", "v5e"),
     ("paged_write decoding", "v6e"),
     ("paged_attention int8 decoding", "v5e"),
+    ("fused_attention one head", "v5e"),
     ("delta_rule", "v5e"),
 }
 
@@ -87,6 +115,13 @@ def test_a_kernel_is_laid_out_within_its_count_of_operations(case, chip):
 def test_every_type_of_weight_is_laid_out(name, chip, tokens):
     [(kernel, _)] = laid_out(chip, partial(cases.typed_matmul, name, tokens))
     assert kernel.startswith("packed_matmul")
+
+
+@pytest.mark.slow
+def test_a_decoding_layer_is_five_kernels_and_little_else():
+    operations = operations_of_a_layer("v5e")
+    assert operations["custom_call"] == 5
+    assert operations.keys() <= {"custom_call", "reshape", "broadcast_in_dim", "bitcast_convert"}
 
 
 def in_vmem(body, x, out):

@@ -42,7 +42,7 @@ def interpreted(chip=None):
     jax 0.12 it is only printed). Unless `chip` says otherwise, the kernels take their forms for a v5e.
     """
     with (
-        _as_on(chip) if chip else contextlib.nullcontext(),
+        as_on(chip) if chip else contextlib.nullcontext(),
         compiled_quickly(),
         pltpu.force_tpu_interpret_mode(pltpu.InterpretParams(detect_races=True)),
         dispatch.assume_device("tpu"),
@@ -52,7 +52,7 @@ def interpreted(chip=None):
 
 def lower_for(chip, f, *shape_trees):
     """`f` as text, with its kernels in Mosaic. Pallas checks blocks and operations, and needs no libtpu."""
-    with _as_on(chip):
+    with as_on(chip):
         return jax.jit(f).trace(*shape_trees).lower(lowering_platforms=("tpu",)).as_text()
 
 
@@ -112,7 +112,7 @@ def kernel_calls(compiled):
     return [line.strip() for line in compiled.as_text().splitlines() if '"tpu_custom_call"' in line]
 
 
-def _as_on(chip):
+def as_on(chip):
     device = AbstractDevice(CHIPS[chip], num_cores=1, platform="tpu")
     return jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device))
 

@@ -1,95 +1,25 @@
-"""The TPU's fused kernels in the interpreter, against NumPy in float64."""
+"""The TPU's fused attention in the interpreter, against NumPy in float64."""
 
 import dataclasses
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from jaxq.kernels.backends import dispatch
 from jaxq.kernels.fused_attention import fused_attention
 from jaxq.kernels.fused_attention.rotary import Rotary
-from jaxq.kernels.fused_matmul import fused_matmuls
-from jaxq.kernels.fused_matmul.fusion import Fusion
 from jaxq.kernels.norm import Norm
 from jaxq.kernels.paged_attention import tpu as paged
 from tests.kernels.attention.attention_cases import BFLOAT16_BOUND, BOUNDS, relative_error
 from tests.kernels.backends import tpu_cases
 from tests.kernels.backends.tpu_harness import interpreted
+from tests.kernels.fused_attention.test_fused_attention import turned
 from tests.kernels.paged_attention.paged_cases import INT8_CACHE_BOUND, Step, scattered
-from tests.kernels.weights.weight_cases import random_weight
 
 pytestmark = pytest.mark.heavy
 slow = partial(pytest.param, marks=pytest.mark.slow)
-
-GATINGS = {
-    "silu": lambda x: x / (1 + np.exp(-x)),
-    "gelu": lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
-}
-
-
-def exact_norm(x, norm):
-    x = x.astype(float)
-    if norm is None:
-        return x
-    return (
-        x / np.sqrt((x**2).mean(-1, keepdims=True) + norm.epsilon) * (norm.offset + norm.weight.astype(float))
-    )
-
-
-def kernels_in(function, *arguments):
-    return {name for name, _ in dispatch.kernels_of(partial(function, *arguments))}
-
-
-@pytest.mark.parametrize(
-    ("chip", "rows", "columns", "tokens", "dtype", "gating"),
-    [
-        # The weights have several blocks with ragged ends, and do not all take the same form.
-        ("v5e", {"q1_0": 650, "q8_0": 70, "nf4": 130}, 256, 3, np.float32, None),
-        slow("v5e", {"q4_k": 600, "q6_k": 600}, 2304, 1, np.float32, "silu"),
-        slow("v6e", {"q4_0": 200, "affine4": 200}, 192, 40, jnp.bfloat16, "gelu"),
-        slow("v6e", {"q8_0": 300, "q4_0": 64, "q1_0": 64}, 384, 2, jnp.bfloat16, None),
-        slow("v5e", {"int8": 100}, 72, 5, np.float32, None),
-    ],
-)
-@pytest.mark.parametrize("has_norm", [True, slow(False)])
-def test_the_matmul_takes_in_its_norm_addends_and_gate(chip, rows, columns, tokens, dtype, gating, has_norm):
-    rng = np.random.default_rng(0)
-    weights, dense = zip(
-        *(random_weight(name, (count, columns)) for name, count in rows.items()), strict=True
-    )
-    x = (3 * rng.standard_normal((tokens, columns))).astype(dtype)
-    norm = Norm(rng.uniform(-0.5, 0.5, columns).astype(np.float16), 0.5, offset=1.0) if has_norm else None
-    products = [exact_norm(x, norm) @ matrix.T for matrix in dense]
-    residual, bias = products[0].std() * rng.standard_normal(products[0].shape), products[-1][0, ::-1]
-    addends = (residual.astype(dtype), None, bias.astype(np.float16))[: len(rows)]
-    expected = [y if add is None else y + add.astype(float) for y, add in zip(products, addends, strict=True)]
-    if gating:
-        expected = [GATINGS[gating](expected[0]) * expected[1]]
-    with interpreted(chip):
-        results = fused_matmuls(x, weights, Fusion(addends, norm, gating), implementation="tpu")
-    for got, want in zip(results, expected, strict=True):
-        assert got.dtype == x.dtype
-        assert relative_error(got, want) < (1e-5 if dtype == np.float32 else 1e-2)
-
-
-@pytest.mark.parametrize(
-    ("chip", "tokens", "kernel"),
-    [("v5e", 1, "fused_matmul"), ("v5e", 256, "fused_matmul"), ("v5e", 1024, "matmul")],
-)
-def test_more_than_a_block_of_tokens_is_left_to_the_plain_matmul(chip, tokens, kernel):
-    with dispatch.assume_device(chip):
-        function, *shapes = tpu_cases.fused(["q1_0"], tokens, [4096])
-        assert kernels_in(jax.eval_shape, function, *shapes) == {f"{kernel}.tpu"}
-
-
-def exactly_turned(x, norm, angles):
-    """RoPE as a product of complex numbers."""
-    x, pairs = exact_norm(x, norm), angles.shape[-1]
-    turned = (x[..., :pairs] + 1j * x[..., pairs : 2 * pairs]) * np.exp(1j * angles[..., None, :])
-    return np.concatenate([turned.real, turned.imag, x[..., 2 * pairs :]], axis=-1)
 
 
 def stored_values(cache):
@@ -141,8 +71,8 @@ def test_attention_takes_in_norms_rope_and_the_write(
         operands = q, k, v, rotary, cache, sequences, precision, "tpu"
         output, written = jax.device_get(jax.jit(call, static_argnums=(6, 7))(*operands))
 
-    step.q = (exactly_turned(q, q_norm, angles) * query_scales[..., None, None]).astype(q.dtype)
-    keys = exactly_turned(k, k_norm, angles).astype(k.dtype)
+    step.q = (turned(q, q_norm, rotary) * query_scales[..., None, None]).astype(q.dtype)
+    keys = turned(k, k_norm, rotary).astype(k.dtype)
     live = np.flatnonzero(counts)
     step.k[live, np.take(starts, live)] = keys[0, live]
     assert step.error_of(output) < bound
@@ -161,4 +91,5 @@ def test_a_prompt_is_left_to_paged_attention():
         function, *shapes, sequences = tpu_cases.fused_decoding("bfloat16", 4)
         for decoding, kernel in ((True, "fused_attention.tpu"), (False, "paged_attention.tpu")):
             table = dataclasses.replace(sequences, decoding=decoding)
-            assert kernels_in(jax.eval_shape, partial(function), *shapes, table) == {kernel}
+            chosen = dispatch.kernels_of(partial(jax.eval_shape, partial(function), *shapes, table))
+            assert [name for name, _ in chosen] == [kernel]
