@@ -124,7 +124,8 @@ def test_a_whole_model_decodes_through_each_interpreter(name, harness, lengths, 
             for length in lengths
         ]
         replies = deltas_of(model, requests)
-    assert chosen["matmul"] == chosen["paged_attention"] == {name}
+    assert chosen["matmul"] == chosen.get("paged_attention", chosen["fused_attention"]) == {name}
+    assert name != "tpu" or chosen["fused_matmul"] == {name}
     for length, deltas in zip(lengths, replies, strict=True):
         for position, delta in enumerate(deltas, length - 1):
             tokens, logprobs = zip(*delta.score.top, strict=True)

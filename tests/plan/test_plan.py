@@ -31,10 +31,10 @@ def test_bonsais_layers_divide_over_sixteen_chips_and_no_weight_is_gathered(monk
     whole = sum(t.nbytes for t in sources.open_source("random:bonsai-8b", LoadOptions()).tensors.values())
     plan = planner.plan("random:bonsai-8b", LoadOptions(max_batch=16), targets.find_target("v5e-16"))
     assert plan.fits and plan.mesh == "tensor=16"
-    assert plan.kernels == {"matmul": "tpu", "paged_attention": "tpu"}
+    assert {plan.kernels[name] for name in ("matmul", "fused_matmul", "paged_attention")} == {"tpu"}
     assert whole / 16 <= plan.weight_bytes < 1.3 * whole / 16
     decode = plan.steps["decode"]
-    assert decode["pallas_calls"] >= 9 and decode["collectives"]["all-reduce"] >= 3
+    assert decode["pallas_calls"] >= 5 and decode["collectives"]["all-reduce"] >= 3
     # All but the logits are no larger than the batch's hidden states, and so smaller than any matrix.
     *states, logits = sorted(decode["exchanged"].values())
     assert max(states) <= 16 * 4096 * 4 < 1024 * 4096 // 8 and logits < 16 * 152_000 * 4
