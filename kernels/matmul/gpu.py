@@ -30,6 +30,7 @@ _FORMS = (_Form(16, 256, 1, 4), _Form(64, 128, 1, 3), _Form(256, 128, 2, 1))
 # An unrounded weight takes three times the registers, which leaves no room for the widest accumulator.
 _EXACT_FORMS = (_Form(64, 128, 1, 2),)
 _MOST_SLOTS = 6  # This many steps are in flight, if shared memory holds them.
+_MOST_STEP_BITS = 1024  # Of one row, in a step that is widened.
 
 
 def matmul(x: jax.Array, weight: PackedWeight, activations: Activations | None) -> jax.Array:
@@ -57,12 +58,19 @@ def choose_tiles(x: jax.Array, weights: Sequence[PackedWeight], exact: bool) -> 
     room = chip.multiprocessors * form.blocks_per_multiprocessor
     steps = gpu_inputs.steps_of_a_split(width, columns, room // blocks)
 
-    slot_bytes = block_tokens * columns * x.dtype.itemsize
-    for name, entries in copied_entries(weights[0], columns).items():
-        leaf = getattr(weights[0], name)
-        slot_bytes += form.consumers * entries * leaf.shape[-1] * leaf.dtype.itemsize
-    fitting = hopper.SHARED_BYTES // form.blocks_per_multiprocessor // slot_bytes
-    slots = min(max(fitting, 2), _MOST_SLOTS, steps)
+    def slots_that_fit(columns: int) -> int:
+        slot_bytes = block_tokens * columns * x.dtype.itemsize
+        for name, entries in copied_entries(weights[0], columns).items():
+            leaf = getattr(weights[0], name)
+            slot_bytes += form.consumers * entries * leaf.shape[-1] * leaf.dtype.itemsize
+        return hopper.SHARED_BYTES // form.blocks_per_multiprocessor // slot_bytes
+
+    # A refill takes a hundred instructions, whatever its size. With few bits, wider steps must share them.
+    while form == _FORMS[0] and steps % 2 == 0 and min(steps // 2, slots_that_fit(2 * columns)) >= 2:
+        if 2 * columns * weights[0].code.bits > _MOST_STEP_BITS:
+            break
+        columns, steps = 2 * columns, steps // 2
+    slots = min(max(slots_that_fit(columns), 2), _MOST_SLOTS, steps)
     return HopperTiles(
         block_tokens, columns, form.consumers, slots, steps, splits=cdiv(width, columns * steps)
     )

@@ -19,6 +19,8 @@ from jaxq.kernels.weights.packed import PackedWeight
 
 # Mosaic has each thread of a warpgroup await an equal share of a copy.
 _FEWEST_COPIED_BYTES = 128
+# A wider step is multiplied in parts, so that four blocks' registers fit on a multiprocessor.
+_UNPACKED_COLUMNS = 256
 
 
 @dataclass(frozen=True)
@@ -124,11 +126,14 @@ def _block(
     def consume(consumer: Any, loop: hopper.Loop) -> None:
         def sums(accumulator: Any) -> jax.Array:
             def step(index: Any, slot: Any, carry: None) -> None:
-                arrays = {}
-                for name, ref in weight_slots.items():
-                    own = pl.ds(place(name, index)[1], streams[name].entries)
-                    arrays[name] = unpack.load(name, ref.at[slot, consumer, own])
-                _accumulate(accumulator, weight, arrays, x_slots.at[slot], exact)
+                columns = min(tiles.columns, _UNPACKED_COLUMNS)
+                for part in range(tiles.columns // columns):
+                    arrays = {}
+                    for name, stream in unpack.streams(weight, columns).items():
+                        own = pl.ds(place(name, index)[1] + stream.first(part), stream.entries)
+                        arrays[name] = unpack.load(name, weight_slots[name].at[slot, consumer, own])
+                    x_part = x_slots.at[slot, :, pl.ds(part * columns, columns)]
+                    _accumulate(accumulator, weight, arrays, x_part, exact)
 
             loop(step, None)
             return accumulator[...]
@@ -152,10 +157,10 @@ def _block(
 
 
 def _accumulate(accumulator: Any, weight: PackedWeight, arrays: dict[str, Any], x: Any, exact: bool) -> None:
-    """Adds one step's product. Each slab is unpacked while the one before it is on the tensor cores."""
+    """Adds one part's product. Each slab is unpacked while the one before it is on the tensor cores."""
     for slab, pieces in enumerate(unpack.operands(weight, arrays, x.dtype, exact)):
         columns = pl.ds(slab * SLAB_COLUMNS, SLAB_COLUMNS)
         for piece in pieces:
             hopper.wgmma(accumulator, piece, x.at[:, columns].transpose((1, 0)))
-    # The next step writes the registers that these read, and TMA the slot.
+    # The next part writes the registers that these read, and TMA the slot.
     plgpu.wgmma_wait(0)

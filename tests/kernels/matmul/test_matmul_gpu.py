@@ -1,6 +1,7 @@
 """What is particular to the two GPU matmuls. test_matmul.py and test_matmul_types.py check their numbers."""
 
 import dataclasses
+import re
 from functools import partial
 from unittest import mock
 
@@ -25,6 +26,7 @@ from jaxq.kernels.matmul.gpu_layout import PLANES, HopperLayout
 from jaxq.kernels.weights.bits import pack_bits
 from jaxq.kernels.weights.packed import Code, PackedWeight
 from jaxq.kernels.weights.weight_types import WEIGHT_TYPES
+from tests.kernels.backends import sass
 from tests.kernels.backends.gpu_harness import by_thread, compile_for, interpreted
 from tests.kernels.quick import compiled_quickly
 from tests.kernels.weights.weight_cases import random_weight
@@ -187,6 +189,28 @@ def test_decoding_occupies_every_multiprocessor(rows, columns):
     with dispatch.assume_device("rtx5090"):
         tiles = gpu_mma.choose_tiles(TokenOperand(x, x.dtype), weight, len(weight.codes), 8, may_pair=False)
         assert tiles.splits * len(weight.codes) >= 2 * 170
+
+
+@pytest.mark.slow
+@pytest.mark.heavy
+@pytest.mark.parametrize(("name", "columns"), [("q1_0", 1024), ("affine2", 512)])
+def test_a_wide_step_is_multiplied_in_parts(name, columns, monkeypatch):
+    """Three steps refill two slots, and the last is partly past the end."""
+    monkeypatch.setattr(gpu.gpu_inputs, "steps_of_a_split", lambda *_: 3 * columns // 256)
+    monkeypatch.setattr(gpu, "_MOST_SLOTS", 2)
+    (weight, dense), x = random_weight(name, (20, 3 * columns - 384)), normal(2, 3 * columns - 384)
+    with interpreted(), mock.patch.object(gpu, "multiply", wraps=gpu.multiply) as launch:
+        product = jax.device_get(quantized_matmul(x, weight, implementation="gpu"))
+    assert launch.call_args.args[3].columns == columns and error(product, x, dense) < 5e-3
+
+
+@pytest.mark.slow
+@pytest.mark.heavy
+def test_hoppers_one_bit_loop_is_short_and_leaves_room_for_four_blocks():
+    x, weight = jax.ShapeDtypeStruct((1, 4096), "bfloat16"), arranged_shapes("q1_0", 151_669, 4096)
+    compiled = compile_for("h100", quantized_matmul, x, weight)
+    assert sass.instructions_for(16384, compiled.ptx) <= 220
+    assert int(re.search(r"Used (\d+) registers", compiled.ptxas)[1]) <= 128
 
 
 def test_other_groups_are_refused_by_name():
