@@ -4,7 +4,7 @@ Both operands come from registers. A thread holds the same entries of the left o
 for Hopper's wgmma, so the kernels of both share their weights' layout and their unpacking.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from jaxq.kernels.backends import hopper
+from jaxq.kernels.backends.warps import WARPS
 
 TILE_TOKENS = 8
 # A fragment is 64 bytes of each of 8 tokens: one 16-byte load for each lane of a warp, and two instructions.
@@ -26,15 +27,20 @@ FRAGMENTS = plgpu.Layout.TILED(
 )
 
 
-def launch(body: Callable[..., None], name: str, out: Any, grid: dict[str, int]) -> Callable[..., Any]:
-    """A kernel whose blocks have four warps and no shared memory. The grid's last axis varies fastest."""
+def launch(
+    body: Callable[..., None], name: str, out: Any, grid: dict[str, int], scratch: Sequence[Any] = ()
+) -> Callable[..., Any]:
+    """A kernel whose blocks have four warps. The grid's last axis varies fastest."""
     return plgpu.kernel(
         body,
         kernel_name=name,
         out_type=out,
+        scratch_types=scratch,
         grid=tuple(grid.values()),
         grid_names=tuple(grid),
-        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
+        compiler_params=plgpu.CompilerParams(
+            lowering_semantics=plgpu.LoweringSemantics.Lane, approx_math=True
+        ),
     )
 
 
@@ -84,9 +90,10 @@ def register_order(tiles: int) -> list[tuple[int, int]]:
 
 
 def accumulate(sums: jax.Array, left: jax.Array, right: jax.Array) -> jax.Array:
-    """`sums + left @ right`, where `left` is laid out as for wgmma."""
+    """`sums + left @ right`, where `left` is laid out as for wgmma. `right` may be `warps.right_operands`."""
     if hopper.is_interpreted():
-        return sums + jnp.dot(left.astype(sums.dtype), right.astype(sums.dtype), precision="highest")
+        by_warp = left.astype(sums.dtype).reshape(WARPS, -1, left.shape[1])
+        return sums + jnp.matmul(by_warp, right.astype(sums.dtype), precision="highest").reshape(sums.shape)
     layout = plgpu.Layout.MMA_LHS(left.dtype)
 
     @plgpu.inline_mgpu(

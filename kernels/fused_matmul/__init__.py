@@ -1,7 +1,7 @@
 """Packed matmuls with a norm as their prologue, and with addends and a gated activation as their epilogue.
 
-A back end is named as the matmul's whose kernel it extends, and is asked only about weights that this one
-would multiply. It is a module with:
+A back end is asked only about weights that a kernel of the matmul would multiply on its device. It is a
+module with:
 
 - `why_unsupported(x, weights, fusion, activations)`: why it declines the call, or None. It looks only at
   shapes, types and static fields;
@@ -28,7 +28,11 @@ from jaxq.kernels.fused_matmul.fusion import Fusion
 from jaxq.kernels.matmul import Activations, matmul_backend, matmul_variant
 from jaxq.kernels.weights.packed import PackedWeight, transform_inputs
 
-OPERATION = Operation("fused_matmul", __name__, [Backend("cpu", needs="cpu"), Backend("tpu", needs="tpu")])
+OPERATION = Operation(
+    "fused_matmul",
+    __name__,
+    [Backend("cpu", needs="cpu"), Backend("tpu", needs="tpu"), Backend("gpu", needs="mma")],
+)
 
 
 def fused_matmuls(
@@ -78,10 +82,10 @@ def _on_device(
     x = x.reshape(math.prod(leading), -1)
     fusion = jax.tree.map(lambda array: array if array.ndim == 1 else array.reshape(len(x), -1), fusion)
     with dispatch.unrecorded():
-        matmuls = {matmul_backend(weight, activations, implementation) for weight in weights}
+        matmuls = [matmul_backend(weight, activations, implementation) for weight in weights]
 
     def why_unsupported(backend: Backend) -> str | None:
-        if {matmul.file for matmul in matmuls} != {backend.file}:
+        if any(matmul.implementation != backend.implementation for matmul in matmuls):
             return "another kernel multiplies these weights"
         return backend.module.why_unsupported(x, weights, fusion, activations)
 
@@ -91,7 +95,7 @@ def _on_device(
         results = reference.matmuls(x, weights, fusion, activations, implementation)
     else:
         OPERATION.record_call(x=x, weights=weights, fusion=fusion, activations=activations)
-        results = _multiply(x, weights, fusion, activations, backend, *matmuls)
+        results = _multiply(x, weights, fusion, activations, backend, matmuls[0])
     return [y.reshape(*leading, -1) for y in results]
 
 

@@ -4,7 +4,6 @@ Both operands are stored in the order of the threads' registers, and go there st
 no shared memory and no barrier. Each step loads the next one's weights before it unpacks its own.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -171,10 +170,8 @@ def _fetch(weights: Sequence[PackedWeight], tile: Any, step: Any, columns: int) 
 
     def load(name: str, stream: unpack.WeightStream) -> jax.Array:
         ref = getattr(weight, name)
-        size, first = math.gcd(stream.entries, ref.shape[1]), stream.first(step)
-        windows = [jnp.minimum(first + at, ref.shape[1] - size) for at in range(0, stream.entries, size)]
-        row_tile = jnp.minimum(tile, count - 1)
-        return jnp.concatenate([unpack.load(name, ref.at[row_tile, pl.ds(at, size)]) for at in windows])
+        windows, row_tile = stream.windows(step, ref.shape[1]), jnp.minimum(tile, count - 1)
+        return jnp.concatenate([unpack.load(name, ref.at[row_tile, window]) for window in windows])
 
     def own() -> dict[str, jax.Array]:
         return {name: load(name, stream) for name, stream in unpack.streams(weight, columns).items()}

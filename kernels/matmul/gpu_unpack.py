@@ -1,11 +1,13 @@
 """From what a step loads of a weight to the tensor cores' left operand, within each thread's registers."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
@@ -41,6 +43,11 @@ class WeightStream(NamedTuple):
     def first(self, step: Any) -> Any:
         return jax.lax.div(step, self.steps) * self.entries
 
+    def windows(self, step: Any, length: int) -> list[Any]:
+        """A step's slices of an array of `length` entries. Past its end, they repeat the last entries."""
+        size, first = math.gcd(self.entries, length), self.first(step)
+        return [pl.ds(jnp.minimum(first + at, length - size), size) for at in range(0, self.entries, size)]
+
 
 def scales_whole_rows(weight: PackedWeight) -> bool:
     """Whether scaling can wait until the sums are complete."""
@@ -63,9 +70,13 @@ def streams(weight: PackedWeight, columns: int) -> dict[str, WeightStream]:
     return found
 
 
+def layout_of(name: str) -> Any:
+    return PLANES if name == "codes" else hopper.PER_ROW
+
+
 def load(name: str, ref: Any) -> jax.Array:
     """Some entries of one tile of an array, into the threads that need them."""
-    return plgpu.load(ref, layout=PLANES if name == "codes" else hopper.PER_ROW, optimized=False)
+    return plgpu.load(ref, layout=layout_of(name), optimized=False)
 
 
 def row_scales(weights: Sequence[PackedWeight], tile: Any) -> jax.Array:
