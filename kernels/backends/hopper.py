@@ -85,11 +85,12 @@ class TmaPipeline(NamedTuple):
         self,
         steps: Any,
         copies: Callable[[Any, Any], Sequence[Copy]],
-        consume: Callable[[Any, Loop], None],
-    ) -> None:
+        consume: Callable[[Any, Loop], Any],
+    ) -> Any:
         """`copies(step, slot)` lists what fills a slot. `consume(consumer, loop)` calls `loop` once.
 
         The loop's body must have awaited every wgmma that reads its slot by the time it returns.
+        A lone consumer's result is returned.
         """
         slots = self.filled.shape[0]
         refills = not (isinstance(steps, int) and steps <= slots)
@@ -125,8 +126,7 @@ class TmaPipeline(NamedTuple):
 
         if self.released is None:
             pl.loop(0, jnp.minimum(steps, slots) if refills else steps)(fill)
-            consume(0, loop)
-            return
+            return consume(0, loop)
 
         def produce() -> None:
             plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
@@ -144,7 +144,7 @@ class TmaPipeline(NamedTuple):
             consume(warpgroup, loop)
 
         warpgroup, consumers = jax.lax.axis_index(_WARPGROUP), jax.lax.axis_size(_WARPGROUP) - 1
-        jax.lax.cond(warpgroup == consumers, produce, compute)
+        return jax.lax.cond(warpgroup == consumers, produce, compute)
 
 
 def swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Any:

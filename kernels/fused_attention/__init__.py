@@ -27,7 +27,16 @@ from jaxq.kernels.paged_attention import PagedCache, Sequences, check_step, writ
 from jaxq.kernels.paged_attention.cache import BY_HEAD
 from jaxq.kernels.paged_attention.heads import HeadSpread
 
-OPERATION = Operation("fused_attention", __name__, [Backend("cpu", needs="cpu"), Backend("tpu", needs="tpu")])
+OPERATION = Operation(
+    "fused_attention",
+    __name__,
+    [
+        Backend("cpu", needs="cpu"),
+        Backend("tpu", needs="tpu"),
+        Backend("gpu", needs="wgmma"),
+        Backend("gpu_mma", needs="mma"),
+    ],
+)
 
 
 def fused_attention(

@@ -4,6 +4,7 @@ In decoding the kernel also writes the cache, which saves two launches a layer.
 """
 
 import dataclasses
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -17,19 +18,19 @@ from jaxq.kernels.attention.operands import LARGEST
 from jaxq.kernels.backends import hopper, mma
 from jaxq.kernels.paged_attention.accepts import PagedSupport
 from jaxq.kernels.paged_attention.cache import Entries, PagedCache
-from jaxq.kernels.paged_attention.gpu_tiles import ROWS, LaunchShape, Partials, Work
+from jaxq.kernels.paged_attention.gpu_tiles import ROWS, LaunchShape, Partials, Work, page_arrays, valid_pages
 from jaxq.kernels.paged_attention.queries import Queries
 from jaxq.kernels.paged_attention.tiles import to_blocks
 from jaxq.kernels.sequences import Sequences
 
-_STEP_KEYS = 64
+STEP_KEYS = 64
 _SLOTS = 2  # One step's keys arrive while another's are multiplied.
 _ROW_MULTIPLE = 8  # TMA copies tiles of 8 rows.
 
 ACCEPTS = PagedSupport(
     types=[(q, cache) for q in ("bfloat16", "float16") for cache in (q, "int8")],
     precisions=("float", "int8", "fp8"),
-    page_sizes=(_STEP_KEYS // 2, _STEP_KEYS),
+    page_sizes=(STEP_KEYS // 2, STEP_KEYS),
     widths=(64, 128, 256),
     groups=range(1, ROWS + 1),
 )
@@ -51,45 +52,89 @@ def attend(
         cache = cache.scattered(new, sequences)
     rows = to_blocks(values, layout.block_tokens, _ROW_MULTIPLE)
 
-    pages: dict[str, Any] = {"keys": cache.keys, "values": cache.values}
-    if cache.key_scales is not None and cache.value_scales is not None:
-        pages["key_scales"] = cache.key_scales
-        pages["value_scales"] = cache.value_scales
+    pages = page_arrays(cache)
     if writes:
         pages = jax.tree.map(jax.new_ref, pages)
     out = layout.partials(min(rows.shape[2], ROWS), queries.dtype)
-    scratch = _scratch(layout, rows, cache, out.mixed.dtype)
+    slots, converted, pipeline = walk_scratch(layout, rows.dtype, cache)
+    scratch = [
+        hopper.swizzled((ROWS, rows.shape[-1]), rows.dtype),
+        plgpu.RefUnion(slots, hopper.swizzled((ROWS, layout.strip_width), out.mixed.dtype)),
+        converted,
+        plgpu.Barrier(),
+        pipeline,
+    ]
     kernel = hopper.launch(partial(_block, layout, writes), "paged_attention", [out], scratch, layout.grid, 1)
-    tiles = layout.cut(queries, sequences)
-    [partials] = kernel(tiles, sequences.page_table, rows, layout.row_scales(queries), pages)
+    tiles, table = layout.cut(queries, sequences), valid_pages(sequences, cache)
+    [partials] = kernel(tiles, table, rows, layout.row_scales(queries), pages)
     if writes:
         cache = dataclasses.replace(cache, **jax.tree.map(jax.freeze, pages))
     return layout.joined(partials, queries, sequences), cache
 
 
-def _scratch(layout: LaunchShape, rows: jax.Array, cache: PagedCache, out_dtype: Any) -> list[Any]:
-    keys, values = (_STEP_KEYS, rows.shape[-1]), (_STEP_KEYS, layout.strip_width)
+def walk_scratch(layout: LaunchShape, q_dtype: Any, cache: PagedCache) -> tuple[Any, Any, hopper.TmaPipeline]:
+    """The `slots`, `converted` and `pipeline` of `walk`."""
+    keys, values = (STEP_KEYS, cache.keys.shape[-1]), (STEP_KEYS, layout.strip_width)
     slots = {
         "keys": hopper.swizzled((_SLOTS, *keys), cache.keys.dtype),
         "values": hopper.swizzled((_SLOTS, *values), cache.keys.dtype),
     }
     # wgmma reads its right operand only from shared memory, so what needs converting goes back there.
     converted = {}
-    if rows.dtype != cache.keys.dtype:
-        converted["keys"] = hopper.swizzled(keys, rows.dtype)
+    if q_dtype != cache.keys.dtype:
+        converted["keys"] = hopper.swizzled(keys, q_dtype)
     if cache.keys.dtype == jnp.int8:
         converted["values"] = hopper.swizzled(values, jnp.bfloat16)
         for name in ("key_scales", "value_scales"):
-            slots[name] = plgpu.SMEM((_SLOTS, _STEP_KEYS), jnp.float32)
+            slots[name] = plgpu.SMEM((_SLOTS, STEP_KEYS), jnp.float32)
     elif converted:
-        converted["key_scales"] = plgpu.SMEM((_STEP_KEYS,), jnp.float32)
-    return [
-        hopper.swizzled((ROWS, rows.shape[-1]), rows.dtype),
-        plgpu.RefUnion(slots, hopper.swizzled((ROWS, layout.strip_width), out_dtype)),
-        converted,
-        plgpu.Barrier(),
-        hopper.TmaPipeline.scratch(_SLOTS, len(slots) * _STEP_KEYS // cache.page_size, consumers=1),
-    ]
+        converted["key_scales"] = plgpu.SMEM((STEP_KEYS,), jnp.float32)
+    copies = len(slots) * STEP_KEYS // cache.page_size
+    return slots, converted, hopper.TmaPipeline.scratch(_SLOTS, copies, consumers=1)
+
+
+def walk(
+    work: Work,
+    pages: dict[str, Any],
+    q: Any,
+    slots: dict[str, Any],
+    converted: dict[str, Any],
+    pipeline: hopper.TmaPipeline,
+    start: Callable[[], None],
+    rates: jax.Array,
+    amend: Callable[[dict[str, Any], jax.Array], None] | None = None,
+) -> GpuSoftmax:
+    """The softmax of `q` over this block's keys. `start` makes `q` ready while the first pages are in flight.
+
+    `amend(block, in_use)` may change a step's keys and values once they have landed.
+    """
+    page_size = work.layout.page_size
+
+    def copies(step: Any, slot: Any) -> list[hopper.Copy]:
+        found = []
+        for offset in range(0, STEP_KEYS, page_size):
+            page, place = work.page_of(work.first_key(step) + offset), pl.ds(offset, page_size)
+            for name, array in pages.items():
+                columns = (work.columns,) if name == "values" else ()
+                found.append(hopper.Copy(array.at[page, work.head, :, *columns], slots[name].at[slot, place]))
+        return found
+
+    def step(index: Any, slot: Any, softmax: GpuSoftmax) -> GpuSoftmax:
+        block, in_use = {name: ref.at[slot] for name, ref in slots.items()}, work.in_use(index)
+        if amend is not None:
+            amend(block, in_use)
+        block = _convert(block, converted, in_use)
+        logits = hopper.product(q, block["keys"].transpose((1, 0)))
+        if "key_scales" in block:
+            logits *= hopper.per_column(block["key_scales"])
+        visible = work.visible(index)
+        return softmax.add(jnp.where(visible, logits, -jnp.inf), rates, partial(_mix, block, visible))
+
+    def consume(_: Any, loop: hopper.Loop) -> GpuSoftmax:
+        start()
+        return loop(step, GpuSoftmax.empty(work.layout.strip_width))
+
+    return pipeline.run(work.steps, copies, consume)
 
 
 def _block(
@@ -108,57 +153,32 @@ def _block(
     pipeline: hopper.TmaPipeline,
 ) -> None:
     slots, staging = shared
-    work = Work(layout, tiles, page_table, pages["keys"].shape[0], _STEP_KEYS)
+    work = Work(layout, tiles, page_table, STEP_KEYS)
     own_rows = rows.at[work.tile.block, work.head]
-
-    def source(name: str, page: Any, *slot: Any) -> Any:
-        columns = (work.columns,) if name == "values" else ()
-        return pages[name].at[page, work.head, *(slot or [slice(None)]), *columns]
-
-    def copies(step: Any, slot: Any) -> list[hopper.Copy]:
-        found = []
-        for offset in range(0, _STEP_KEYS, layout.page_size):
-            page, place = work.page_of(work.first_key(step) + offset), pl.ds(offset, layout.page_size)
-            found += [hopper.Copy(source(name, page), slots[name].at[slot, place]) for name in pages]
-        return found
 
     def add_new_entry(block: dict[str, Any], index: jax.Array) -> None:
         """Writes the new token to the cache and to its copy in shared memory. Only this block uses it."""
         last = work.tile.end - 1
-        page, slot = work.page_of(last), jax.lax.rem(last, layout.page_size)
+        place = work.page_of(last), work.head, jax.lax.rem(last, layout.page_size)
         key, value = own_rows.at[layout.group], own_rows.at[layout.group + 1, work.columns]
         for name, entry in [("keys", key), ("values", value)]:
             old = plgpu.load(block[name], layout=hopper.MATRIX)
             block[name][...] = jnp.where(hopper.indices(old.shape, 0) == index, hopper.per_column(entry), old)
         plgpu.commit_smem()
-        _copy_vector(value, source("values", page, slot))
-        pl.when(work.strip == 0)(lambda: _copy_vector(key, source("keys", page, slot)))
+        _copy_vector(value, pages["values"].at[*place, work.columns])
+        pl.when(work.strip == 0)(lambda: _copy_vector(key, pages["keys"].at[place]))
 
-    def consume(_: Any, loop: hopper.Loop) -> None:
-        rates = work.rates(row_scales)
-        plgpu.barrier_wait(q_landed)
-
-        def step(index: Any, slot: Any, softmax: GpuSoftmax) -> GpuSoftmax:
-            block = {name: ref.at[slot] for name, ref in slots.items()}
-            in_use = work.tile.end - work.first_key(index)
-            if writes:
-                pl.when(in_use <= _STEP_KEYS)(partial(add_new_entry, block, in_use - 1))
-            block = _convert(block, converted, in_use)
-            logits = hopper.product(q, block["keys"].transpose((1, 0)))
-            if "key_scales" in block:
-                logits *= hopper.per_column(block["key_scales"])
-            visible = work.visible(index)
-            return softmax.add(jnp.where(visible, logits, -jnp.inf), rates, partial(_mix, block, visible))
-
-        softmax = loop(step, GpuSoftmax.empty(layout.strip_width))
-        staging[...], destination = work.finish(softmax, rates, partials)
-        hopper.store(staging.at[: destination.shape[0]], destination)
+    def amend(block: dict[str, Any], in_use: jax.Array) -> None:
+        pl.when(in_use <= STEP_KEYS)(partial(add_new_entry, block, in_use - 1))
 
     @pl.when(work.tile.end > 0)
     def _() -> None:
         # TMA fills the rows past the edge with zeros. Pallas allows that only from a traced start.
         plgpu.copy_gmem_to_smem(own_rows.at[pl.ds(jnp.int32(0) * work.head, ROWS)], q, q_landed)
-        pipeline.run(work.steps, copies, consume)
+        rates, start = work.rates(row_scales), partial(plgpu.barrier_wait, q_landed)
+        softmax = walk(work, pages, q, slots, converted, pipeline, start, rates, amend if writes else None)
+        staging[...], destination = work.finish(softmax, rates, partials)
+        hopper.store(staging.at[: destination.shape[0]], destination)
 
 
 def _copy_vector(source: Any, destination: Any) -> None:
@@ -176,7 +196,7 @@ def _convert(block: dict[str, Any], converted: dict[str, Any], in_use: jax.Array
         if converted:
             _round_keys(block["keys"], converted["keys"], converted["key_scales"])
 
-        @pl.when(in_use < _STEP_KEYS)
+        @pl.when(in_use < STEP_KEYS)
         def _() -> None:  # A weight of zero does not cancel a NaN.
             stale = hopper.indices(values.shape, 0) >= in_use
             values[...] = jnp.where(stale, 0, plgpu.load(values, layout=hopper.MATRIX))

@@ -4,6 +4,7 @@ Each step loads the next page into registers while it multiplies the present one
 memory a page becomes 16-bit floats, whatever it was stored as or is rounded to.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,7 @@ from jaxq.kernels.attention.operands import LARGEST, Precision
 from jaxq.kernels.backends import hopper, mma
 from jaxq.kernels.paged_attention.accepts import PagedSupport
 from jaxq.kernels.paged_attention.cache import PAGE_SIZE, Entries, PagedCache
-from jaxq.kernels.paged_attention.gpu_tiles import ROWS, LaunchShape, Partials, Work
+from jaxq.kernels.paged_attention.gpu_tiles import ROWS, LaunchShape, Partials, Work, page_arrays, valid_pages
 from jaxq.kernels.paged_attention.queries import Queries
 from jaxq.kernels.paged_attention.tiles import to_blocks
 from jaxq.kernels.sequences import Sequences
@@ -50,45 +51,32 @@ def attend(
     blocks = to_blocks(queries.values.astype(dtype), layout.block_tokens, _ROW_MULTIPLE)
     # A thread block always loads 64 rows. Those past its own are the next head's, or this padding.
     rows = jnp.pad(blocks.reshape(-1, width), [(0, ROWS - blocks.shape[2]), (0, 0)])
-    pages = {"keys": cache.keys, "values": cache.values}
-    if cache.key_scales is not None and cache.value_scales is not None:
-        pages["key_scales"] = cache.key_scales
-        pages["value_scales"] = cache.value_scales
-
     out = layout.partials(blocks.shape[2], dtype)
-    page = [hopper.swizzled((PAGE_SIZE, columns), dtype) for columns in (width, layout.strip_width)]
     staging = plgpu.SMEM((ROWS, layout.strip_width), out.mixed.dtype)
-    kernel = plgpu.kernel(
-        partial(_block, layout, queries.precision),
-        kernel_name="paged_attention_mma",
-        out_type=[out],
-        scratch_types=[plgpu.RefUnion(page, staging)],
-        grid=tuple(layout.grid.values()),
-        grid_names=tuple(layout.grid),
-        compiler_params=plgpu.CompilerParams(
-            lowering_semantics=plgpu.LoweringSemantics.Lane, approx_math=True
-        ),
-    )
-    tiles = layout.cut(queries, sequences)
-    [partials] = kernel(tiles, sequences.page_table, rows, layout.row_scales(queries), pages)
+    scratch = [plgpu.RefUnion(walk_scratch(layout, dtype), staging)]
+    body = partial(_block, layout, queries.precision)
+    kernel = mma.launch(body, "paged_attention_mma", [out], layout.grid, scratch)
+    tiles, table = layout.cut(queries, sequences), valid_pages(sequences, cache)
+    [partials] = kernel(tiles, table, rows, layout.row_scales(queries), page_arrays(cache))
     return layout.joined(partials, queries, sequences), cache
 
 
-def _block(
-    layout: LaunchShape,
-    precision: Precision,
-    tiles: Any,
-    page_table: Any,
-    rows: Any,
-    row_scales: Any,
+def walk_scratch(layout: LaunchShape, dtype: Any) -> list[Any]:
+    """The `buffers` of `walk`: a page's keys, and this block's strip of its values."""
+    widths = layout.strips * layout.strip_width, layout.strip_width
+    return [hopper.swizzled((PAGE_SIZE, width), dtype) for width in widths]
+
+
+def walk(
+    work: Work,
     pages: dict[str, Any],
-    partials: Partials,
-    shared: Any,
-) -> None:
-    (keys, values), staging = shared
-    work = Work(layout, tiles, page_table, pages["keys"].shape[0], PAGE_SIZE)
-    own_rows = partials.mixed.shape[3]
-    q = rows.at[pl.ds((work.tile.block * layout.kv_heads + work.head) * own_rows, ROWS)]
+    buffers: list[Any],
+    rates: jax.Array,
+    precision: Precision,
+    queries: Callable[[], Any],
+) -> GpuSoftmax:
+    """The softmax over this block's keys. `queries` gives their rows while the first page is in flight."""
+    (keys, values), strip_width = buffers, work.layout.strip_width
 
     def fetch(step: Any) -> dict[str, jax.Array]:
         page = work.page_of(work.first_key(step))
@@ -97,14 +85,13 @@ def _block(
         layouts = {1: _COPYING.reduce(1), 2: _COPYING}
         return {name: _load(ref, layouts[len(ref.shape)]) for name, ref in refs.items()}
 
-    def one_step(rates: jax.Array, step: Any, carry: tuple[GpuSoftmax, Any]) -> tuple[GpuSoftmax, Any]:
+    def one_step(q: Any, step: Any, carry: tuple[GpuSoftmax, Any]) -> tuple[GpuSoftmax, Any]:
         softmax, page = carry
         if "key_scales" in page:
             page = {name: _scaled(page[name], page[f"{name[:-1]}_scales"]) for name in ("keys", "values")}
         elif precision != "float":
             page = page | {"keys": _rounded(page["keys"], precision)}
-        slots = plgpu.broadcasted_iota(jnp.int32, values.shape, 0, layout=_COPYING)
-        in_use = slots < work.tile.end - work.first_key(step)
+        in_use = plgpu.broadcasted_iota(jnp.int32, values.shape, 0, layout=_COPYING) < work.in_use(step)
         keys[...] = page["keys"].astype(keys.dtype)
         values[...] = jnp.where(in_use, page["values"].astype(values.dtype), 0)  # Zero times NaN is NaN.
         following = fetch(step + 1) if keys.shape[1] <= _WIDEST_PREFETCH else None
@@ -118,14 +105,32 @@ def _block(
         return softmax, following or fetch(step + 1)
 
     def mix(weights: jax.Array) -> jax.Array:
-        return mma.accumulate(
-            _zeros(layout.strip_width), weights.astype(values.dtype), _right_operand(values)
-        )
+        return mma.accumulate(_zeros(strip_width), weights.astype(values.dtype), _right_operand(values))
+
+    carry = GpuSoftmax.empty(strip_width), fetch(0)
+    return jax.lax.fori_loop(0, work.steps, partial(one_step, queries()), carry)[0]
+
+
+def _block(
+    layout: LaunchShape,
+    precision: Precision,
+    tiles: Any,
+    page_table: Any,
+    rows: Any,
+    row_scales: Any,
+    pages: dict[str, Any],
+    partials: Partials,
+    shared: Any,
+) -> None:
+    buffers, staging = shared
+    work = Work(layout, tiles, page_table, PAGE_SIZE)
+    own_rows = partials.mixed.shape[3]
+    q = rows.at[pl.ds((work.tile.block * layout.kv_heads + work.head) * own_rows, ROWS)]
 
     @pl.when(work.tile.end > 0)
     def _() -> None:
-        rates, carry = work.rates(row_scales), (GpuSoftmax.empty(layout.strip_width), fetch(0))
-        softmax, _ = jax.lax.fori_loop(0, work.steps, partial(one_step, rates), carry)
+        rates = work.rates(row_scales)
+        softmax = walk(work, pages, buffers, rates, precision, lambda: q)
         result, destination = work.finish(softmax, rates, partials)
         if own_rows < ROWS:  # Registers cannot be stored in part.
             mma.store(staging, result)

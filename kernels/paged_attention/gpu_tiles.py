@@ -27,7 +27,7 @@ _BLOCKS_PER_MULTIPROCESSOR = 2  # Keys are split until each has this many thread
 _FEWEST_SPLIT_KEYS = 256  # A shorter split would not pay for joining its result.
 _WIDEST_STRIP = 128  # A thread block's registers hold this many columns of the output.
 # This stands for the logarithm of zero, in a split that saw no key.
-_NOTHING = -1e30
+NOTHING = -1e30
 
 
 class Partials(NamedTuple):
@@ -95,13 +95,32 @@ class LaunchShape:
         mixed = jax.vmap(by_token)(partials.mixed).astype(jnp.float32)
         log_totals = jnp.broadcast_to(jax.vmap(by_token)(partials.log_totals[..., None]), mixed.shape)
         # One reduction of both is one launch, where a maximum and then a sum would be two.
-        output, log_total = jax.lax.reduce((mixed, log_totals), (0.0, _NOTHING), _join, (0,))
+        output, log_total = jax.lax.reduce((mixed, log_totals), (0.0, NOTHING), join, (0,))
         if queries.sinks is not None:
             output /= 1 + jnp.exp2(queries.sinks * math.log2(math.e) - log_total)
         return output
 
 
-def _join(a: tuple[jax.Array, jax.Array], b: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+def page_arrays(cache: PagedCache) -> dict[str, Any]:
+    names = ("keys", "values", "key_scales", "value_scales")
+    return {name: getattr(cache, name) for name in names if getattr(cache, name) is not None}
+
+
+def valid_pages(sequences: Sequences, cache: PagedCache) -> jax.Array:
+    """The page table, with every entry inside the cache.
+
+    Clipping here also gives it a buffer of its own. XLA hands a kernel a slice of the step's upload where it
+    lies, but Mosaic refuses to run on an operand that is not aligned to 256 bytes.
+    """
+    return jnp.clip(sequences.page_table, 0, len(cache.keys) - 1)
+
+
+def log_totals(softmax: GpuSoftmax, rates: jax.Array) -> jax.Array:
+    return jnp.maximum(softmax.peak * rates + jnp.log(softmax.total) * math.log2(math.e), NOTHING)
+
+
+def join(a: tuple[jax.Array, jax.Array], b: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    """Two results, each with the logarithm of its total, as one."""
     peak = jnp.maximum(a[1], b[1])
     weight_a, weight_b = jnp.exp2(a[1] - peak), jnp.exp2(b[1] - peak)
     total = weight_a + weight_b
@@ -109,10 +128,15 @@ def _join(a: tuple[jax.Array, jax.Array], b: tuple[jax.Array, jax.Array]) -> tup
 
 
 class Work:
-    """Inside a kernel: this thread block's part of the step, which it takes `step_keys` keys at a time."""
+    """Inside a kernel: this thread block's part of the step, which it takes `step_keys` keys at a time.
 
-    def __init__(self, layout: LaunchShape, tiles: Any, page_table: Any, pages: int, step_keys: int) -> None:
-        self._layout, self._page_table, self._pages, self._step_keys = layout, page_table, pages, step_keys
+    The tile's last `unwritten` keys are not in the cache yet, and are masked.
+    """
+
+    def __init__(
+        self, layout: LaunchShape, tiles: Any, page_table: Any, step_keys: int, unwritten: int = 0
+    ) -> None:
+        self.layout, self._page_table, self._step_keys = layout, page_table, step_keys
         self.index, self.head, self.split, self.strip = map(jax.lax.axis_index, layout.grid)
         self.tile = QueryTiles(*(tiles[self.index, field] for field in range(len(QueryTiles._fields))))
         self.columns = pl.ds(self.strip * layout.strip_width, layout.strip_width)
@@ -122,27 +146,33 @@ class Work:
         share = pl.cdiv(all_steps, layout.splits)
         self._first_key = begin + self.split * share * step_keys
         self.steps = jnp.clip(all_steps - self.split * share, 0, share)
+        self.has_last_key = (self.steps > 0) & (self.first_key(self.steps) >= self.tile.end)
+        self._written_end = self.tile.end - unwritten
 
     def first_key(self, step: Any) -> jax.Array:
         return self._first_key + step * self._step_keys
 
+    def in_use(self, step: Any) -> jax.Array:
+        """How many keys there are from a step's first on. The slots after them may hold anything."""
+        return self._written_end - self.first_key(step)
+
     def page_of(self, key: Any) -> jax.Array:
         """Keys past the tile's last are given its page again."""
-        entry = jax.lax.div(jnp.minimum(key, self.tile.end - 1), self._layout.page_size)
-        return jnp.clip(self._page_table[self.tile.sequence, entry], 0, self._pages - 1)
+        entry = jax.lax.div(jnp.minimum(key, self.tile.end - 1), self.layout.page_size)
+        return self._page_table[self.tile.sequence, entry]
 
     def rates(self, row_scales: Any) -> jax.Array:
         if row_scales is None:
-            return exponent_rates(filled_rows(self._layout.scale))
-        return exponent_rates(hopper.per_row(row_scales.at[self.tile.block, self.head]) * self._layout.scale)
+            return exponent_rates(filled_rows(self.layout.scale))
+        return exponent_rates(hopper.per_row(row_scales.at[self.tile.block, self.head]) * self.layout.scale)
 
     def visible(self, step: Any) -> jax.Array:
         """Which of a step's keys each row sees."""
-        shape, group, window = (ROWS, self._step_keys), self._layout.group, self._layout.window
+        shape, group, window = (ROWS, self._step_keys), self.layout.group, self.layout.window
         first_key, keys = self.first_key(step), hopper.indices(shape, 1)
         # How far each row is ahead of each key, in rows, of which a token has `group`.
         ahead = hopper.indices(shape, 0) - keys * group + (self.tile.position - first_key) * group
-        visible = (ahead >= 0) & (keys < self.tile.end - first_key)
+        visible = (ahead >= 0) & (keys < self.in_use(step))
         return visible & (ahead < window * group) if window else visible
 
     def finish(self, softmax: GpuSoftmax, rates: jax.Array, partials: Partials) -> tuple[jax.Array, Any]:
@@ -151,7 +181,6 @@ class Work:
 
         @pl.when(self.strip == 0)
         def _() -> None:
-            log_total = softmax.peak * rates + jnp.log(softmax.total) * math.log2(math.e)
-            partials.log_totals[place] = jnp.maximum(log_total, _NOTHING)
+            partials.log_totals[place] = log_totals(softmax, rates)
 
         return softmax.result().astype(partials.mixed.dtype), partials.mixed.at[*place, :, self.columns]

@@ -114,9 +114,13 @@ def test_after_warm_up_a_mesh_compiles_nothing_and_its_overlapped_steps_are_righ
 @pytest.mark.parametrize(("name", "harness"), [("tpu", tpu_harness), ("gpu", gpu_harness)])
 @pytest.mark.parametrize("lengths", [(1, 1), pytest.param((31, 4), marks=pytest.mark.slow)])
 def test_a_whole_model_decodes_through_each_interpreter(name, harness, lengths, one_bit_tiny):
+    # A GPU's fused kernels have many small blocks, which take the interpreter too long for the default tier.
+    off = frozenset(
+        {"fused_matmul.gpu", "fused_attention.gpu", "fused_attention.gpu_mma"} if max(lengths) == 1 else ()
+    )
     stored = load_file(one_bit_tiny / "expected.safetensors")
     ids, expected = stored["ids"].tolist(), jax.nn.log_softmax(stored["logits"])
-    with harness.interpreted(), dispatch.recording() as chosen:
+    with harness.interpreted(), dispatch.without_kernels(off), dispatch.recording() as chosen:
         model = jaxq.load(one_bit_tiny / "model-Q1_0.gguf", dtype="bfloat16", context=64, max_batch=2)
         # Both are led along the stored text. Prompts of one token need only the decoding program.
         requests = [

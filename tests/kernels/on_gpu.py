@@ -13,8 +13,9 @@ from jaxq.kernels.backends import dispatch
 SUITES = (
     *("matmul", "matmul_gpu", "matmul_types", "grouped_accelerators", "qattention"),
     *("attention", "attention_gpu", "paged_attention", "paged_accelerators", "delta_rule"),
+    *("fused_matmul_gpu", "fused_attention_gpu"),
 )
-SELECTION = "(gpu or mma or h100 or rtx4090) and not (compiles or lowers or the_interpreter)"
+SELECTION = "(gpu or mma or h100 or rtx4090) and not (compiles or lowers or the_interpreter or loop_is)"
 
 if __name__ == "__main__":
     # This starts JAX on the card, before conftest.py can keep it to the CPU.

@@ -80,7 +80,7 @@ def test_two_nodes_of_b200s_compile_with_the_kernels():
     command = [sys.executable, "-m", "jaxq", "plan", TINY, "--target", "b200-16", *flags]
     plan = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     assert plan["fits"] and plan["mesh"] == "data=2,tensor=8"
-    assert plan["kernels"] == {"matmul": "gpu", "paged_attention": "gpu"}
+    assert plan["kernels"]["matmul"] == plan["kernels"]["paged_attention"] == "gpu"
     assert plan["steps"]["decode"]["pallas_calls"] and plan["steps"]["decode"]["collectives"]["all-reduce"]
 
 

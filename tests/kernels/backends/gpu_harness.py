@@ -48,7 +48,7 @@ def interpreted(chip="h100"):
     if jax.default_backend() == "gpu":
         # Hopper also runs the other cards' kernels, if its own are passed over.
         with dispatch.without_kernels(
-            frozenset(() if chip == "h100" else ("matmul.gpu", "paged_attention.gpu"))
+            frozenset(() if chip == "h100" else ("matmul.gpu", "paged_attention.gpu", "fused_attention.gpu"))
         ):
             yield
         return

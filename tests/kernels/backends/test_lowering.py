@@ -60,3 +60,17 @@ def test_it_lowers_to_a_gpu_kernel(chip, call):
         function, *arguments = (CALLS | NOT_FOR_MMA)[call]()
         lowered = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
     assert "mosaic_gpu" in lowered.as_text()
+
+
+@pytest.mark.parametrize(
+    ("kernel", "call"),
+    [
+        ("fused_matmul", partial(cases.fused, ["q4_0"] * 2, 1, (12288, 12288), gating="silu")),
+        ("fused_attention", partial(cases.fused_decoding, "int8", 8, heads=(8, 8, 64), window=512)),
+    ],
+)
+def test_it_lowers_to_a_fused_gpu_kernel(kernel, call):
+    with dispatch.assume_device("h100"), dispatch.recording() as chosen:
+        function, *arguments = call()
+        lowered = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
+    assert chosen[kernel] == {"gpu"} and "mosaic_gpu" in lowered.as_text()

@@ -55,7 +55,8 @@ def error(step, rotary, implementation="cpu"):
     attend = partial(fused_attention, implementation=implementation, **options)
     output, _ = jax.jit(attend)(q, k, v, rotary, cache, sequences)
     scales = 1 if rotary.query_scales is None else rotary.query_scales[..., None, None]
-    step.q, keys = np.float32(turned(q, rotary.q_norm, rotary) * scales), turned(k, rotary.k_norm, rotary)
+    step.q = (turned(q, rotary.q_norm, rotary) * scales).astype(q.dtype)
+    keys = turned(k, rotary.k_norm, rotary)
     step.k = np.array(step.k)
     for row, (start, count, offset) in enumerate(zip(step.starts, step.counts, step.offsets, strict=True)):
         step.k[row, start : start + count] = keys[0, offset : offset + count]
