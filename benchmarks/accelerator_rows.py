@@ -26,7 +26,13 @@ from jaxq.engine.speed import measure_speed
 from jaxq.kernels import PackedWeight, attention, quantized_matmul
 from jaxq.kernels.attention import Precision
 from jaxq.kernels.backends import dispatch
+from jaxq.kernels.fused_attention import fused_attention
+from jaxq.kernels.fused_attention.rotary import Rotary
+from jaxq.kernels.fused_matmul import fused_matmuls
+from jaxq.kernels.fused_matmul.fusion import Fusion
 from jaxq.kernels.matmul import Activations, arrange
+from jaxq.kernels.norm import Norm
+from jaxq.kernels.paged_attention import PAGE_SIZE, PagedCache, Sequences
 from jaxq.models.parameters import named_parameters
 from jaxq.quantize.recipes import KEEP, Recipe
 from jaxq.quantize.schemes import SCHEMES
@@ -45,7 +51,7 @@ _OUTPUT = [(151_669, 4096)]
 _TEST_DATA = Path(__file__).parents[1] / "tests" / "data"
 
 # Relative L2 errors. Whole models add up the rounding of every layer; a wrong kernel is off by about 1.
-_BOUNDS = {None: 0.01, "int8": 0.02, "fp8": 0.07, "decoder": 0.1, "denoiser": 0.25}
+_BOUNDS = {None: 0.01, "int8": 0.02, "fp8": 0.07, "layer": 0.03, "decoder": 0.1, "denoiser": 0.25}
 
 
 @dataclass(frozen=True)
@@ -145,6 +151,73 @@ def _attention(tokens: int, precision: Precision, effort: Effort) -> dict[str, A
     return {"jaxq": own / 1e12, "peer": peer / 1e12} | _of_matrix_rate(own, effort)
 
 
+def _fused_projections(scheme: str, effort: Effort) -> dict[str, Any]:
+    """A block's matmuls with their norms, gate and residuals, on the engine's smallest step: two rows."""
+    shapes = [(128, 128)] * len(_BLOCK) if effort.tiny else _BLOCK
+    specs: list[Any] = [SCHEMES[scheme].describe(jax.ShapeDtypeStruct(s, jnp.bfloat16)) for s in shapes]
+    read, (_, width) = sum(spec.nbytes for spec in specs), shapes[0]
+    blocks = [
+        [arrange(random_packed(copy * len(specs) + index, spec)) for index, spec in enumerate(specs)]
+        for copy in range(math.ceil(effort.cold_bytes / read))
+    ]
+    norm = Norm(_normal(1, (width,)), 1e-6)
+
+    def block(x: jax.Array, weights: list[PackedWeight]) -> jax.Array:
+        q, _, _ = fused_matmuls(x, weights[:3], Fusion((None,) * 3, norm))
+        [x] = fused_matmuls(q, weights[3:4], Fusion((x,)))
+        [inner] = fused_matmuls(x, weights[4:6], Fusion((None, None), norm, "silu"))
+        return fused_matmuls(inner, weights[6:], Fusion((x,)))[0]
+
+    own, peer = _fused_and_not("fused_matmul", block, _normal(0, (2, width)), blocks, effort)
+    return {"jaxq": 1 / own, "peer": 1 / peer} | _of_bandwidth(read / own, effort)
+
+
+def _fused_attention(effort: Effort) -> dict[str, Any]:
+    """Bonsai-8B's, for one stream. Each layer reads the same cache, which therefore stays in the L2 cache."""
+    (heads, kv_heads, width), context = ((2, 1, 64), PAGE_SIZE) if effort.tiny else ((32, 8, 128), 2048)
+    pages = context // PAGE_SIZE
+    cache = PagedCache.empty(pages, PAGE_SIZE, kv_heads, width, jnp.bfloat16)
+    cache = dataclasses.replace(cache, keys=_normal(0, cache.keys.shape), values=_normal(1, cache.keys.shape))
+    sequences = Sequences(jnp.arange(pages)[None], jnp.array([context - 1]), jnp.array([1]), decoding=True)
+    angles, norm = _normal(2, (1, 1, width // 2)).astype(jnp.float32), Norm(_normal(3, (width,)), 1e-6)
+    rotary = Rotary(jnp.cos(angles), jnp.sin(angles), norm, norm)
+
+    def layer(state: tuple[jax.Array, PagedCache], new: jax.Array) -> tuple[jax.Array, PagedCache]:
+        return fused_attention(state[0], new, new, rotary, state[1], sequences)
+
+    news = [_normal(seed, (1, 1, kv_heads, width)) for seed in range(1 if effort.tiny else 8)]
+    own, peer = _fused_and_not(
+        "fused_attention", layer, (_normal(4, (1, 1, heads, width)), cache), news, effort
+    )
+    return {"jaxq": 1 / own, "peer": 1 / peer} | _of_bandwidth(2 * cache.keys.nbytes / own, effort)
+
+
+def _fused_and_not(
+    operation: str, layer: Callable[[Any, Any], Any], state: Any, layers: list[Any], effort: Effort
+) -> list[float]:
+    """The seconds for one `state = layer(state, each)`, with `operation`'s kernel and with the plain ones."""
+
+    def run(off: frozenset[str], rounds: int, state: Any, layers: list[Any]) -> jax.Array:
+        with dispatch.without_kernels(off):
+            last = jax.lax.fori_loop(
+                0, rounds, lambda _, state: functools.reduce(layer, layers, state), state
+            )
+        return jax.tree.leaves(last)[0]
+
+    if not any(
+        name.startswith(operation) for name, _ in dispatch.kernels_of(lambda: layer(state, layers[0]))
+    ):
+        raise NotImplementedError(f"{operation} has no such kernel")
+    sides = [
+        partial(jax.jit(run, static_argnums=(0, 1)), off) for off in (frozenset(), frozenset({operation}))
+    ]
+    ours, theirs = (side(1, state, layers[:1]) for side in sides)
+    _check("jaxq", [ours], [theirs.astype(jnp.float32)], _BOUNDS["layer"])
+    timed = [partial(side, effort.rounds, state, layers) for side in sides]
+    jax.block_until_ready([side() for side in timed])
+    return [seconds / effort.rounds / len(layers) for seconds in _seconds(timed, effort)]
+
+
 def _decode(streams: int, effort: Effort) -> dict[str, Any]:
     """From an empty context, through the engine and with sampling."""
     streams = min(streams, 2) if effort.tiny else streams
@@ -199,7 +272,7 @@ def _load(source: Path | str, options: LoadOptions) -> Any:
 
 
 def _on_the_reference() -> Any:
-    return dispatch.without_kernels(frozenset({"matmul", "attention", "paged_attention"}))
+    return dispatch.without_kernels(frozenset({"matmul", "attention", "paged_attention", "fused_attention"}))
 
 
 def _check(name: str, results: Sequence[Any], expected: Sequence[Any], bound: float) -> None:
@@ -300,6 +373,10 @@ def _attention_case(tokens: int, precision: Precision, target: float) -> Case:
     return Case(row, partial(_attention, tokens, precision))
 
 
+def _fused_case(name: str, measure: Measure) -> Case:
+    return Case(Row(name=f"fused {name}", unit="layers/s", peer_name="jaxq, unfused", target=1), measure)
+
+
 def _published_row(name: str, unit: str, peer_name: str, peer: float, goal: float) -> Row:
     return Row(name=name, unit=unit, peer_name=peer_name, peer=peer, target=round(goal / peer, 3))
 
@@ -324,6 +401,10 @@ GROUPS = {
         _attention_case(tokens, precision, target)
         for precision, target in (("int8", 1), ("fp8", 1.2))
         for tokens in (4608, 16384)
+    ],
+    "fused": [
+        *(_fused_case(f"{name} matmuls", partial(_fused_projections, name)) for name in ("1bit", "int4")),
+        _fused_case("attention, 2,048 keys", _fused_attention),
     ],
     "decode": [
         Case(

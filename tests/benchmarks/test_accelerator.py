@@ -49,6 +49,7 @@ def test_it_fails_without_an_accelerator(tmp_path):
     ("chip", "groups", "kernels"),
     [
         pytest.param("rtx4090", ["int4"], ["matmul.gpu_mma"], marks=pytest.mark.heavy),
+        pytest.param("rtx4090", ["fused"], ["matmul.gpu_mma"], marks=pytest.mark.slow),
         pytest.param("v5e", ["int4", "attention"], ["matmul.tpu"], marks=pytest.mark.slow),
         pytest.param(
             "h100", ["matmul", "attention"], ["matmul.gpu", "matmul.gpu_mma"], marks=pytest.mark.slow
