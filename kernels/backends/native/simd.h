@@ -66,9 +66,6 @@ JAXQ_INLINE F32 to_float(I32 values) { return __builtin_convertvector(values, F3
 
 #ifdef JAXQ_X86
 
-// For code that is a few instructions here, and in portable vectors so long that inlining it slows the build.
-#define JAXQ_INLINE_IF_SHORT JAXQ_INLINE
-
 JAXQ_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return JAXQ_X86(fmadd_ps)(a, b, c); }
 
 // Unsigned times signed bytes, with neighbours summed. The sums must fit.
@@ -162,8 +159,6 @@ JAXQ_INLINE I32 load_int8(const int8_t* values) {
 
 #elif defined(__aarch64__)
 
-#define JAXQ_INLINE_IF_SHORT JAXQ_INLINE
-
 JAXQ_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
 
 // The products fit in 16 bits, so the unsigned bytes may be widened and then read as signed.
@@ -222,8 +217,6 @@ JAXQ_INLINE I32 load_int8(const int8_t* values) {
 
 #else
 
-#define JAXQ_INLINE_IF_SHORT __attribute__((noinline, unused))
-
 JAXQ_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return a * b + c; }
 
 JAXQ_INLINE I16 dot_bytes(U32 a, U32 b) {
@@ -242,7 +235,7 @@ JAXQ_INLINE U8 look_up(const uint8_t* table, U32 indices) {
   return entries;
 }
 #else
-JAXQ_INLINE_IF_SHORT U8 look_up(const uint8_t* table, U32 indices) {
+__attribute__((noinline, unused)) U8 look_up(const uint8_t* table, U32 indices) {
   U8 entries = U8(indices);
   for (int i = 0; i < kVectorBytes; ++i) entries[i] = table[entries[i]];
   return entries;
@@ -321,7 +314,7 @@ JAXQ_INLINE void add_bfloat16_dots(F32& sums, U32 pairs, const uint32_t& two) {
 constexpr bool kDotsAreSigned = kIsNeonDotprod;
 JAXQ_INLINE void add_dots(I32& sums, U32 bytes, const uint32_t& four) {
 #if defined(__AVX512BW__)
-  asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(bytes), "m"(four));
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(bytes), "v"(splat(four)));
 #elif defined(__AVX2__) && defined(JAXQ_AVX2_VNNI)
   asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(bytes), "x"(splat(four)));
 #elif defined(JAXQ_NEON_DOTPROD)

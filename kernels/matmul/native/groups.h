@@ -14,134 +14,150 @@ JAXQ_INLINE F32 from_e4m3(I32 bytes) {
   return F32(U32(minimum(if_normal, if_subnormal)) | (U32(bytes) & 0x80000000));
 }
 
-template <typename T, int kVectors, typename Widen>
-JAXQ_INLINE void widen_all(const Factors& factors, int64_t index, F32 (&wide)[kVectors], Widen widen) {
-  const T* first = static_cast<const T*>(factors.values) + index;
-  JAXQ_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
-    if (vector * kLanes * sizeof(T) % kLineBytes == 0) prefetch(first + vector * kLanes, kPrefetchBytes / 4);
-    wide[vector] = widen(first + vector * kLanes);
+// Calls `use` with the factors as their own type, and a function that widens a vector of them.
+template <typename Use>
+JAXQ_INLINE void with_type(const Factors& factors, Use use) {
+  const auto* bytes = static_cast<const int8_t*>(factors.values);
+  const auto* shorts = static_cast<const uint16_t*>(factors.values);
+  switch (factors.type) {
+    case FactorType::kFloat32:
+      return use(static_cast<const float*>(factors.values), [](auto* values) { return load<F32>(values); });
+    case FactorType::kFloat16: return use(shorts, [](auto* values) { return load_float16(values); });
+    case FactorType::kBfloat16: return use(shorts, [](auto* values) { return F32(load_uint16(values) << 16); });
+    case FactorType::kInt8: return use(bytes, [](auto* values) { return to_float(load_int8(values)); });
+    case FactorType::kUint8: return use(bytes, [](auto* values) { return to_float(load_int8(values) & 0xFF); });
+    case FactorType::kE8m0: return use(bytes, [](auto* values) { return F32((load_int8(values) & 0xFF) << 23); });
+    case FactorType::kE4m3: return use(bytes, [](auto* values) { return from_e4m3(load_int8(values)); });
+    case FactorType::kAbsent: return;
   }
 }
 
-template <int kVectors>
-JAXQ_INLINE void load_floats(const Factors& factors, int64_t index, F32 (&wide)[kVectors]) {
-  if (factors.type == FactorType::kFloat16) {
-    widen_all<uint16_t>(factors, index, wide, [](auto* values) { return load_float16(values); });
-  } else if (factors.type == FactorType::kFloat32) {
-    widen_all<float>(factors, index, wide, [](auto* values) { return load<F32>(values); });
-  } else {
-    widen_all<uint16_t>(factors, index, wide, [](auto* values) { return F32(load_uint16(values) << 16); });
-  }
-}
-
-// The lower of two levels.
-template <int kVectors>
-JAXQ_INLINE void load_bytes(const Factors& factors, int64_t index, F32 (&wide)[kVectors]) {
-  if (factors.type == FactorType::kInt8) {
-    widen_all<int8_t>(factors, index, wide, [](auto* values) { return to_float(load_int8(values)); });
-  } else if (factors.type == FactorType::kE8m0) {
-    widen_all<int8_t>(factors, index, wide,
-                      [](auto* values) { return F32((load_int8(values) & 0xFF) << 23); });
-  } else {
-    widen_all<int8_t>(factors, index, wide, [](auto* values) { return from_e4m3(load_int8(values)); });
-  }
-}
-
-// One group of a tile's rows, each lane a row. A code that is read as `n` stands for `n * slope + intercept`.
-template <int kTileRows>
+// One group of some rows, each lane a row. A code that is read as `n` stands for `n * slope + intercept`.
+template <int kRows>
 struct Affine {
-  F32 slopes[kTileRows / kLanes], intercepts[kTileRows / kLanes];
+  F32 slopes[kRows / kLanes], intercepts[kRows / kLanes];
 };
 
-// Walks along a tile's columns, keeping track of the groups without dividing. Tall tiles have one level of
-// scale and no zeros.
-template <int kTileRows>
-class Groups {
+// Neighbouring groups of a band's rows, which lie in one super-group.
+template <int kTileRows, int kTiles>
+class GroupRun {
  public:
-  // Codes are counted from `origin`.
-  Groups(const Weight& weight, int64_t tile, float origin = 0)
-      : weight_(weight),
-        step_(weight.step),
-        level_at_origin_(origin * weight.step - weight.offset),
-        index_((tile * weight.groups - 1) * kTileRows),
-        super_index_((tile * weight.super_groups - 1) * kTileRows) {}
+  static constexpr int kLongest = kTileRows == kShortTileRows ? 16 : 4;
+  Affine<kTiles * kTileRows> affines[kLongest];
+  int count = 0;
 
-  // Passes over the groups before this column. Only at the start.
-  void skip_to(int64_t column) {
-    const int64_t groups = column / weight_.group_size, super_groups = column / weight_.super_group_size;
-    index_ += groups * kTileRows;
-    end_ = groups * weight_.group_size;
-    super_index_ += super_groups * kTileRows;
-    super_end_ = super_groups * weight_.super_group_size;
+  JAXQ_INLINE GroupRun(const Weight& weight, const Band<kTiles>& band, float origin)
+      : weight_(weight), band_(band), level_at_origin_(origin * weight.step - weight.offset) {}
+
+  void skip(int64_t groups) {
+    first_ = groups;
+    super_group_ = groups * weight_.group_size / weight_.super_group_size;
   }
 
-  // Columns must come in order and skip no group. Padding belongs to the last group.
-  JAXQ_INLINE_IF_SHORT Affine<kTileRows> at(int64_t column) {
-    if (column >= end_ && column < weight_.columns) {
-      end_ += weight_.group_size;
-      index_ += kTileRows;
+  // Gives the first of `affines` to use. After the row's last run, that is its last group again.
+  __attribute__((noinline)) const Affine<kTiles * kTileRows>* widen_next() {
+    const Weight& weight = weight_;
+    if (first_ + count == weight.groups) return affines + count - 1;
+    first_ += count;
+    if (first_ == (super_group_ + 1) * per_super_group_) ++super_group_;
+    const int groups = count = smaller<int64_t>(kLongest, (super_group_ + 1) * per_super_group_ - first_);
+
+    F32 upper[kVectors], steps[kVectors], levels[kVectors];
+    const auto read_upper = [&](const Factors& factors) {
+      for (F32& value : upper) value = splat(1.0f);
+      read(factors, weight.super_groups, super_group_, 1, [&](int, int vector, F32 value) { upper[vector] = value; });
+    };
+    const auto read_lower = [&](const Factors& factors, auto use) { read(factors, weight.groups, first_, groups, use); };
+    read_upper(weight.super_scales);
+    JAXQ_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+      steps[vector] = upper[vector] * weight.step;
+      levels[vector] = upper[vector] * level_at_origin_;
     }
-    return kIsShort && weight_.super_scales.values ? of_two_levels(column) : of_one_level();
+    read_lower(weight.scales, [&](int group, int vector, F32 scale) {
+      affines[group].slopes[vector] = scale * steps[vector];
+      affines[group].intercepts[vector] = scale * levels[vector];
+    });
+    if (weight.biases.values) {
+      read_upper(weight.super_biases);
+      read_lower(weight.biases, [&](int group, int vector, F32 bias) {
+        affines[group].intercepts[vector] = multiply_add(bias, upper[vector], affines[group].intercepts[vector]);
+      });
+    } else if (weight.zeros.values) {
+      const float per_step = -1 / weight.step;
+      read_lower(weight.zeros, [&](int group, int vector, F32 zero) {
+        auto& affine = affines[group];
+        affine.intercepts[vector] = multiply_add(zero * per_step, affine.slopes[vector], affine.intercepts[vector]);
+      });
+    }
+    return affines;
   }
 
  private:
-  static constexpr int kVectors = kTileRows / kLanes;
-  static constexpr bool kIsShort = kTileRows == kShortTileRows;
+  static constexpr int kTileVectors = kTileRows / kLanes, kVectors = kTiles * kTileVectors;
 
-  JAXQ_INLINE Affine<kTileRows> of_scales(const F32 (&scales)[kVectors]) const {
-    Affine<kTileRows> affine;
-    JAXQ_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
-      affine.slopes[vector] = scales[vector] * step_;
-      affine.intercepts[vector] = scales[vector] * level_at_origin_;
-    }
-    return affine;
+  // Calls `use(group, vector, values)` for `groups` of a row's `width`, and fetches the next band's.
+  template <typename Use>
+  JAXQ_INLINE void read(const Factors& factors, int64_t width, int64_t first, int groups, Use use) const {
+    with_type(factors, [&](auto* values, auto widen) __attribute__((always_inline)) {
+      constexpr int kGroupBytes = kTileRows * sizeof *values;
+      decltype(values) starts[kTiles];
+      JAXQ_UNROLL for (int tile = 0; tile < kTiles; ++tile) {
+        starts[tile] = values + (band_.tiles[tile] * width + first) * kTileRows;
+      }
+#pragma GCC unroll 1
+      for (int byte = 0; byte < groups * kGroupBytes; byte += kLineBytes) {
+        JAXQ_UNROLL for (auto* start : starts) prefetch_near(start, kTiles * width * kGroupBytes + byte);
+      }
+#pragma GCC unroll 1
+      for (int group = 0; group < groups; ++group) {
+        JAXQ_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+          use(group, vector, widen(starts[vector / kTileVectors] + group * kTileRows + vector % kTileVectors * kLanes));
+        }
+      }
+    });
   }
 
-  JAXQ_INLINE Affine<kTileRows> of_one_level() const {
-    F32 scales[kVectors], values[kVectors];
-    load_floats(weight_.scales, index_, scales);
-    Affine<kTileRows> affine = of_scales(scales);
-    if (weight_.biases.values) {
-      load_floats(weight_.biases, index_, values);
-      JAXQ_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
-        affine.intercepts[vector] += values[vector];
-      }
-    } else if (kIsShort && weight_.zeros.values) {
-      widen_all<int8_t>(weight_.zeros, index_, values,
-                        [](auto* zeros) { return to_float(load_int8(zeros) & 0xFF); });
-      JAXQ_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
-        affine.intercepts[vector] = (level_at_origin_ - values[vector]) * scales[vector];
-      }
-    }
-    return affine;
-  }
-
-  JAXQ_INLINE Affine<kTileRows> of_two_levels(int64_t column) {
-    if (column >= super_end_ && column < weight_.columns) {
-      super_end_ += weight_.super_group_size;
-      super_index_ += kTileRows;
-      load_floats(weight_.super_scales, super_index_, super_scales_);
-      if (weight_.biases.values) load_floats(weight_.super_biases, super_index_, super_biases_);
-    }
-    F32 values[kVectors];
-    load_bytes(weight_.scales, index_, values);
-    JAXQ_UNROLL for (int vector = 0; vector < kVectors; ++vector) values[vector] *= super_scales_[vector];
-    Affine<kTileRows> affine = of_scales(values);
-    if (weight_.biases.values) {
-      widen_all<int8_t>(weight_.biases, index_, values,
-                        [](auto* biases) { return to_float(load_int8(biases)); });
-      JAXQ_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
-        affine.intercepts[vector] =
-            multiply_add(values[vector], super_biases_[vector], affine.intercepts[vector]);
-      }
-    }
-    return affine;
-  }
-
-  F32 super_scales_[kVectors] = {}, super_biases_[kVectors] = {};
   const Weight& weight_;
-  const float step_, level_at_origin_;
-  int64_t index_, super_index_, end_ = 0, super_end_ = 0;
+  const Band<kTiles> band_;
+  const float level_at_origin_;
+  const int64_t per_super_group_ = weight_.groups / weight_.super_groups;
+  int64_t first_ = 0, super_group_ = 0;
+};
+
+// Walks along a band's columns. It widens a run of groups at a time, which keeps the many forms of scale out of
+// the kernels' loops.
+template <int kTileRows, int kTiles = 1>
+class Groups {
+ public:
+  // Codes are counted from `origin`.
+  JAXQ_INLINE Groups(const Weight& weight, const Band<kTiles>& band, float origin = 0)
+      : group_size_(weight.group_size), run_(weight, band, origin) {}
+
+  // Passes over the groups before this column. Only at the start.
+  void skip_to(int64_t column) {
+    run_.skip(column / group_size_);
+    end_ = column / group_size_ * group_size_;
+  }
+
+  // Columns must come in order and skip no group. Padding belongs to the last group. The next call may
+  // overwrite the result.
+  JAXQ_INLINE const Affine<kTiles * kTileRows>& at(int64_t column) {
+    if (column >= end_) {
+      end_ += group_size_;
+      if (__builtin_expect(next_ == stop_, false)) {
+        next_ = run_.widen_next();
+        stop_ = run_.affines + run_.count;
+      }
+      ++next_;
+    }
+    return next_[-1];
+  }
+
+ private:
+  const int64_t group_size_;
+  int64_t end_ = 0;
+  const Affine<kTiles * kTileRows>*next_ = nullptr, *stop_ = nullptr;
+  GroupRun<kTileRows, kTiles> run_;
 };
 
 }  // namespace

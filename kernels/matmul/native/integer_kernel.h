@@ -16,19 +16,31 @@ struct RoundedBlock {
   float sums[kSpans];  // of the rounded values
 };
 
-// To sum a whole word at once, it must lie in one half of the block. This moves the first half's bytes to the
-// even words, and the second's to the odd ones.
+// To sum a whole word at once, it must lie in one half of the block. This joins the bytes that two words have
+// in the first half, or in the second.
 template <typename Word>
-JAXQ_INLINE void separate_halves(Word* words) {
+JAXQ_INLINE Word halves_of(Word even, Word odd, bool second) {
+#ifdef __AVX512BW__
+  if constexpr (sizeof(Word) == kVectorBytes) {
+    const Integers swap = _mm512_set4_epi32(0x0D0C0F0E, 0x09080B0A, 0x05040706, 0x01000302);
+    return second ? Word(_mm512_mask_shuffle_epi8(Integers(odd), 0x3333333333333333, Integers(even), swap))
+                  : Word(_mm512_mask_shuffle_epi8(Integers(even), 0xCCCCCCCCCCCCCCCC, Integers(odd), swap));
+  }
+#endif
+  return second ? even >> 16 | (odd & 0xFFFF0000) : (even & 0xFFFF) | odd << 16;
+}
+
+JAXQ_INLINE void separate_halves(uint32_t* words) {
   JAXQ_UNROLL for (int p = 0; p < kStreamColumns; p += 2) {
-    const Word even = words[p], odd = words[p + 1];
-    words[p] = (even & 0xFFFF) | odd << 16;
-    words[p + 1] = even >> 16 | (odd & 0xFFFF0000);
+    const uint32_t even = words[p], odd = words[p + 1];
+    words[p] = halves_of(even, odd, false);
+    words[p + 1] = halves_of(even, odd, true);
   }
 }
 
-template <int kSpans, bool kBoundPairs>
-JAXQ_INLINE void round_block(const float* x, RoundedBlock<kSpans>& block) {
+// The magnitude that is to become level 127.
+template <bool kBoundPairs>
+JAXQ_INLINE int32_t largest_in_block(const float* x) {
   int32_t largest = 0;
   for (int i = 0; i < kBlockColumns; ++i) largest = larger(largest, magnitude(x[i]));
   if (kBoundPairs) {
@@ -39,9 +51,12 @@ JAXQ_INLINE void round_block(const float* x, RoundedBlock<kSpans>& block) {
       largest = larger(largest, magnitude((x[i + 16] + x[i + 24]) * kSumMargin));
     }
   }
-  block.scale = scale_for(largest);
-  const float reciprocal = 1 / block.scale;
+  return largest;
+}
 
+template <int kSpans>
+JAXQ_INLINE void round_block(const float* x, float scale, float reciprocal, RoundedBlock<kSpans>& block) {
+  block.scale = scale;
   uint32_t levels[kBlockColumns];
   for (int i = 0; i < kBlockColumns; ++i) {
     const float rounded = x[i] * reciprocal + 1.5f * kRounder;
@@ -60,14 +75,33 @@ JAXQ_INLINE void round_block(const float* x, RoundedBlock<kSpans>& block) {
   }
 }
 
+// Finding a scale is one long chain of instructions, so a run of blocks finds its scales together.
 template <int kSpans, bool kBoundPairs, bool kSeparateHalves>
 void round_tokens(const Weight& weight, const float* const* x, int tokens, void* prepared) {
+  constexpr int kRun = 16;
+  const int64_t blocks = weight.blocks, whole_blocks = weight.columns / kBlockColumns;
   for (int token = 0; token < tokens; ++token) {
-    for (int64_t column = 0; column < weight.columns; column += kBlockColumns) {
-      auto& block = static_cast<RoundedBlock<kSpans>*>(prepared)[column / kBlockColumns * tokens + token];
-      float spare[kBlockColumns];
-      round_block<kSpans, kBoundPairs>(padded(x[token] + column, weight.columns - column, spare), block);
-      if (kSeparateHalves) separate_halves(block.levels);
+    float spare[kBlockColumns];
+    const float* const row = x[token];
+    if (whole_blocks < blocks) padded(row + whole_blocks * kBlockColumns, weight.columns % kBlockColumns, spare);
+    const auto values = [&](int64_t block) { return block < whole_blocks ? row + block * kBlockColumns : spare; };
+    for (int64_t first = 0; first < blocks; first += kRun) {
+      const int count = smaller<int64_t>(kRun, blocks - first);
+      int32_t largest[kRun] = {};
+      float scales[kRun], reciprocals[kRun];
+#pragma GCC unroll 1
+      for (int i = 0; i < count; ++i) largest[i] = largest_in_block<kBoundPairs>(values(first + i));
+#pragma GCC unroll 1  // unrolled, it is not vectorised
+      for (int i = 0; i < kRun; ++i) {
+        scales[i] = scale_for(largest[i]);
+        reciprocals[i] = 1 / scales[i];
+      }
+#pragma GCC unroll 1
+      for (int i = 0; i < count; ++i) {
+        auto& block = static_cast<RoundedBlock<kSpans>*>(prepared)[(first + i) * tokens + token];
+        round_block(values(first + i), scales[i], reciprocals[i], block);
+        if (kSeparateHalves) separate_halves(block.levels);
+      }
     }
   }
 }
@@ -99,50 +133,50 @@ class IntegerKernel {
   // How many results of `dot_bytes` can be summed in 16 bits.
   static constexpr int kLongestRun = kByteBits <= 4 ? 8 : kByteBits <= 6 ? 128 >> kByteBits : 1;
 
+  // AVX-512's line is one vector, so there it takes several tiles to share each load of a token.
+  static constexpr int kTiles = kIsAvx512 ? 2 : 1;
+  // The vectors of rows that go side by side.
+  static constexpr int kWidth = kTiles * kTileParts;
+
   // The sums of a register tile, whose parts share each load of a token, and whose tokens each of a part.
   static constexpr int kTileSums = kVectorBytes == 16 && !kDots ? 2 : 8;
-  static constexpr int kTileTokens = larger(kTileSums / kTileParts / kPlanes / kSpans, 1);
+  static constexpr int kTileTokens = larger(kTileSums / kWidth / kPlanes / kSpans, 1);
 
   using Block = RoundedBlock<kSpans>;
-  using Affines = Affine<kShortTileRows>[kSpans];
-  using PartBytes = U32[kPlanes][kStreamColumns];
 
   template <bool kLone>
   static Kernel form(const Weight& weight) {
     constexpr auto prepare = round_tokens<kSpans, !kDots && kByteBits == 8, kSeparates<kLone>>;
-    return {kMostTokens, weight.blocks * sizeof(Block), prepare, multiply<kLone>};
+    return {kMostTokens, weight.blocks * sizeof(Block), prepare, multiply<kLone>, nullptr, kTiles};
   }
 
-  template <bool kLone>
-  static JAXQ_INLINE void unpack_part(const Weight& weight, const uint8_t* lines, PartBytes& bytes) {
-    JAXQ_UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
-      JAXQ_UNROLL for (int p = 0; p < kStreamColumns; ++p) {
-        const U32 codes = unpack<kBits>(lines, p);
-        bytes[plane][p] = kReading == Reading::kInteger ? codes : U32(look_up(weight.table_bytes[plane], codes));
-        if (kFlipsBytes) bytes[plane][p] ^= 0x80 * kEachByte;
-      }
-      if (kSeparates<kLone>) separate_halves(bytes[plane]);
-    }
+  // The bytes that meet word `p` of a token's levels.
+  template <bool kSeparated>
+  static JAXQ_INLINE U32 unpack_bytes(const Weight& weight, const uint8_t* lines, int plane, int p) {
+    U32 codes = unpack<kBits>(lines, p);
+    if constexpr (kSeparated) codes = halves_of(unpack<kBits>(lines, p & ~1), unpack<kBits>(lines, p | 1), p & 1);
+    const U32 bytes = kReading == Reading::kInteger ? codes : U32(look_up(weight.table_bytes[plane], codes));
+    return kFlipsBytes ? bytes ^ 0x80 * kEachByte : bytes;
   }
 
   // Sums one plane's products with each token's levels, by span.
-  template <bool kSeparated, int kTokens>
-  static JAXQ_INLINE void sum_plane(const PartBytes* bytes, int plane, const Block* blocks,
-                                    I32 (&dots)[kTokens][kTileParts][kSpans]) {
+  template <bool kSeparated, typename Bytes, int kTokens>
+  static JAXQ_INLINE void sum_plane(Bytes bytes, int plane, const Block* blocks,
+                                    I32 (&dots)[kTokens][kWidth][kSpans]) {
     constexpr int kStride = kSeparated ? 2 : 1, kWords = kStreamColumns / kStride;
     constexpr int kRun = kDots ? kWords : kLongestRun < kWords ? kLongestRun : kWords;
     JAXQ_UNROLL for (int first = 0; first < kStreamColumns; first += kRun) {
       const int span = first / kWords;
-      I32 runs[kTokens][kTileParts] = {};
+      I32 runs[kTokens][kWidth] = {};
       JAXQ_UNROLL for (int word = first; word < first + kRun; ++word) {
         const int p = word % kWords * kStride + span;
-        U32 codes[kTileParts];
-        JAXQ_UNROLL for (int part = 0; part < kTileParts; ++part) {
-          codes[part] = bytes[part][plane][p];
-          if (kTokens > 1) hold_in_register(codes[part]);
+        U32 codes[kWidth];
+        JAXQ_UNROLL for (int part = 0; part < kWidth; ++part) {
+          codes[part] = bytes(part, plane, p);
+          if (kTokens > 1 && !kIsAvx512) hold_in_register(codes[part]);
         }
         JAXQ_UNROLL for (int token = 0; token < kTokens; ++token) {
-          JAXQ_UNROLL for (int part = 0; part < kTileParts; ++part) {
+          JAXQ_UNROLL for (int part = 0; part < kWidth; ++part) {
             I32& run = runs[token][part];
             if constexpr (kDots) {
               add_dots(run, codes[part], blocks[token].levels[p]);
@@ -154,7 +188,7 @@ class IntegerKernel {
         }
       }
       JAXQ_UNROLL for (int token = 0; token < kTokens; ++token) {
-        JAXQ_UNROLL for (int part = 0; part < kTileParts; ++part) {
+        JAXQ_UNROLL for (int part = 0; part < kWidth; ++part) {
           const I32 run = runs[token][part];
           I32* const own = dots[token][part];
           if constexpr (kHalves && !kSeparated) {
@@ -163,30 +197,33 @@ class IntegerKernel {
           } else {
             own[span] += kDots ? run : dot_shorts(I16(run), I16{} + 1);
           }
-          settle(own[span]);
+          if (!kDots) settle(own[span]);
         }
       }
     }
   }
 
-  // `kTokens` tokens times the `kTileParts` parts from `first_part` on.
-  template <bool kSeparated, int kTokens>
-  static JAXQ_INLINE void add_block(const PartBytes* bytes, const Affines& affines, int first_part,
-                                    const Block* blocks, F32 (*sums)[kParts]) {
-    I32 dots[kPlanes][kTokens][kTileParts][kSpans] = {};
+  // `kTokens` tokens times the vectors of rows from `first_part` on.
+  template <bool kLone, int kTokens, typename Bytes, typename Affines, typename TokenSums>
+  static JAXQ_INLINE void add_block(Bytes bytes, const Affines& affines, int first_part, const Block* blocks,
+                                    TokenSums* sums) {
+    I32 dots[kPlanes][kTokens][kWidth][kSpans] = {};
     JAXQ_UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
-      sum_plane<kSeparated>(bytes, plane, blocks, dots[plane]);
+      sum_plane<kSeparates<kLone>>(bytes, plane, blocks, dots[plane]);
     }
     JAXQ_UNROLL for (int token = 0; token < kTokens; ++token) {
       const Block& block = blocks[token];
-      JAXQ_UNROLL for (int part = 0; part < kTileParts; ++part) {
+      const float scale = block.scale;
+      float block_sums[kSpans];
+      JAXQ_UNROLL for (int span = 0; span < kSpans; ++span) block_sums[span] = block.sums[span];
+      JAXQ_UNROLL for (int part = 0; part < kWidth; ++part) {
         const int vector = first_part + part;
         F32 sum = sums[token][vector];
         JAXQ_UNROLL for (int span = 0; span < kSpans; ++span) {
           I32 dot = dots[0][token][part][span];
           if constexpr (kPlanes == 2) dot += dots[1][token][part][span] * 256;
-          sum = multiply_add(affines[span].intercepts[vector], splat(block.sums[span]), sum);
-          sum = multiply_add(to_float(dot), affines[span].slopes[vector] * block.scale, sum);
+          sum = multiply_add(affines[span].intercepts[vector], splat(block_sums[span]), sum);
+          sum = multiply_add(to_float(dot), affines[span].slopes[vector] * scale, sum);
         }
         sums[token][vector] = sum;
       }
@@ -195,45 +232,59 @@ class IntegerKernel {
 
   // A batch's tokens overflow the nearest cache, and pass faster than the hardware fetches them.
   static JAXQ_INLINE void prefetch_tokens(const Block* blocks) {
-    const uintptr_t ahead = reinterpret_cast<uintptr_t>(blocks) + kPrefetchBytes / 4;
     JAXQ_UNROLL for (size_t byte = 0; byte < kTileTokens * sizeof(Block); byte += kLineBytes) {
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead + byte));
+      prefetch_near(blocks, kPrefetchBytes / 4 + byte);
     }
   }
 
   // A block is unpacked once, and all tokens pass it. A lone token's sums stay in registers.
   template <bool kLone>
   static void multiply(const Weight& weight, int64_t tile, const void* prepared, int tokens, const Products& y) {
-    constexpr bool kSeparated = kSeparates<kLone>;
+    constexpr int kBlockBytes = kBits * kLineBytes;
     if (kLone) tokens = 1;
-    Sums<kLone ? 1 : kMostTokens, kShortTileRows> sums(tokens);
-    Groups<kShortTileRows> groups(weight, tile, kOrigin);
+    const Band<kTiles> band(tile, kShortTileRows, y);
+    Sums<kLone ? 1 : kMostTokens, kShortTileRows, kTiles> sums(tokens);
+    Groups<kShortTileRows, kTiles> groups(weight, band, kOrigin);
     const Block* blocks = static_cast<const Block*>(prepared);
-    const uint8_t* lines = weight.codes + tile * weight.blocks * kBits * kLineBytes;
-    for (int64_t column = 0; column < weight.columns; column += kBlockColumns) {
-      prefetch_lines(lines, kBits);
-      Affines affines;
-      JAXQ_UNROLL for (int span = 0; span < kSpans; ++span) affines[span] = groups.at(column + span * kSpanColumns);
+    const int64_t count = weight.blocks, tile_bytes = count * kBlockBytes;
+    const uint8_t* lines[kTiles];
+    JAXQ_UNROLL for (int i = 0; i < kTiles; ++i) lines[i] = weight.codes + band.tiles[i] * tile_bytes;
+    ReadAhead<kTiles * kBits> ahead(lines[0], count);
+    for (int64_t block = 0; block < count; ++block, blocks += tokens, ahead.step()) {
+      JAXQ_UNROLL for (int line = 0; line < kTiles * kBits; ++line) ahead.fetch(line);
+      Affine<kTiles * kShortTileRows> affines[kSpans];
+      JAXQ_UNROLL for (int span = 0; span < kSpans; ++span) {
+        affines[span] = groups.at(block * kBlockColumns + span * kSpanColumns);
+      }
       for (int first = 0; first < kParts; first += kTileParts) {
-        PartBytes bytes[kTileParts];
-        JAXQ_UNROLL for (int part = 0; part < kTileParts; ++part) {
-          unpack_part<kLone>(weight, lines + (first + part) * kVectorBytes, bytes[part]);
-        }
-        int token = 0;
-        if constexpr (!kLone && kTileTokens > 1) {
+        const auto unpacked = [&](int part, int plane, int p) __attribute__((always_inline)) {
+          const uint8_t* own = lines[part / kParts] + block * kBlockBytes + (first + part % kParts) * kVectorBytes;
+          return unpack_bytes<kSeparates<kLone>>(weight, own, plane, p);
+        };
+        if constexpr (kLone) {
+          add_block<true, 1>(unpacked, affines, first, blocks, sums.values);
+        } else {
+          U32 bytes[kWidth][kPlanes][kStreamColumns];
+          JAXQ_UNROLL for (int part = 0; part < kWidth; ++part) {
+            JAXQ_UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
+              JAXQ_UNROLL for (int p = 0; p < kStreamColumns; ++p) bytes[part][plane][p] = unpacked(part, plane, p);
+            }
+          }
+          const auto kept = [&](int part, int plane, int p) { return bytes[part][plane][p]; };
+          int token = 0;
+          if constexpr (kTileTokens > 1) {
 #pragma GCC unroll 1
-          for (; token + kTileTokens <= tokens; token += kTileTokens) {
-            prefetch_tokens(blocks + token);
-            add_block<kSeparated, kTileTokens>(bytes, affines, first, blocks + token, sums.values + token);
+            for (; token + kTileTokens <= tokens; token += kTileTokens) {
+              prefetch_tokens(blocks + token);
+              add_block<false, kTileTokens>(kept, affines, first, blocks + token, sums.values + token);
+            }
+          }
+#pragma GCC unroll 1
+          for (; token < tokens; ++token) {
+            add_block<false, 1>(kept, affines, first, blocks + token, sums.values + token);
           }
         }
-#pragma GCC unroll 1
-        for (; token < tokens; ++token) {
-          add_block<kSeparated, 1>(bytes, affines, first, blocks + token, sums.values + token);
-        }
       }
-      lines += kBits * kLineBytes;
-      blocks += tokens;
     }
     sums.write(tile, tokens, y);
   }

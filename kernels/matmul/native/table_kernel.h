@@ -145,11 +145,12 @@ class TableKernel {
     Groups<kTallTileRows> groups(weight, tile, kTopCode / 2.0f);
     const Span* spans = static_cast<const Span*>(prepared);
     const uint8_t* lines = weight.codes + tile * weight.blocks * kStreams * kBits * kLineBytes;
+    ReadAhead<kSpanLines> ahead(lines, weight.blocks * kBlockColumns / kSpanColumns);
     for (int64_t column = 0; column < weight.columns; column += kSpanColumns) {
-      const Affine<kTallTileRows> affine = groups.at(column);
+      const Affine<kTallTileRows>& affine = groups.at(column);
       for (int first = 0; first < kParts; first += kTileParts) {
         const auto unpack_indices = [&](int table, int part) {
-          if (table % (2 * kParts) == 0) prefetch_lines(lines + (table / 2 + first + part) * kLineBytes, 1);
+          if (table % (2 * kParts) == 0) ahead.fetch(table / 2 + first + part);
           return unpack<4>(lines + (first + part) * kVectorBytes, table);
         };
         if constexpr (kLone) {
@@ -167,6 +168,7 @@ class TableKernel {
       }
       lines += kSpanLines * kLineBytes;
       spans += tokens;
+      ahead.step();
     }
     sums.write(tile, tokens, y);
   }
