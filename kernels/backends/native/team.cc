@@ -2,10 +2,7 @@
 
 #include <atomic>
 #include <chrono>
-#include <memory>
-#include <mutex>
 #include <thread>
-#include <vector>
 
 namespace jaxq {
 namespace {
@@ -15,6 +12,11 @@ using Clock = std::chrono::steady_clock;
 // Waking a thread takes as long as a small product, so a helper waits this long for the next call.
 constexpr std::chrono::microseconds kLinger{100};
 
+constexpr int kMostThreads = 256;
+
+// A helper leaves a job once it has found so many ranges in a row finished. Each look costs a cache miss.
+constexpr int kFruitlessLooks = 8;
+
 // Gives up after `kLinger`. It does not yield, which on a busy machine would lose the core for milliseconds.
 template <typename Condition>
 bool spin_until(Condition condition) {
@@ -23,6 +25,8 @@ bool spin_until(Condition condition) {
     if (condition()) return true;
 #ifdef __x86_64__
     __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
 #endif
   }
   return false;
@@ -34,29 +38,27 @@ void wait_until(Condition condition) {
   while (!spin_until(condition)) std::this_thread::yield();
 }
 
-// Each thread starts on a range of its own, which keeps its reads sequential, and then helps with the others.
+// Each thread starts on a range of its own, which keeps its reads sequential, and then helps with the next.
 class Job {
  public:
-  Job(int64_t count, int threads, const Task& task) : task_(task), ranges_(threads), unfinished_(count) {
+  Job(int64_t count, int threads, const Task& task) : task_(task), threads_(threads) {
     for (int i = 0; i < threads; ++i) {
       ranges_[i].next.store(count * i / threads, std::memory_order_relaxed);
       ranges_[i].end = count * (i + 1) / threads;
     }
   }
 
-  void work() {
-    const size_t seat = seats_taken_++;
-    if (seat >= ranges_.size()) return;
-    int64_t memo = -1, done = 0;
-    for (size_t i = 0; i < ranges_.size(); ++i) {
-      Range& range = ranges_[(seat + i) % ranges_.size()];
-      for (int64_t index; range.next < range.end && (index = range.next++) < range.end; ++done)
+  // The caller has seat 0. It looks at every range, so that all tasks have begun when it returns.
+  void work(int seat) {
+    if (seat >= threads_) return;
+    int64_t memo = -1;
+    for (int i = 0, fruitless = 0; i < threads_ && (seat == 0 || fruitless < kFruitlessLooks); ++i, ++fruitless) {
+      Range& range = ranges_[(seat + i) % threads_];
+      for (int64_t index; range.next < range.end && (index = range.next++) < range.end; fruitless = -1) {
         task_(index, memo);
+      }
     }
-    unfinished_ -= done;
   }
-
-  bool finished() const { return unfinished_ == 0; }
 
  private:
   struct alignas(64) Range {
@@ -64,70 +66,76 @@ class Job {
     int64_t end;
   };
 
-  const Task& task_;  // gone once the job has finished, when a late helper finds no index to give it
-  std::vector<Range> ranges_;
-  std::atomic<size_t> seats_taken_{0};
-  std::atomic<int64_t> unfinished_;
+  const Task& task_;
+  const int threads_;
+  Range ranges_[kMostThreads];
+};
+
+// A helper writes only to its own seat and to the ranges, so that no line of the cache passes through every core.
+struct alignas(64) Seat {
+  enum State { kVacant, kCalled, kTaken };
+
+  bool change(State from, State to) { return state == from && state.compare_exchange_strong(from, to); }
+
+  std::atomic<State> state{kVacant};
+  std::atomic<Job*> job{nullptr};  // whose caller may not return while it is here
 };
 
 // Where helpers find the latest job. An earlier one is finished by the threads that already have it.
-class Board {
- public:
-  void post(std::shared_ptr<Job> job) {
-    {
-      std::lock_guard<Board> guard(*this);
-      job_.swap(job);
-    }
-    ++posts_;
-  }
-
-  std::shared_ptr<Job> latest() {
-    std::lock_guard<Board> guard(*this);
-    return job_;
-  }
-
-  uint64_t posts() const { return posts_; }
-
-  // A mutex would put a thread to sleep over a few nanoseconds.
-  void lock() {
-    wait_until([this] { return !locked_.exchange(true); });
-  }
-  void unlock() { locked_ = false; }
-
- private:
-  std::shared_ptr<Job> job_;
-  std::atomic<uint64_t> posts_{0};
-  std::atomic<bool> locked_{false};
+struct alignas(64) Board {
+  std::atomic<Job*> job{nullptr};
+  std::atomic<uint64_t> posts{0};
 };
 
-// Never destroyed, since a helper may linger while the process exits.
-Board& board = *new Board;
-
-// Those that are queued, working or lingering.
-std::atomic<int> helpers{0};
+// These have no destructors, so a helper may linger while the process exits.
+Seat seats[kMostThreads];
+Board board;
+std::atomic<int> seats_ever_used{1}, most_threads{kMostThreads};
 
 void help() {
+  // Each call of a helper has left a seat for it, but others may take those that this one has yet to pass.
+  int index = 1;
+  while (!seats[index].change(Seat::kCalled, Seat::kTaken)) index = (index + 1) % kMostThreads;
+  Seat& seat = seats[index];
   uint64_t seen;
   do {
-    seen = board.posts();
-    board.latest()->work();
-  } while (spin_until([&] { return board.posts() != seen; }));
-  --helpers;
+    seen = board.posts;
+    if (Job* const job = board.job) {
+      seat.job = job;
+      // A caller takes its job off the board before it looks at the seats.
+      if (board.job == job) job->work(index);
+      seat.job = nullptr;
+    }
+  } while (spin_until([&] { return board.posts != seen; }));
+  seat.state = Seat::kVacant;
+}
+
+void call_helpers(int threads, const Schedule& schedule) {
+  for (int used = seats_ever_used; used < threads;) seats_ever_used.compare_exchange_weak(used, threads);
+  for (int index = 1; index < threads; ++index) {
+    if (seats[index].change(Seat::kVacant, Seat::kCalled)) schedule(help);
+  }
 }
 
 }  // namespace
 
 void run_tasks(int64_t count, int threads, const Task& task, const Schedule& schedule) {
-  const auto job = std::make_shared<Job>(count, threads, task);
-  if (threads > 1) {
-    board.post(job);
-    for (int missing = threads - 1 - helpers; missing > 0; --missing) {
-      ++helpers;
-      schedule(help);
-    }
+  threads = std::min<int>(threads, most_threads);
+  Job job(count, threads, task);
+  if (threads == 1) return job.work(0);
+  board.job = &job;
+  ++board.posts;
+  call_helpers(threads, schedule);
+  job.work(0);
+  Job* own = &job;
+  board.job.compare_exchange_strong(own, nullptr);
+  for (int index = 1, used = seats_ever_used; index < used; ++index) {
+    wait_until([&] { return seats[index].job != &job; });
   }
-  job->work();
-  wait_until([&] { return job->finished(); });
 }
 
 }  // namespace jaxq
+
+extern "C" __attribute__((visibility("default"))) void jaxq_limit_threads(int threads) {
+  jaxq::most_threads = std::clamp(threads, 1, jaxq::kMostThreads);
+}
