@@ -23,6 +23,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.serving.local_server import Client, serving, wait_for
+from jaxq.kernels.backends.native.threads import thread_count
 
 WORDS = (Path(__file__).parents[1] / "README.md").read_text().split()
 # The range of a text's words, and the texts in a request.
@@ -110,7 +111,7 @@ def main() -> None:
     parser.add_argument("--embedding", type=Path, nargs="*", default=[])
     parser.add_argument("--reranker", type=Path, nargs="*", default=[])
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--llama-threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--llama-threads", type=int, default=thread_count())
     arguments = parser.parse_args()
     tasks = dict.fromkeys(arguments.embedding, "embedding") | dict.fromkeys(arguments.reranker, "reranking")
     names = [flag for model in tasks for flag in ("--name", model.stem)]

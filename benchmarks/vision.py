@@ -2,7 +2,7 @@
 
     python -m benchmarks.vision MODEL.gguf MMPROJ.gguf --llama-server PATH
 
-Both servers run the same files with all cores, and answer in turns. Each request has a new picture, so no
+Both servers run the same files and threads, and answer in turns. Each request has a new picture, so no
 cache helps. Each side's first request reads and compiles, so it is timed apart. It counts in the memory.
 The files are what llama.cpp's `convert_hf_to_gguf.py` writes, without and with `--mmproj`. It needs Linux.
 On a busy machine, run it under `taskset -c 0` and compare processor time: threads that wait would add to it.
@@ -26,6 +26,7 @@ from typing import NamedTuple
 from PIL import Image, ImageDraw
 
 from benchmarks.serving.local_server import CHAT, Client, serving, wait_for
+from jaxq.kernels.backends.native.threads import thread_count
 
 CONTEXT = 4096
 
@@ -40,8 +41,7 @@ class Run(NamedTuple):
 def llama_server(program: Path, model: Path, mmproj: Path) -> Iterator[Client]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    cores = len(os.sched_getaffinity(0))
-    flags = ["-m", model, "--mmproj", mmproj, "--port", port, "-c", CONTEXT, "-t", cores]
+    flags = ["-m", model, "--mmproj", mmproj, "--port", port, "-c", CONTEXT, "-t", thread_count()]
     # It would otherwise keep earlier prompts in memory, which is not its work on this one.
     command = [program, *map(str, flags), "--cache-ram", "0"]
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)

@@ -8,7 +8,6 @@ python -m benchmarks.quality TEXT --llama-perplexity PROGRAM FILE...
 """
 
 import argparse
-import os
 import re
 import subprocess
 from pathlib import Path
@@ -18,6 +17,7 @@ import jax
 import jaxq
 from benchmarks.rows import markdown
 from jaxq.formats.summary import gguf_types
+from jaxq.kernels.backends.native.threads import thread_count
 from jaxq.training import evaluation
 from jaxq.training.data.corpus import Corpus
 
@@ -68,7 +68,7 @@ def main() -> None:
     parser.add_argument("files", type=Path, nargs="*")
     parser.add_argument("--llama-perplexity", type=Path, help="llama.cpp's program of that name")
     parser.add_argument("--chunks", type=int, default=CHUNKS)
-    parser.add_argument("--threads", type=int, default=os.cpu_count(), help="for llama.cpp")
+    parser.add_argument("--threads", type=int, default=thread_count(), help="for llama.cpp")
     args = parser.parse_intermixed_args()
     files = args.files
     if not files:

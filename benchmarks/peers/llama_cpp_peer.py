@@ -1,7 +1,7 @@
 """llama.cpp, through the C interface that `llama-cpp-python` builds for this CPU."""
 
 import ctypes
-import os
+import itertools
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,17 +9,20 @@ from pathlib import Path
 import llama_cpp as llama
 import numpy as np
 
+from jaxq.kernels.backends.native.threads import thread_count
+
 _SILENT = llama.llama_log_callback(lambda *_: None)
 llama.llama_log_set(_SILENT, None)
 llama.llama_backend_init()
 
 
 class Peer:
-    def __init__(self, path: Path, context: int) -> None:
+    def __init__(self, path: Path, context: int, streams: int = 1) -> None:
         self._model = llama.llama_model_load_from_file(bytes(path), llama.llama_model_default_params())
         settings = llama.llama_context_default_params()
-        settings.n_ctx = settings.n_batch = context
-        settings.n_threads = settings.n_threads_batch = os.cpu_count()
+        settings.n_ctx = settings.n_batch = context * streams
+        settings.n_seq_max = self._streams = streams
+        settings.n_threads = settings.n_threads_batch = thread_count()
         self._context = llama.llama_init_from_model(self._model, settings)
         self._vocab_size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self._model))
         self._sampler = llama.llama_sampler_init_dist(0)
@@ -50,6 +53,34 @@ class Peer:
         for _ in range(new_tokens - 1):
             token = self._next([token])
         return prompt_tokens / (prefilled - start), (new_tokens - 1) / (time.perf_counter() - prefilled)
+
+    def speed_of_streams(self, prompt_tokens: int, steps: int) -> tuple[float, float]:
+        """The total rate and that of decoding, as `llama-batched-bench` measures them, without sampling."""
+        self._forget()
+        prompts = self._batch_of_streams(range(prompt_tokens))
+        replies = [self._batch_of_streams([prompt_tokens + step]) for step in range(steps)]
+        start = time.perf_counter()
+        self._decode(prompts)
+        prefilled = time.perf_counter()
+        for batch in replies:
+            self._decode(batch)
+        end = time.perf_counter()
+        for batch in (prompts, *replies):
+            llama.llama_batch_free(batch)
+        return self._streams * (prompt_tokens + steps) / (end - start), self._streams * steps / (
+            end - prefilled
+        )
+
+    def _batch_of_streams(self, positions: Sequence[int]) -> llama.llama_batch:
+        """Random tokens at these positions of every stream, with logits for the last."""
+        places = list(itertools.product(range(self._streams), positions))
+        ids = np.random.default_rng().integers(self._vocab_size, size=len(places)).tolist()
+        batch = llama.llama_batch_init(len(places), 0, 1)
+        batch.n_tokens = len(places)
+        for i, (stream, position) in enumerate(places):
+            batch.token[i], batch.pos[i], batch.logits[i] = ids[i], position, position == positions[-1]
+            batch.n_seq_id[i], batch.seq_id[i][0] = 1, stream
+        return batch
 
     def _next(self, ids: Sequence[int]) -> int:
         tokens = (llama.llama_token * len(ids))(*ids)

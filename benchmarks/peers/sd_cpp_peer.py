@@ -7,6 +7,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from jaxq.kernels.backends.native.threads import thread_count
+
 VARIABLE = "SD_CLI"
 # Given no T5, it attends to so many tokens of zeros.
 TEXT_TOKENS = 256
@@ -39,7 +41,7 @@ def _run(
 ) -> tuple[str, int]:
     command = [os.environ[VARIABLE], "--diffusion-model", transformer, "--vae", vae, "--clip_l", clip]
     command += ["--width", side, "--height", side, "--cfg-scale", 1, "--sampling-method", "euler"]
-    command += ["--prompt", "cat", "--threads", len(os.sched_getaffinity(0)), *flags]
+    command += ["--prompt", "cat", "--threads", thread_count(), *flags]
     printed = ""
     with (
         tempfile.TemporaryDirectory() as folder,

@@ -1,17 +1,16 @@
 """Hybrids and experts on the CPU, against llama.cpp on the same GGUF and threads.
 
 The files have random weights at the real sizes of a layer. They have an eighth of the layers and of the
-vocabulary, so that the output layer keeps its share of the work.
+vocabulary, so that the output layer keeps its share of the work. It needs `llama-cpp-python`.
 """
 
 import argparse
 import dataclasses
-import json
-import os
-import subprocess
+from contextlib import closing
 from pathlib import Path
 
 import jaxq
+from benchmarks.peers.llama_cpp_peer import Peer
 from benchmarks.rows import Row, alternate, table
 from jaxq import formats
 from jaxq.engine.speed import measure_speed
@@ -19,7 +18,7 @@ from jaxq.quantize.recipes import read_recipe
 from jaxq.runtime.random_weights import named_config
 from jaxq.text.loading import random_checkpoint
 
-PROMPT, REPLY = 128, 32
+PROMPT, REPLY, CONTEXT = 128, 32, 512
 
 # Each file's model, its scheme, and the settings that differ from the model's.
 CASES = {
@@ -41,25 +40,14 @@ def gguf_of(case: str, folder: Path) -> Path:
     return path
 
 
-def llama_cpp_speed(llama_bench: Path, path: Path) -> list[float]:
-    """Tokens a second in the prompt, and in a reply to it."""
-
-    def rate(*sizes: object) -> float:
-        command = [llama_bench, "-m", path, "-t", os.cpu_count(), "-r", 1, "-o", "json", *sizes]
-        output = subprocess.run(list(map(str, command)), capture_output=True, check=True).stdout
-        return json.loads(output)[0]["avg_ts"]
-
-    return [rate("-p", PROMPT, "-n", 0), rate("-p", 0, "-n", REPLY, "-d", PROMPT)]
-
-
-def compare(case: str, path: Path, llama_bench: Path, repeats: int) -> list[Row]:
-    model = jaxq.load(path, context=512)
-
-    def ours() -> tuple[float, ...]:
-        return dataclasses.astuple(measure_speed(model.engine, PROMPT, REPLY))
-
-    ours()  # It compiles.
-    own, theirs = alternate([ours, lambda: llama_cpp_speed(llama_bench, path)], repeats)
+def compare(case: str, path: Path, repeats: int) -> list[Row]:
+    with jaxq.load(path, context=CONTEXT) as model, closing(Peer(path, CONTEXT)) as peer:
+        sides = [
+            lambda: dataclasses.astuple(measure_speed(model.engine, PROMPT, REPLY)),
+            lambda: peer.speed(PROMPT, REPLY),
+        ]
+        alternate(sides, 1)  # Each side's first run is left out.
+        own, theirs = alternate(sides, repeats)
     return [
         Row(
             name=f"{case} {phase}",
@@ -75,7 +63,6 @@ def compare(case: str, path: Path, llama_bench: Path, repeats: int) -> list[Row]
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.architectures", description=__doc__)
-    parser.add_argument("llama_bench", type=Path, help="llama.cpp's llama-bench, built for this CPU")
     parser.add_argument("folder", type=Path, help="where the GGUF files are kept: 5 GB in all")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--repeats", type=int, default=3)
@@ -83,7 +70,7 @@ def main() -> None:
     arguments.folder.mkdir(parents=True, exist_ok=True)
     rows = []
     for case in arguments.cases:
-        rows += compare(case, gguf_of(case, arguments.folder), arguments.llama_bench, arguments.repeats)
+        rows += compare(case, gguf_of(case, arguments.folder), arguments.repeats)
     print(table(rows))
 
 

@@ -3,12 +3,9 @@
 import contextlib
 import dataclasses
 import json
-import os
 import subprocess
 import sys
 import timeit
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -16,11 +13,12 @@ import numpy as np
 
 import jaxq
 from benchmarks import inputs
-from benchmarks.peers import ik_peer
+from benchmarks.peers import ik_peer, plain_read
 from benchmarks.peers.llama_cpp_peer import Peer
 from benchmarks.rows import Row, alternate, markdown
 from jaxq.engine.speed import measure_speed
 from jaxq.kernels import PackedWeight
+from jaxq.kernels.backends.native.threads import thread_count
 from jaxq.kernels.matmul import cpu
 from jaxq.models.parameters import named_parameters
 
@@ -30,10 +28,10 @@ CONTEXT = 2048
 def bonsai() -> tuple[list[Row], str]:
     path = inputs.random_bonsai()
     peak = _bench(path, "--context", CONTEXT, "--new-tokens", 4)["peak_resident_bytes"]
-    rows, table = _compare("Bonsai-8B's shapes Q1_0", path, (64, 16), targets=(5, 2.6))
+    rows, table = _compare("Bonsai-8B's shapes Q1_0", path, (64, 16), targets=(5, 3, 0.75))
     ids = np.random.default_rng(0).integers(151669, size=16).tolist()
-    with contextlib.closing(Peer(path, CONTEXT)) as peer:
-        ours, theirs = jaxq.load(path, context=CONTEXT).logits(ids), peer.logits(ids)
+    with jaxq.load(path, context=CONTEXT) as model, contextlib.closing(Peer(path, CONTEXT)) as peer:
+        ours, theirs = model.logits(ids), peer.logits(ids)
     error = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
     return rows, (
         f"{table}\n\nThe logits of {len(ids)} random tokens are {error:.1e} (relative L2) from llama.cpp's. "
@@ -43,21 +41,21 @@ def bonsai() -> tuple[list[Row], str]:
 
 def ternary() -> tuple[list[Row], str]:
     path, for_ik = inputs.random_ternary()
-    return _compare("Bonsai-8B's shapes ternary", path, (64, 16), targets=(1, 1), for_ik=for_ik)
+    return _compare("Bonsai-8B's shapes ternary", path, (64, 16), targets=(1, 1, None), for_ik=for_ik)
 
 
 def q4_k_m() -> tuple[list[Row], str]:
     path = inputs.smollm2("Q4_K_M", inputs.LARGER_SMOLLM2)
-    return _compare("SmolLM2-1.7B Q4_K_M", path, (256, 32), targets=(1.3, 1.25))
+    return _compare("SmolLM2-1.7B Q4_K_M", path, (256, 32), targets=(1.3, 1.25, 0.75))
 
 
 def smollm2() -> tuple[list[Row], str]:
-    return _compare("SmolLM2-135M Q4_0", inputs.smollm2("Q4_0"), (512, 192), targets=(1.5, 1.2))
+    return _compare("SmolLM2-135M Q4_0", inputs.smollm2("Q4_0"), (512, 192), targets=(1.4, 1.5, None))
 
 
 def long_context() -> tuple[list[Row], str]:
     return _compare(
-        "SmolLM2-135M Q4_0 at 6,144", inputs.smollm2("Q4_0"), (6144, 32), targets=(1, 1), repeats=1
+        "SmolLM2-135M Q4_0 at 6,144", inputs.smollm2("Q4_0"), (6144, 32), targets=(1, 1, None), repeats=1
     )
 
 
@@ -79,64 +77,69 @@ def _compare(
     name: str,
     path: Path,
     tokens: tuple[int, int],
-    targets: tuple[float, float],
+    targets: tuple[float | None, ...],
     repeats: int = 3,
     for_ik: Path | None = None,
 ) -> tuple[list[Row], str]:
-    """Rows against the faster peer, and a table of all three sides. Each decodes after the same prompt."""
+    """Rows against the faster peer and a plain read, and a table of all three engines.
+
+    Each decodes after the same prompt. The `targets` are for prefill, decoding and the share of a plain read.
+    """
     context = max(CONTEXT, sum(tokens))
-    model = jaxq.load(path, context=context)
-    with contextlib.closing(Peer(path, context)) as peer:
+    with jaxq.load(path, context=context) as model, contextlib.closing(Peer(path, context)) as peer:
         sides = {
             "jaxq": lambda: dataclasses.astuple(measure_speed(model.engine, *tokens)),
             "llama.cpp": lambda: peer.speed(*tokens),
             "ik_llama.cpp": lambda: ik_peer.speed(for_ik or path, *tokens),
         }
-        # One compiles, and the other pages its file in.
-        measure_speed(model.engine, min(tokens[0], 128), 2), peer.speed(2, 2)
-        rates = dict(zip(sides, alternate(list(sides.values()), repeats, max), strict=True))
-    packed = {name: w for name, w in named_parameters(model.module).items() if isinstance(w, PackedWeight)}
-    head = packed.get("lm_head.weight") or packed["model.embed_tokens.weight"]
-    layers = [weight for name, weight in packed.items() if ".layers." in name]
-    operations, read = 2 * sum(np.prod(w.shape) for w in layers), head.nbytes + sum(w.nbytes for w in layers)
-    matrix_rate, bandwidth = _matrix_rate(), _bandwidth()
-    phases = [
-        ("prefill", operations / matrix_rate, f"{matrix_rate / 1e9:.0f} GFLOP/s (float32)"),
-        ("decode", read / bandwidth, f"{bandwidth / 1e9:.1f} GB/s"),
-    ]
-    rows = []
-    for i, (phase, floor, limit) in enumerate(phases):
-        own, faster = rates["jaxq"][i], max(list(sides)[1:], key=lambda side, i=i: rates[side][i])
+        # Each side's first run is left out. ik_llama.cpp is a new process each time, and leaves out its own.
+        sides["jaxq"](), sides["llama.cpp"]()
+        [bandwidth], *figures = alternate([lambda: [plain_read.bandwidth()], *sides.values()], repeats, max)
+        operations, read = _work_of_a_token(model)
+    rates, matrix_rate, rows = dict(zip(sides, figures, strict=True)), _matrix_rate(), []
+    for i, phase in enumerate(("prefill", "decode")):
+        faster = max(list(sides)[1:], key=lambda side, i=i: rates[side][i])
+        own, theirs = rates["jaxq"][i], rates[faster][i]
         rows.append(
             Row(
                 name=f"{name} {phase}",
                 unit="tokens/s",
                 peer_name=faster,
                 jaxq=own,
-                peer=rates[faster][i],
+                peer=theirs,
                 target=targets[i],
-                share=own * floor,
-                limit=limit,
             )
         )
+    prefill, decode = rates["jaxq"]
+    limit = f"{matrix_rate / 1e9:.0f} GFLOP/s (float32)"
+    rows[0] = dataclasses.replace(rows[0], share=prefill * operations / matrix_rate, limit=limit)
+    rows.append(
+        Row(
+            name=f"{name} weights read",
+            unit="GB/s",
+            peer_name="a plain read",
+            jaxq=decode * read / 1e9,
+            peer=bandwidth,
+            target=targets[2],
+        )
+    )
     lines = [[side, *(f"{rate:.4g}" for rate in own)] for side, own in rates.items()]
-    return rows, markdown([f"{name}, {cpu.instruction_sets()[-1]}", "prefill", "decode"], lines)
+    title = f"{name}, {cpu.instruction_sets()[-1]}, {thread_count()} threads"
+    return rows, markdown([title, "prefill", "decode"], lines)
 
 
-def _bandwidth() -> float:
-    """Bytes a second, with every core reading 512 MB of its own."""
-    arrays = [np.ones(2**27, np.int32) for _ in range(os.cpu_count() or 1)]
-    with ThreadPoolExecutor(len(arrays)) as pool:
-        return sum(array.nbytes for array in arrays) / _best_time(lambda: list(pool.map(np.max, arrays)))
+def _work_of_a_token(model: jaxq.LanguageModel) -> tuple[int, int]:
+    """The layers' operations in prefill, and the bytes of weights that decoding reads."""
+    packed = {name: w for name, w in named_parameters(model.module).items() if isinstance(w, PackedWeight)}
+    head = packed.get("lm_head.weight") or packed["model.embed_tokens.weight"]
+    layers = [weight for name, weight in packed.items() if ".layers." in name]
+    return 2 * sum(np.prod(w.shape) for w in layers), head.nbytes + sum(w.nbytes for w in layers)
 
 
 def _matrix_rate() -> float:
     square = jnp.ones((2048, 2048))
-    return 2 * len(square) ** 3 / _best_time(lambda: (square @ square).block_until_ready())
-
-
-def _best_time(work: Callable[[], object]) -> float:
-    return min(timeit.repeat(work, number=1, repeat=5))
+    seconds = min(timeit.repeat(lambda: (square @ square).block_until_ready(), number=1, repeat=5))
+    return 2 * len(square) ** 3 / seconds
 
 
 def _bench(path: Path, *arguments: object) -> dict:
