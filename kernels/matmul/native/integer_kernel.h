@@ -197,13 +197,13 @@ class IntegerKernel {
           } else {
             own[span] += kDots ? run : dot_shorts(I16(run), I16{} + 1);
           }
-          if (!kDots) settle(own[span]);
+          if (!kDots || !kIsAvx512) settle(own[span]);
         }
       }
     }
   }
 
-  // `kTokens` tokens times the vectors of rows from `first_part` on.
+  // `kTokens` tokens times the `kWidth` vectors of rows from `first_part` on. `bytes(part, plane, p)` gives codes.
   template <bool kLone, int kTokens, typename Bytes, typename Affines, typename TokenSums>
   static JAXQ_INLINE void add_block(Bytes bytes, const Affines& affines, int first_part, const Block* blocks,
                                     TokenSums* sums) {
@@ -213,6 +213,7 @@ class IntegerKernel {
     }
     JAXQ_UNROLL for (int token = 0; token < kTokens; ++token) {
       const Block& block = blocks[token];
+      // Read before the sums are stored, or they would be read again for each part.
       const float scale = block.scale;
       float block_sums[kSpans];
       JAXQ_UNROLL for (int span = 0; span < kSpans; ++span) block_sums[span] = block.sums[span];

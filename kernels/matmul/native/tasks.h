@@ -113,7 +113,9 @@ void multiply_tiles(const Run& run, const Weight& weight, int64_t first_tile, in
   for (int64_t tile = first_tile; tile < end_tile; tile += run.kernel->tiles) {
     // The products lie a row of `y` apart, which the hardware does not foresee.
     const int64_t row = std::max<int64_t>(0, tile * weight.tile_rows - y.first_row);
-    for (int i = 0; i < count; ++i) __builtin_prefetch(y.tokens[i] + row, 0, 2);
+    for (int own = 0; own < run.kernel->tiles * weight.tile_rows; own += kLineRows) {
+      for (int i = 0; i < count; ++i) __builtin_prefetch(y.tokens[i] + row + own, 0, 2);
+    }
     run.kernel->multiply(weight, tile, prepared, count, y);
   }
 }
