@@ -47,6 +47,7 @@ _PEER_FLAGS = {
     "--mesh": "-tp --tp --tp-size --tensor-parallel-size -dp --data-parallel-size --num-shard --tensor-split",
     "--adapter": "--lora --lora-modules --lora-paths --enable-lora --adapter-path",
     "--speculate": "-md --model-draft --draft-model --speculative-model --speculative-config",
+    "--threads": "-t -tb --threads-batch --n-threads --num-threads --num-thread",
     "--name": "--served-model-name",
     "--models": "--models-dir",
     "--max-loaded": "--models-max",

@@ -14,6 +14,7 @@ from jaxq.errors import JaxqError
 from jaxq.quantize.recipes import RECIPE_NAMES
 from jaxq.runtime.cache.compilation_cache import keep_compilations
 from jaxq.runtime.options import LoadOptions
+from jaxq.runtime.threads import use_threads
 
 Model = Annotated[str, typer.Argument(help="A file, a folder, owner/name, owner/name:file or random:NAME.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
@@ -39,6 +40,10 @@ _LOAD_FLAGS = {
     "picture_tokens": (int, "The most tokens that one picture takes in a prompt."),
 }
 _METAVARS = {"chat_template": "FILE"}
+_THREADS = Annotated[
+    int | None,
+    typer.Option(min=1, help="The CPU threads that compute.", show_default="the physical cores it may use"),
+]
 
 LANGUAGE_FLAGS = (
     "quantize",
@@ -62,12 +67,13 @@ IMAGE_FLAGS = ("quantize", "dtype", "attention", "attention_scales", "mesh", "re
 def load_flags(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Gives a command those of `jaxq.load`'s arguments as flags, and passes them to it as `options`.
 
-    Such a command compiles, and the process is its own, so JAX's cache is turned on for it.
+    Such a command compiles, and the process is its own, so it takes `--threads` and has JAX's cache.
     """
 
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(command)
         def with_options(**arguments: Any) -> Any:
+            use_threads(arguments.pop("threads"))
             flags = {name: arguments.pop(name) for name in names}
             parts, adapters = (
                 _by_name("--part", flags.pop("part", None)),
@@ -78,7 +84,10 @@ def load_flags(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]
             return command(options=options, **arguments)
 
         own = [p for p in inspect.signature(command).parameters.values() if p.name != "options"]
-        parameters = own + [_flag(name, *_LOAD_FLAGS[name]) for name in names]
+        threads = inspect.Parameter(
+            "threads", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_THREADS
+        )
+        parameters = [*own, *(_flag(name, *_LOAD_FLAGS[name]) for name in names), threads]
         with_options.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         with_options.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return with_options

@@ -21,6 +21,7 @@ from jaxq.kernels.backends import dispatch
 from jaxq.kernels.matmul import Activations
 from jaxq.quantize.recipes import RECIPE_NAMES, Recipe, read_recipe
 from jaxq.runtime.distributed.meshes import MeshArgument, MeshRequest, build_mesh, parse_mesh
+from jaxq.runtime.threads import checked_thread_count
 
 Source = str | os.PathLike[str]
 _Named = tuple[tuple[str, str], ...]
@@ -75,6 +76,7 @@ class LoadOptions:
         chat_template: Source | None = None,
         picture_tokens: int | None = None,
     ) -> "LoadOptions":
+        checked_thread_count()
         if revision is not None and not (isinstance(revision, str) and revision.strip()):
             raise JaxqError(f"revision is {revision!r}: give a branch, a tag or a commit")
         is_one_adapter = isinstance(adapters, str | os.PathLike)

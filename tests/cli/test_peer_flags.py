@@ -15,6 +15,7 @@ from jaxq.cli import main
         ("serve m --served-model-name a", "Use --name."),
         ("serve m -np 4", "-np. Use --max-batch."),
         ("generate m hi -n 4", "-n. Use --max-tokens."),
+        ("chat m -t 4", "-t. Use --threads."),
         ("serve m -ngl 99", "-ngl. Leave it out"),
         ("serve --model m", "Give the model as an argument"),
         ("inspect m --ctx-size 1", "--ctx-size. See --help."),

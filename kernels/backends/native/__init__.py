@@ -8,6 +8,8 @@ from pathlib import Path
 
 import jax
 
+from jaxq.kernels.backends.native import threads
+
 _IS_ARM = platform.machine().lower() in ("aarch64", "arm64")
 INSTRUCTION_SETS = ("portable", "neon-dotprod") if _IS_ARM else ("portable", "avx2", "avx512")
 
@@ -50,6 +52,12 @@ def has_bfloat16() -> bool:
     return not isinstance(library, str) and bool(library.jaxq_has_bfloat16())
 
 
+def apply_thread_count() -> None:
+    """For a change of `JAXQ_THREADS` after the library was loaded."""
+    if not isinstance(library := _library(), str):
+        library.jaxq_limit_threads(threads.thread_count())
+
+
 def register_handlers() -> None:
     """For a program that is loaded from disk, and so has traced no `ffi_target`."""
     for symbol in HANDLERS if instruction_sets() else ():
@@ -72,9 +80,12 @@ def ffi_target(symbol: str) -> str:
 def _library() -> ctypes.CDLL | str:
     """The library, or why there is none."""
     try:
-        return ctypes.CDLL(_FOLDER / "libjaxq.so")
+        library = ctypes.CDLL(_FOLDER / "libjaxq.so")
     except OSError as error:
         reason = f"the CPU kernels are not built: {error}"
+    else:
+        library.jaxq_limit_threads(threads.thread_count())
+        return library
     warnings.warn(
         f"jaxq is on the slow XLA path, because {reason}. Install it with pip or uv, which compiles them.",
         RuntimeWarning,
