@@ -90,7 +90,7 @@ def _compare(
         sides = {
             "jaxq": lambda: dataclasses.astuple(measure_speed(model.engine, *tokens)),
             "llama.cpp": lambda: peer.speed(*tokens),
-            "ik_llama.cpp": lambda: ik_peer.speed(for_ik or path, *tokens),
+            "ik_llama.cpp": ik_peer.IkPeer(for_ik or path, *tokens).speed,
         }
         # Each side's first run is left out. ik_llama.cpp is a new process each time, and leaves out its own.
         sides["jaxq"](), sides["llama.cpp"]()

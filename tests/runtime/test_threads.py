@@ -13,6 +13,7 @@ import jaxq
 from jaxq.kernels.backends import native
 from jaxq.kernels.backends.native import threads
 from jaxq.runtime import threads as process
+from jaxq.runtime.options import LoadOptions
 
 ROOT = Path(__file__).parents[2]
 CGROUP, V1, V2 = "proc/self/cgroup", "4:memory:/other\n2:cpu,cpuacct:/pod/box\n0::/", "0::/pod/box"
@@ -53,7 +54,7 @@ def test_the_default_is_the_physical_cores_that_may_be_used(tmp_path, monkeypatc
 def test_a_bad_variable_is_refused_by_name(monkeypatch, setting):
     monkeypatch.setenv("JAXQ_THREADS", setting)
     with pytest.raises(jaxq.JaxqError, match=f"JAXQ_THREADS is '{setting}'"):
-        jaxq.load("random:bonsai-8b")
+        LoadOptions.parse()
 
 
 @pytest.mark.parametrize(
