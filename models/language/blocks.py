@@ -29,6 +29,9 @@ class Context(NamedTuple):
     query_scales: jax.Array | None = None  # For each token, where queries grow with their position.
     deepstack: tuple[jax.Array, ...] = ()  # These two are as in `InputEmbeddings`.
     sees_ahead: jax.Array | None = None
+    segments: jax.Array | None = (
+        None  # [batch, tokens], without a cache: each run of one value is a sequence.
+    )
 
 
 class Source(NamedTuple):
@@ -127,11 +130,14 @@ class SelfAttention(nnx.Module):
         if isinstance(memory, LayerCache):
             return paged_attention(q, memory.state, memory.sequences, **self.paged_options(context))
         tokens, sees_ahead = q.shape[1], context.sees_ahead if self.is_bidirectional else None
-        if self.sinks is None and sees_ahead is None and tokens <= (self.window or tokens):
+        is_only_causal = sees_ahead is None and context.segments is None and tokens <= (self.window or tokens)
+        if self.sinks is None and is_only_causal:
             return self.attention(q, *memory, scale=self.scale, is_causal=True)
         distances = jnp.arange(tokens)[:, None] - jnp.arange(tokens)
         nearest = 0 if sees_ahead is None else -sees_ahead[:, None, :, None]
         mask = (distances >= nearest) & (distances < (self.window or tokens))
+        if context.segments is not None:
+            mask &= context.segments[:, None, :, None] == context.segments[:, None, None, :]
         if self.sinks is None:
             return self.attention(q, *memory, mask=mask, scale=self.scale)
         # A sink is one more key and value, both zero, whose logit is all bias.

@@ -75,12 +75,19 @@ class GatedDeltaNet(nnx.Module):
         # Queries, keys and values are convolved apart, so that on a mesh each stays divided by head.
         projected = in_sections(self.in_proj_qkv, x, outputs=sizes.sections)
         filters = jnp.split(self.conv1d.weight[...], np.cumsum(sizes.sections[:2]))
-        convolved, recent = zip(*map(causal_conv, projected, filters, recent, [sequences] * 3), strict=True)
+        if context.segments is None:
+            convolved, recent = zip(
+                *map(causal_conv, projected, filters, recent, [sequences] * 3), strict=True
+            )
+        else:
+            convolved = tuple(map(_convolved_apart, projected, filters, [context.segments] * 3))
         q, k, v = map(_heads, convolved, (sizes.key_dim, sizes.key_dim, sizes.value_dim))
 
         z, b, a = fused_projections(x, self.in_proj_z, self.in_proj_b, self.in_proj_a)
         rate = jnp.exp(self.A_log[...].astype(jnp.float32))
         log_decay = -rate * jax.nn.softplus(a.astype(jnp.float32) + self.dt_bias[...])
+        if context.segments is not None:  # A sequence's first token forgets the whole state.
+            log_decay = jnp.where(_reaches_back(context.segments, 1), log_decay, -jnp.inf)
         beta = jax.nn.sigmoid(b.astype(jnp.float32))
         q, k = _unit_length(q) * sizes.key_dim**-0.5, _unit_length(k)
         mixed, matrices = gated_delta_rule(q, k, v, log_decay, beta, matrices, sequences)
@@ -90,6 +97,21 @@ class GatedDeltaNet(nnx.Module):
 
     def sources(self, norm: Source) -> dict[str, Source]:
         return {f"linear_attn.in_proj_{name}": norm for name in ("qkv", "z", "b", "a")}
+
+
+def _convolved_apart(x: jax.Array, weight: jax.Array, segments: jax.Array) -> jax.Array:
+    """`causal_conv`, in which a token reads only its own sequence."""
+    taps = (
+        jnp.where(_reaches_back(segments, distance), jnp.roll(x, distance, axis=1), 0) * column
+        for distance, column in enumerate(weight.astype(jnp.float32).T[::-1])
+    )
+    return sum(taps, jnp.float32(0)).astype(x.dtype)
+
+
+def _reaches_back(segments: jax.Array, distance: int) -> jax.Array:
+    """`[batch, tokens, 1]`: whether a token's sequence has one so far before it."""
+    is_inside = jnp.arange(segments.shape[1]) >= distance
+    return (is_inside & (jnp.roll(segments, distance, axis=1) == segments))[..., None]
 
 
 def _heads(convolved: jax.Array, head_dim: int) -> jax.Array:

@@ -1,6 +1,7 @@
 """The one forward pass of every family: `begin`, the blocks, and the final norm."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -45,10 +46,30 @@ class Trunk(nnx.Module):
         return RMSNorm(width, self.config.rms_norm_eps)
 
     def __call__(
-        self, ids: jax.Array, positions: jax.Array | None = None, given: InputEmbeddings | None = None
+        self,
+        ids: jax.Array,
+        positions: jax.Array | None = None,
+        given: InputEmbeddings | None = None,
+        *,
+        mask: jax.Array | None = None,
     ) -> jax.Array:
-        """`[batch, tokens]` to the normed hidden states."""
+        """`[batch, tokens]` to the normed hidden states. A token sees only those with its value in `mask`."""
+        if mask is None:
+            return self._through_blocks(*self.begin(ids, positions, given))
+        # Sorting makes each sequence one run of tokens, which windows and recurrent states rely on.
+        order = jnp.argsort(mask, axis=1, stable=True)
+        ids, segments, given = jax.tree.map(partial(_in_order, order), (ids, mask, given))
+        if positions is None:
+            positions = jnp.arange(ids.shape[1]) - jax.vmap(jnp.searchsorted)(segments, segments)
+        elif positions.ndim == 3:
+            positions = jax.vmap(partial(_in_order, order))(positions)
+        else:
+            positions = _in_order(order, jnp.broadcast_to(positions, ids.shape))
         x, context = self.begin(ids, positions, given)
+        hidden = self._through_blocks(x, context._replace(segments=segments))
+        return _in_order(jnp.argsort(order, axis=1), hidden)
+
+    def _through_blocks(self, x: jax.Array, context: Context) -> jax.Array:
         if isinstance(self.layers, Blocks):
             return self.norm(self.layers.scan(lambda block, x, _: (block(x, context)[0], None), x)[0])
         return self.norm(run_blocks(self.layers, x, context)[0])
@@ -97,6 +118,11 @@ class Trunk(nnx.Module):
             x, state = run_block(block, x, context)
             context = block.next_context(context, state, None)
         return keys
+
+
+def _in_order(order: jax.Array, array: jax.Array) -> jax.Array:
+    """`[batch, tokens, ...]`, with each row's tokens in that row's `order`."""
+    return jax.vmap(lambda row, own: row[own])(array, order)
 
 
 def _first_row_of_keys(spec: CacheSpec, state: Any) -> jax.Array | None:
