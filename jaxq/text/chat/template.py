@@ -112,6 +112,10 @@ class ChatTemplate:
             [controls[p] if i % 2 else p.replace(self._mark, "") for i, p in pieces]
         )
 
+    def as_text(self, rendered: str) -> str:
+        """What transformers would have rendered: here a control token's name in a message is that token."""
+        return rendered.replace(self._mark, "")
+
     def _marked(self, value: Any) -> Any:
         if isinstance(value, str):
             return self._control.sub(lambda name: name[0][0] + self._mark + name[0][1:], value)
