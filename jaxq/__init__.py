@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from jaxq.text.model import LanguageModel
     from jaxq.training.calibration.run import calibrate
     from jaxq.training.evaluation import evaluate
+    from jaxq.training.finetuning.folding import fold
     from jaxq.training.finetuning.run import finetune
 
 __version__ = "0.3.0"
@@ -30,6 +31,7 @@ __all__ = [
     "convert",
     "evaluate",
     "finetune",
+    "fold",
     "kernels",
     "load",
 ]
@@ -44,6 +46,7 @@ _LAZY_NAMES = {
     "convert": "jaxq.conversion:convert",
     "evaluate": "jaxq.training.evaluation:evaluate",
     "finetune": "jaxq.training.finetuning.run:finetune",
+    "fold": "jaxq.training.finetuning.folding:fold",
     "kernels": "jaxq.kernels",
     "load": "jaxq.sources:load",
 }

@@ -111,7 +111,8 @@ def small_world(monkeypatch, tmp_path):
     monkeypatch.setattr(jaxq, "load", load_tiny)
     monkeypatch.setattr(jaxq.ImageModel, "generate", draw_small)
     monkeypatch.setattr(jaxq, "calibrate", functools.partial(jaxq.calibrate, steps=1, samples=4, context=16))
-    monkeypatch.setattr(jaxq, "finetune", functools.partial(jaxq.finetune, steps=1))
+    for name in ("finetune", "fold"):
+        monkeypatch.setattr(jaxq, name, functools.partial(getattr(jaxq, name), steps=1))
     with compiled_quickly():
         yield
     for model in loaded:

@@ -95,6 +95,13 @@ class Peer:
         llama.llama_memory_clear(llama.llama_get_memory(self._context), False)
 
 
+def replies(path: Path, chats: Sequence[list[dict[str, str]]], max_tokens: int) -> list[str]:
+    """Greedy, with the file's own template and tokenizer."""
+    model = llama.Llama(str(path), verbose=False)
+    answers = (model.create_chat_completion(chat, temperature=0, max_tokens=max_tokens) for chat in chats)
+    return [answer["choices"][0]["message"]["content"] for answer in answers]
+
+
 def quantize(source: Path, out: Path, kind: str) -> None:
     settings = llama.llama_model_quantize_default_params()
     settings.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{kind}")

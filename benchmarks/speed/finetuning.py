@@ -1,6 +1,6 @@
-"""Fine-tuning on packed weights: what the defaults teach, its speed beside PEFT's, and its memory.
+"""Fine-tuning on packed weights: what it teaches, what folding keeps, and its speed and memory beside PEFT.
 
-python -m benchmarks.finetuning format|bonsai
+python -m benchmarks.finetuning format|fold|bonsai
 python -m benchmarks.finetuning speed PYTHON_WITH_PEFT
 """
 
@@ -19,13 +19,19 @@ import numpy as np
 
 import jaxq
 from benchmarks import inputs
+from benchmarks.peers import llama_cpp_peer
 from benchmarks.rows import markdown
 from jaxq.cli.bench import peak_resident_bytes
-from jaxq.training.finetuning.batches import passes
+from jaxq.training.decoder_parts import DecoderParts
+from jaxq.training.finetuning.lora import Adapting, new_factors
+from jaxq.training.finetuning.losses import Loss
 from jaxq.training.finetuning.rows import Row
 from jaxq.training.finetuning.trainer import Trainer
 
 TOKENS, RANK = 256, 16
+# Both runs of `fold` are a fraction of the defaults' length.
+SHORT_FINETUNING = ("--steps=24", "--batch=2", "--learning-rate=1e-3")
+SHORT_FOLDING = ("--steps=24", "--batch=2")
 REQUESTS = (
     "Please send {count} {item} to {town}.",
     "{town} needs {count} {item} by Friday.",
@@ -67,50 +73,92 @@ def orders(words: dict, count: int) -> list[tuple[str, str]]:
     return made
 
 
+def write_chats(file: Path, start: int = 0, stop: int = 300) -> Path:
+    rows = (
+        {"messages": [{"role": "user", "content": asked}, {"role": "assistant", "content": reply}]}
+        for asked, reply in orders(SEEN, stop)[start:]
+    )
+    file.write_text("\n".join(map(json.dumps, rows)), encoding="utf-8")
+    return file
+
+
+def minutes_for(*arguments: str | Path) -> float:
+    start = time.perf_counter()
+    subprocess.run([sys.executable, "-m", "jaxq", *arguments], check=True)
+    return (time.perf_counter() - start) / 60
+
+
+def unseen_chats() -> list[list[dict[str, str]]]:
+    return [[{"role": "user", "content": asked}] for asked, _ in orders(UNSEEN, 50)]
+
+
+def marks(replies: dict[str, list[str]]) -> str:
+    """Of each side's replies to `unseen_chats`."""
+    pattern = re.escape(REPLY).replace(r"\{", "{").replace(r"\}", "}")
+    pattern, right = pattern.format(item=r"\w+", count=r"\d+", town=r"\w+"), orders(UNSEEN, 50)
+    lines = [
+        [
+            side,
+            sum(bool(re.fullmatch(pattern, reply)) for reply in own),
+            sum(got == reply for got, (_, reply) in zip(own, right, strict=True)),
+        ]
+        for side, own in replies.items()
+    ]
+    return markdown([f"of {len(right)} unseen", "in the format", "wholly right"], lines)
+
+
 def reply_format() -> str:
     """300 chats and the default settings, through the command."""
-    base, unseen = inputs.smollm2("Q4_0"), orders(UNSEEN, 50)
+    base = inputs.smollm2("Q4_0")
     with tempfile.TemporaryDirectory() as folder:
-        data, out = Path(folder, "chats.jsonl"), Path(folder, "adapter")
-        rows = (
-            {"messages": [{"role": "user", "content": asked}, {"role": "assistant", "content": reply}]}
-            for asked, reply in orders(SEEN, 300)
-        )
-        data.write_text("\n".join(map(json.dumps, rows)), encoding="utf-8")
-        start = time.perf_counter()
-        subprocess.run([sys.executable, "-m", "jaxq", "finetune", base, out, "--data", data], check=True)
-        minutes = (time.perf_counter() - start) / 60
+        data, out = write_chats(Path(folder, "chats.jsonl")), Path(folder, "adapter")
+        minutes = minutes_for("finetune", base, out, "--data", data)
         model = jaxq.load(base, context=512, adapters={"trained": out})
-    pattern, lines = re.escape(REPLY).replace(r"\{", "{").replace(r"\}", "}"), []
-    pattern = pattern.format(item=r"\w+", count=r"\d+", town=r"\w+")
-    for adapter in (None, "trained"):
-        replies = model.generate(
-            [[{"role": "user", "content": asked}] for asked, _ in unseen], 32, adapter=adapter
+    replies = {name or "base": model.generate(unseen_chats(), 32, adapter=name) for name in (None, "trained")}
+    return f"{marks(replies)}\n\n{minutes:.1f} minutes"
+
+
+def fold() -> str:
+    """The same chats, learned and then folded into the base through the commands."""
+    base = inputs.smollm2("Q4_0")
+    with tempfile.TemporaryDirectory() as folder:
+        data, adapter, out = (Path(folder, name) for name in ("chats.jsonl", "adapter", "folded.gguf"))
+        minutes_for("finetune", base, adapter, "--data", write_chats(data), *SHORT_FINETUNING)
+        files = (
+            "--adapter",
+            adapter,
+            "--data",
+            data,
+            "--validation",
+            write_chats(Path(folder, "more.jsonl"), 300, 304),
         )
-        in_format = sum(bool(re.fullmatch(pattern, reply)) for reply in replies)
-        lines.append(
-            [
-                adapter or "base",
-                in_format,
-                sum(got == reply for got, (_, reply) in zip(replies, unseen, strict=True)),
-            ]
-        )
-    header = [f"of {len(unseen)} unseen", "in the format", "wholly right"]
-    return f"{markdown(header, lines)}\n\n{minutes:.1f} minutes"
+        minutes = minutes_for("fold", base, out, *files, *SHORT_FOLDING)
+        return f"{judged_fold(base, adapter, out)}\n\n{minutes:.1f} minutes"
+
+
+def judged_fold(base: Path, adapter: Path, folded: Path) -> str:
+    """The replies in llama.cpp, and how far each file is from the adapted model on text of another kind."""
+    tuned = jaxq.load(base, context=512, adapters=adapter)
+    replies = {
+        "base and adapter, in jaxq": tuned.generate(unseen_chats(), 32),
+        "folded, in llama.cpp": llama_cpp_peer.replies(folded, unseen_chats(), 32),
+    }
+    lines = []
+    for name, file in {"base": base, "folded": folded}.items():
+        quality = jaxq.evaluate(file, [argparse.__doc__], context=128, chunks=4, against=tuned)
+        lines.append([name, f"{file.stat().st_size:,}", f"{quality.kl:.3f}"])
+    header = ["file", "bytes", "KL from base and adapter, on argparse's docstring"]
+    return f"{marks(replies)}\n\n{markdown(header, lines)}"
 
 
 def time_steps(path: Path, steps: int) -> dict[str, float]:
     """One row a step, with every token learned. The first step compiles."""
-    model = jaxq.load(path, context=2 * TOKENS)
-    trainer = Trainer(model.module, RANK, 2.0, (), None)
+    parts = DecoderParts.of(jaxq.load(path, context=2 * TOKENS).module)
+    trainer = Trainer(Loss(parts, Adapting(2.0), 1, None))
     ids = np.random.default_rng(0).integers(1000, size=TOKENS + 1).tolist()
-    state, examples, times = (
-        trainer.first_state(0),
-        passes([Row.of(ids, [(1, len(ids))])], 1, 1 / TOKENS, None),
-        [],
-    )
+    state, times = trainer.first_state(new_factors(parts, RANK, (), seed=0)), []
     for _ in range(steps + 1):
-        state, _ = trainer.step(state, examples, 1e-4)
+        state, _ = trainer.step(state, [Row.of(ids, [(1, len(ids))])], 1 / TOKENS, 1e-4)
         times.append(time.perf_counter())
     fastest = min(later - earlier for earlier, later in itertools.pairwise(times))
     return {"tokens_per_s": TOKENS / fastest, "peak_bytes": peak_resident_bytes()}
@@ -134,6 +182,7 @@ def figures(sides: dict[str, dict[str, float]]) -> str:
 def main() -> None:
     parts = {
         "format": reply_format,
+        "fold": fold,
         "speed": speed,
         "bonsai": lambda: figures({"Bonsai-8B's shapes": time_steps(inputs.random_bonsai(), 1)}),
     }

@@ -26,6 +26,7 @@ _COMMANDS = {
     "convert": "jaxq.cli.convert:convert",
     "calibrate": "jaxq.cli.calibrate:calibrate",
     "finetune": "jaxq.cli.finetune:finetune",
+    "fold": "jaxq.cli.finetune:fold",
     "eval": "jaxq.cli.evaluate:evaluate",
     "plan": "jaxq.cli.plan:plan",
     "bench": "jaxq.cli.bench:bench",

@@ -63,7 +63,6 @@ class LanguageModel(LoadedModel):
     # Makes the `EmbeddingModel` over a language model. The pooling layer, which is above this one, sets it.
     make_embedding_model: Callable[..., Any]
     _write_adapter: WriteAdapter | None = None
-    _updates: Mapping[str, StoredLoRA]  # Those of the adapter that it writes.
     sight: Sight | None = None
     why_blind = NO_TOWER
 
@@ -246,7 +245,7 @@ class LanguageModel(LoadedModel):
         require_inputs_kept([path], self.options.inputs)
         chosen = format_for(path, format)
         if self._write_adapter and chosen == "gguf":
-            adapter = StoredAdapter(dict(self._updates), self.checkpoint.vocabulary, None)
+            adapter = StoredAdapter(dict(self.fixed_adapter or {}), self.checkpoint.vocabulary, None)
             save_gguf_adapter(adapter, self.checkpoint, path, overwrite)
             return
         if self._write_adapter:
@@ -271,6 +270,10 @@ class LanguageModel(LoadedModel):
     def to_checkpoint(self) -> formats.Checkpoint:
         """The model's checkpoint, with the module's present weights."""
         self.require_no_fixed_adapter()
+        return self.base_checkpoint()
+
+    def base_checkpoint(self) -> formats.Checkpoint:
+        """As `to_checkpoint`, and without any adapter."""
         tensors = stored_tensors(self.module, like=self.checkpoint.tensors)
         return dataclasses.replace(self.checkpoint, tensors=tensors)
 
@@ -306,23 +309,28 @@ class LanguageModel(LoadedModel):
             )
         return self._conversations[dialect]
 
+    @property
+    def fixed_adapter(self) -> Mapping[str, StoredLoRA] | None:
+        """The updates of the adapter that always applies."""
+        return self.engine.runner.adapters.stored.get(None)
+
     def require_no_fixed_adapter(self) -> None:
-        if None in self.engine.runner.adapters.names:
+        if self.fixed_adapter:
             raise JaxqError(
                 "this model's adapter always applies, and would be lost: load the model without it, or merge "
-                "the two with `jaxq convert --adapter`"
+                "the two with `jaxq fold` or `jaxq convert --adapter`"
             )
 
     def with_adapter(
         self, updates: Mapping[str, StoredLoRA], write: WriteAdapter | None = None
     ) -> "LanguageModel":
         """A model on the same weights, to which these updates always apply. Its `save` calls `write`."""
-        adapters = Adapters({None: updates}, self.options)
+        vocabulary = self.engine.runner.adapters.vocabularies.get(None)
+        adapters = Adapters({None: updates}, self.options, {None: vocabulary} if vocabulary else {})
         adapters.place()
         model = LanguageModel(
             self.module, self.checkpoint, self.engine.runner.plan, self.options, adapters, sight=self.sight
         )
-        model._updates = updates
         model._write_adapter, model.make_embedding_model = write, self.make_embedding_model
         return model
 

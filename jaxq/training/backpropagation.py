@@ -43,9 +43,16 @@ class Example(NamedTuple):
 
 def loss_of(objective: Objective, parts: DecoderParts, trained: Sequence[Any], example: Example) -> jax.Array:
     """The example's loss. `trained` has each block's values, and last those of the embedding and head."""
-    x, _ = streams_of(objective.adapt, parts, trained, example.ids)[-1]
-    loss = partial(_loss, objective, parts.embed_and_head, trained[-1], x, example.targets)
-    return jnp.stack([loss(piece) for piece in _scored_rows(example.weights, parts.embed_and_head)]).sum()
+    last = streams_of(objective.adapt, parts, trained, example.ids)[-1]
+    return loss_at(objective, parts.embed_and_head, trained[-1], last, example)
+
+
+def loss_at(
+    objective: Objective, embed_and_head: Decoder, trained: Any, stream: Stream, example: Example
+) -> jax.Array:
+    """The loss of the last block's output."""
+    loss = partial(_loss, objective, embed_and_head, trained, stream[0], example.targets)
+    return sum(map(loss, _scored_rows(example.weights, embed_and_head)), jnp.float32(0))
 
 
 def loss_and_gradients(
@@ -53,6 +60,13 @@ def loss_and_gradients(
 ) -> tuple[jax.Array, list[Any]]:
     """As `loss_of`, with the gradients of `trained`."""
     streams = streams_of(objective.adapt, parts, trained, example.ids)
+    return gradients_at(objective, parts, trained, streams, example)
+
+
+def gradients_at(
+    objective: Objective, parts: DecoderParts, trained: Sequence[Any], streams: list[Stream], example: Example
+) -> tuple[jax.Array, list[Any]]:
+    """The loss and the gradients, from what `streams_of` gave. It empties that list, to free its memory."""
     loss, outer_gradients, cotangent = pull_back_loss(
         objective, parts.embed_and_head, trained[-1], streams.pop(), example
     )

@@ -65,7 +65,7 @@ def measure(
         def opened(name: str, given: LanguageModel | Source, options: LoadOptions) -> LanguageModel:
             if isinstance(given, str | os.PathLike):
                 return loaded.enter_context(load_language_model(given, replace(options, context=context)))
-            if not isinstance(given, LanguageModel):
+            if getattr(given, "kind", None) != "language":
                 raise JaxqError(f"{name} is {type(given).__name__}: give a language model, or its source")
             if context > given.context:
                 raise JaxqError(f"context is {context}, but {given.source} holds {given.context}: give fewer")

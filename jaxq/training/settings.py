@@ -1,4 +1,4 @@
-"""The arguments of `jaxq.calibrate` and `jaxq.finetune`, checked."""
+"""The arguments of `jaxq.calibrate`, `jaxq.finetune` and `jaxq.fold`, checked."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -22,24 +22,33 @@ _RANGES = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class FinetuningSettings:
+class TrainingSettings:
     """None leaves a choice to the model and the data."""
 
-    rank: int = 16
-    alpha: float | None = None
     steps: int | None = None
     epochs: float | None = None
     batch: int | None = None
-    learning_rate: float = 2e-4
+    learning_rate: float | None = None
     context: int | None = None
-    targets: Sequence[str] = ()
     seed: int = 0
 
     def __post_init__(self) -> None:
         _check_integers(self)
-        _require_positive(self, "alpha", "epochs", "learning_rate")
+        _require_positive(self, "epochs", "learning_rate")
         if self.steps is not None and self.epochs is not None:
             raise JaxqError(f"steps={self.steps} and epochs={self.epochs} both set the length: give one")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinetuningSettings(TrainingSettings):
+    rank: int | None = None
+    alpha: float | None = None
+    beta: float | None = None
+    targets: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_positive(self, "alpha", "beta")
         names = self.targets.split(",") if isinstance(self.targets, str) else self.targets
         if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
             raise JaxqError(

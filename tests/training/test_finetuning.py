@@ -1,6 +1,8 @@
 """Training a LoRA on a tiny packed model, and reading its data."""
 
 import json
+import shutil
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -11,18 +13,22 @@ from safetensors.numpy import load_file
 import jaxq
 from jaxq import JaxqError
 from jaxq.cli import main
+from jaxq.formats import open_checkpoint
+from jaxq.formats.adapters import open_adapter
+from jaxq.models.language.decoder import Decoder
 from jaxq.models.layers.adapters import LowRank, with_updates
 from jaxq.training import journal
-from jaxq.training.backpropagation import loss_and_gradients
 from jaxq.training.data.corpus import Corpus
-from jaxq.training.finetuning import batches
+from jaxq.training.decoder_parts import DecoderParts
+from jaxq.training.finetuning import batches, lora
+from jaxq.training.finetuning.losses import Loss
 from jaxq.training.finetuning.rows import Row, read_dataset
-from jaxq.training.finetuning.trainer import Trainer
 from tests.models.tiny import DECODERS, error
 from tests.training import tiny
 
 ADAPTERS = DECODERS.parent / "adapters"
 CHATS = [{"prompt": tiny.text(2, seed), "completion": "yes!"} for seed in range(40)]
+PREFERENCE = {"prompt": "q", "chosen": "yes", "rejected": "no"}
 SETTINGS = {"rank": 2, "steps": 30, "learning_rate": 0.03}
 
 heavy = pytest.mark.heavy
@@ -69,7 +75,7 @@ def test_an_adapter_trained_without_out_is_saved_afterwards(model, trained, tmp_
     tuned = jaxq.finetune(model, data, **SETTINGS)
     tuned.save(tmp_path / "later")
     jax.tree.map(np.testing.assert_array_equal, factors_of(tmp_path / "later"), factors_of(trained[1]))
-    for name, message in {"later": "exists", "merged.gguf": "as a folder", data.name: "the input"}.items():
+    for name, message in {"later": "exists", "merged.holo": "as a folder", data.name: "the input"}.items():
         with pytest.raises(JaxqError, match=message):
             tuned.save(tmp_path / name, overwrite=name == data.name)
 
@@ -134,6 +140,58 @@ def test_a_stopped_command_resumes_to_the_same_adapter(folder, trained, tmp_path
     jax.tree.map(np.testing.assert_array_equal, factors_of(tmp_path / "out"), factors_of(trained[1]))
 
 
+@pytest.mark.slow
+def test_training_goes_on_from_an_adapter_and_keeps_its_template(folder, trained, tmp_path):
+    earlier, steps = Path(shutil.copytree(trained[1], tmp_path / "earlier")), []
+    template = trained[0].tokenizer.vocabulary.chat_template + "{# its own #}"
+    (earlier / "chat_template.jinja").write_text(template)
+    model, settings = jaxq.load(folder, "q4_0", adapters=earlier), {"steps": 2, "learning_rate": 1e-9}
+    later = jaxq.finetune(
+        model, CHATS, tmp_path / "later", validation=CHATS[:3], on_step=steps.append, **settings
+    )
+    report = json.loads((tmp_path / "later.report.json").read_bytes())
+    assert report["rows"] == {"training": 40, "held_out": 3, "left_out": 0, "divided": 0}
+    assert [(one.step, one.steps, one.loss, one.held_out_loss) for one in steps] == [
+        (step, 2, report["training_loss"][step - 1], report["held_out_loss"][str(step)]) for step in (1, 2)
+    ]
+    for name, factor in factors_of(earlier).items():
+        np.testing.assert_allclose(factors_of(tmp_path / "later")[name], factor, atol=1e-7)
+    assert (tmp_path / "later" / "chat_template.jinja").read_text() == template
+    assert later.tokenizer.vocabulary.chat_template == template
+    with pytest.raises(JaxqError, match="rank is 4, but the adapter to go on from has 2"):
+        jaxq.finetune(model, CHATS, rank=4)
+    with pytest.raises(JaxqError, match="would replace the input"):
+        jaxq.finetune(model, CHATS, earlier, overwrite=True)
+
+
+def test_an_adapter_of_several_ranks_and_scales_starts_as_it_is():
+    base = open_checkpoint(DECODERS / "mistral")
+    updates, parts = (
+        open_adapter(str(ADAPTERS / "patterns"), base).updates,
+        DecoderParts.of(Decoder(base.config)),
+    )
+    with pytest.raises(JaxqError, match="jaxq trains only the blocks' layers"):
+        lora.factors_of(parts, updates, 5, 2.0)
+    updates = {name: update for name, update in updates.items() if ".layers." in name}
+    assert len({(update.rank, update.scale) for update in updates.values()}) > 2
+    for name, (down, up) in parts.joined([*lora.factors_of(parts, updates, 5, 2.0), {}]).items():
+        own = updates[name]
+        assert len(down) == 5 and error(2 * up @ down, own.scale * own.up.read() @ own.down.read()) < 1e-6
+
+
+@heavy
+def test_preferences_have_trls_loss_at_each_step(folder):
+    expected, steps = json.loads((ADAPTERS / "dpo.json").read_bytes()), []
+    options = {"dtype": "float32", "adapters": ADAPTERS / "trained", "chat_template": expected["template"]}
+    rows = expected["rows"]
+    model = jaxq.load(folder, **options)
+    jaxq.finetune(model, rows, validation=rows, on_step=steps.append, **expected["settings"])
+    *losses, last = expected["losses"]
+    assert last < losses[0] - 0.2
+    assert [one.loss for one in steps] == pytest.approx(losses, rel=1e-3)
+    assert steps[-1].held_out_loss == pytest.approx(last, rel=1e-3)
+
+
 @pytest.mark.parametrize(
     "name",
     [
@@ -143,15 +201,15 @@ def test_a_stopped_command_resumes_to_the_same_adapter(folder, trained, tmp_path
 )
 def test_gradients_by_blocks_and_in_passes_are_those_of_the_whole(name, monkeypatch):
     module, generator = jaxq.load(DECODERS / name, "q8_0", "float32").module, np.random.default_rng(0)
-    trainer = Trainer(module, 2, 1.5, (), None)
+    parts = DecoderParts.of(module)
     factors = jax.tree.map(
-        lambda a: generator.normal(0, 0.05, a.shape).astype("f"), trainer.first_state(0).factors
+        lambda a: generator.normal(0, 0.05, a.shape).astype("f"), lora.new_factors(parts, 2, (), seed=0)
     )
     rows = [Row.of(generator.integers(100, size=size).tolist(), [(3, size)]) for size in (33, 20)]
     [whole] = batches.passes(rows, 2, 0.1, None)
 
     def loss(factors):
-        named = trainer._parts.joined([*factors, {}])
+        named = parts.joined([*factors, {}])
         adapted = with_updates(
             module, {layer: [LowRank(*own, np.float32(1.5))] for layer, own in named.items()}
         )
@@ -162,11 +220,9 @@ def test_gradients_by_blocks_and_in_passes_are_those_of_the_whole(name, monkeypa
 
     expected = jax.jit(jax.value_and_grad(loss))(factors)
     monkeypatch.setattr(batches, "_TOKENS_A_PASS", 32)
-    parts = [
-        loss_and_gradients(trainer._objective, trainer._parts, [*factors, {}], one)
-        for one in batches.passes(rows, 2, 0.1, None)
-    ]
-    total, gradients = jax.tree.map(np.add, *parts)
+    by_blocks = Loss(parts, lora.Adapting(1.5), 2, None)
+    in_passes = [by_blocks.value_and_gradients(factors, one) for one in by_blocks.examples(rows, 0.1)]
+    total, gradients = jax.tree.map(np.add, *in_passes)
     flat = [
         np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(one)]) for one in (gradients, expected[1])
     ]
@@ -174,9 +230,10 @@ def test_gradients_by_blocks_and_in_passes_are_those_of_the_whole(name, monkeypa
 
 
 @pytest.mark.slow
-def test_a_mesh_trains_as_one_device_does(folder, tmp_path):
+@pytest.mark.parametrize("rows", [CHATS, [PREFERENCE | {"prompt": one["prompt"]} for one in CHATS]])
+def test_a_mesh_trains_as_one_device_does(folder, tmp_path, rows):
     for name, mesh in {"one": None, "four": "tensor=2,data=2"}.items():
-        jaxq.finetune(jaxq.load(folder, "q4_0", "float32", mesh), CHATS, tmp_path / name, rank=2, steps=4)
+        jaxq.finetune(jaxq.load(folder, "q4_0", "float32", mesh), rows, tmp_path / name, rank=2, steps=4)
     for layer, factor in factors_of(tmp_path / "one").items():
         assert error(factors_of(tmp_path / "four")[layer], factor) < 0.02
 
@@ -245,6 +302,11 @@ def test_every_row_comes_once_in_each_epoch():
         ({"context": 65}, "holds 64"),
         ({"data": CHATS[:1]}, "give at least two"),
         ({"data": [CHATS[0], {"messages": 3}]}, r"data\[1\]: messages is int"),
+        ({"beta": 0.1}, "beta is 0.1, but the data has no chosen"),
+        ({"on_step": 3}, "on_step is int"),
+        ({"validation": []}, "the validation data has no row"),
+        ({"validation": [PREFERENCE]}, "only one of the data and the validation data"),
+        ({"data": [*CHATS, PREFERENCE]}, r"data\[40\] has chosen and rejected, and data\[0\] does not"),
         ({"model": "a name"}, "give what jaxq.load returns"),
     ],
 )

@@ -33,7 +33,7 @@ class Adapters:
         options: LoadOptions,
         vocabularies: Mapping[str | None, Vocabulary] | None = None,
     ) -> None:
-        self.names, self._stored, self._options = tuple(stored), stored, options
+        self.names, self.stored, self._options = tuple(stored), stored, options
         self.vocabularies = dict(vocabularies or {})
         self._factors: dict[str, Any] = {}
         for layer in dict.fromkeys(layer for updates in stored.values() for layer in updates):
@@ -52,7 +52,7 @@ class Adapters:
     def place(self) -> None:
         for layer, described in self._factors.items():
             down, up = (np.zeros(factor.shape, np.float32) for factor in described)
-            for index, updates in enumerate(self._stored.values()):
+            for index, updates in enumerate(self.stored.values()):
                 if update := updates.get(layer):
                     own = [require_finite(part.read(), part.file, layer) for part in (update.down, update.up)]
                     down[index, : update.rank] = own[0]

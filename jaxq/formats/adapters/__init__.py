@@ -9,7 +9,13 @@ from pathlib import Path
 
 from jaxq.errors import JaxqError
 from jaxq.fields import brief
-from jaxq.formats.adapters.base import StoredAdapter, adapted_vocabulary, warn_of_another_base, with_templates
+from jaxq.formats.adapters.base import (
+    StoredAdapter,
+    adapted_vocabulary,
+    tokenizer_files_in,
+    warn_of_another_base,
+    with_templates,
+)
 from jaxq.formats.adapters.gguf import read_gguf_adapter, write_gguf_adapter
 from jaxq.formats.adapters.lora import PEFT_CONFIG, PEFT_WEIGHTS, StoredLoRA
 from jaxq.formats.adapters.mlx import MLX_WEIGHTS, is_mlx_config, read_mlx_adapter
@@ -56,6 +62,12 @@ def save_gguf_adapter(
 def _is_gguf(file: Path) -> bool:
     with opened(file) as stream:
         return stream.read(4) == b"GGUF"
+
+
+def tokenizer_files(source: str) -> list[Path]:
+    """The files from which an adapter takes its own vocabulary. A GGUF has none."""
+    file = _weights_of(locate_file(source))
+    return [] if _is_gguf(file) else tokenizer_files_in(file.parent)
 
 
 def _read_folder(file: Path, base: Checkpoint) -> StoredAdapter:

@@ -54,7 +54,7 @@ def warn_of_another_base(named: str | None, base: Checkpoint, file: Path) -> Non
 def adapted_vocabulary(folder: Path, base: Checkpoint) -> Vocabulary | None:
     """The base's vocabulary, with whatever the tokenizer's files in an adapter's folder say in its place."""
     usual = base.vocabulary
-    if not any(_TOKENIZER_FILE.search(file.name) for file in folder.iterdir()):
+    if not tokenizer_files_in(folder):
         return usual
     read = partial(read_vocabulary, folder, Fields({}, str(folder)), base.config.vocab_size)
     own = read()
@@ -70,6 +70,11 @@ def adapted_vocabulary(folder: Path, base: Checkpoint) -> Vocabulary | None:
     if json.loads(own.tokenizer_json) == json.loads(usual.tokenizer_json):
         del stated["tokenizer_json"]
     return with_templates(dataclasses.replace(usual, **stated), own if own.chat_template else usual)
+
+
+def tokenizer_files_in(folder: Path) -> list[Path]:
+    """Those that hold a tokenizer, chat templates or sampling settings."""
+    return [file for file in folder.iterdir() if _TOKENIZER_FILE.search(file.name)]
 
 
 def with_templates(vocabulary: Vocabulary, source: Vocabulary) -> Vocabulary:

@@ -1,1 +1,1 @@
-"""QLoRA: training a LoRA on a base that stays quantized."""
+"""QLoRA: training a LoRA on a base that stays quantized, and folding one into that base."""

@@ -19,7 +19,14 @@ from jaxq.training.data.corpus import (
     text_tokens,
     with_one_bos,
 )
-from jaxq.training.data.records import ChatRecord, PreferenceRecord, TextRecord, is_rendered, shared_length
+from jaxq.training.data.records import (
+    ChatRecord,
+    PreferenceRecord,
+    Record,
+    TextRecord,
+    is_rendered,
+    shared_length,
+)
 
 # In tokens. Prose loses nothing by being divided, and a row's memory grows with its length.
 _LONGEST_WHOLE_TEXT, _PIECE = 8192, 2048
@@ -37,11 +44,37 @@ class Row(NamedTuple):
             is_learned[max(start, 1) : end] = True
         return cls(np.array(ids[: len(is_learned)], np.int32), is_learned)
 
+    @property
+    def rows(self) -> tuple["Row", ...]:
+        return (self,)
+
+    @property
+    def terms(self) -> int:
+        """How many it adds to the loss."""
+        return int(self.is_learned.sum())
+
+
+class Preference(NamedTuple):
+    chosen: Row
+    rejected: Row
+
+    @property
+    def rows(self) -> tuple[Row, ...]:
+        return self
+
+    @property
+    def terms(self) -> int:
+        return 1
+
+
+# What a batch counts as one.
+Sample = Row | Preference
+
 
 class Dataset(NamedTuple):
-    """Each record's rows, which are held out together, and the counts of those longer than the context."""
+    """Each record's samples, which are held out together, and the counts of those longer than the context."""
 
-    records: list[list[Row]]
+    records: list[Sequence[Sample]]
     left_out: int
     divided: int
 
@@ -55,14 +88,26 @@ def read_dataset(model: LanguageModel, corpus: Corpus, context: int | None = Non
     piece = context or min(longest, _PIECE)
     if corpus.is_plain_text:
         return Dataset([[row] for row in _text_rows(tokenizer, corpus.blocks, piece, piece)], 0, 0)
-    records, too_long, divided = [], [], 0
-    for where, record in corpus.parsed(tokenizer):
-        if isinstance(record, PreferenceRecord):
-            raise JaxqError(f"{where} has chosen and rejected: give the better reply alone")
+
+    def whole_rows(record: Record, where: str) -> list[Row]:
         if isinstance(record, ChatRecord):
-            rows = _chat_rows(chats, record, where, longest)
-        elif record.prompt or is_rendered(record.text, tokenizer):
-            rows = _whole_rows(tokenizer, record, longest)
+            return _chat_rows(chats, record, where, longest)
+        return _whole_rows(tokenizer, record, longest)
+
+    records: list[Sequence[Sample]] = []
+    too_long, divided, first_places = [], 0, dict[bool, str]()
+    for where, record in corpus.parsed(tokenizer):
+        first_places.setdefault(isinstance(record, PreferenceRecord), where)
+        if len(first_places) > 1:
+            raise JaxqError(
+                f"{first_places[True]} has chosen and rejected, and {first_places[False]} does not: learn "
+                "the plain rows first, and then the preferences with --adapter"
+            )
+        rows: Sequence[Sample]
+        if isinstance(record, PreferenceRecord):
+            rows = _preference(*(whole_rows(reply, where) for reply in record), where=where)
+        elif isinstance(record, ChatRecord) or record.prompt or is_rendered(record.text, tokenizer):
+            rows = whole_rows(record, where)
         else:
             whole = context or min(longest, _LONGEST_WHOLE_TEXT)
             rows = list(_text_rows(tokenizer, blocks_of(record.text), whole, piece))
@@ -74,6 +119,18 @@ def read_dataset(model: LanguageModel, corpus: Corpus, context: int | None = Non
     if too_long:
         _report_long_rows(too_long, len(records), longest, is_asked_for=context is not None)
     return Dataset(records, len(too_long), divided)
+
+
+def _preference(chosen: list[Row], rejected: list[Row], *, where: str) -> list[Preference]:
+    """None if either reply is too long."""
+    if len(chosen) > 1 or len(rejected) > 1:
+        raise JaxqError(
+            f"{where} has a reply of several turns, and this model's template rewrites past turns: give one "
+            "message as chosen, and one as rejected"
+        )
+    if not all(row.terms for row in chosen + rejected):
+        raise JaxqError(f"{where} has a reply with no tokens: give some text as chosen and as rejected")
+    return list(map(Preference, chosen, rejected))
 
 
 def _report_long_rows(places: list[str], others: int, context: int, is_asked_for: bool) -> None:
