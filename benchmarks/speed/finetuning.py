@@ -145,7 +145,7 @@ def judged_fold(base: Path, adapter: Path, folded: Path) -> str:
     }
     lines = []
     for name, file in {"base": base, "folded": folded}.items():
-        quality = jaxq.evaluate(file, [argparse.__doc__], context=128, chunks=4, against=tuned)
+        quality = jaxq.evaluate(file, [argparse.__doc__], context=128, against=tuned)
         lines.append([name, f"{file.stat().st_size:,}", f"{quality.kl:.3f}"])
     header = ["file", "bytes", "KL from base and adapter, on argparse's docstring"]
     return f"{marks(replies)}\n\n{markdown(header, lines)}"
