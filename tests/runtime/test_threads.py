@@ -89,7 +89,9 @@ except SystemExit as exit:
 print("\\n" + json.dumps(names()))
 """
     command = [sys.executable, "-c", program, one_bit_tiny / "model-Q1_0.gguf"]
-    printed = subprocess.run(command, stdout=subprocess.PIPE, input=b"", check=True)
+    # XLA's pool has at least a thread for each device, and the tests ask for several.
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "XLA_FLAGS": ""}
+    printed = subprocess.run(command, stdout=subprocess.PIPE, input=b"", env=environment, check=True)
     assert sum("XLAEigen" in name for name in json.loads(printed.stdout.splitlines()[-1])) == count
 
 
