@@ -1,9 +1,9 @@
 """From a compact weight's neutral arrays to its fewest bits, and back. Nothing is rounded.
 
 The arrays here are transposed, `[width, rows]`, so that all work is on vectors of rows. A row's narrow codes
-are uint32 words. A word has a byte for each of four streams, which take turns in eights of columns:
+are uint32 words. A word has a byte for each of four streams, the quarters of a block of 32 columns:
 
-- Plain codes fill `bits` words for each block of 32 columns.
+- Plain codes fill `bits` words for each block.
 - Of ternary codes, every five such words become four. A byte holds five base-3 digits, as the leading digits
   of the fraction `byte / 256`: its own four, and one of the fifth word's. The words left over stay.
 - With a codebook, 256 columns have fields: the low byte of an index and its higher bits, for each vector in
