@@ -25,7 +25,7 @@ from jaxq.formats.adapters.base import StoredAdapter
 from jaxq.formats.adapters.lora import StoredLoRA
 from jaxq.formats.model_card import AS_LOADED
 from jaxq.formats.staging import require_inputs_kept
-from jaxq.formats.writing import format_for
+from jaxq.formats.writing import format_for, text_format
 from jaxq.models.language.decoder import Decoder
 from jaxq.models.language.multi_token_head import MultiTokenHead
 from jaxq.runtime.distributed.hosts import agreed_seed, write_on_first_host
@@ -243,7 +243,7 @@ class LanguageModel(LoadedModel):
         PEFT folder or as a GGUF file.
         """
         require_inputs_kept([path], self.options.inputs)
-        chosen = format_for(path, format)
+        chosen = text_format(format_for(path, format), path)
         if self._write_adapter and chosen == "gguf":
             adapter = StoredAdapter(dict(self.fixed_adapter or {}), self.checkpoint.vocabulary, None)
             save_gguf_adapter(adapter, self.checkpoint, path, overwrite)

@@ -1,6 +1,7 @@
 """EmbeddingGemma: Gemma 3's layers, in which a token also sees those after it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -102,13 +103,18 @@ def _read_config(fields: Fields) -> EmbeddingGemmaConfig:
     )
 
 
+def _write_config(config: EmbeddingGemmaConfig) -> dict[str, Any]:
+    scalar = config.query_pre_attn_scalar  # transformers takes only an integer.
+    return write_windows(config) | {"query_pre_attn_scalar": int(scalar) if scalar % 1 == 0 else scalar}
+
+
 EMBEDDING_GEMMA = EncoderFamily(
     model_type="gemma3_text",
     marker="use_bidirectional_attention",
     module=EmbeddingGemma,
     class_name="Gemma3Text",
     read_config=_read_config,
-    write_config=write_windows,
+    write_config=_write_config,
     prefix="model.",
     unused=r"lm_head\..*",
 )

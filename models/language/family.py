@@ -92,6 +92,7 @@ class GgufForm:
     partial_rotary: bool = False
     optional_tensors: bool = False  # Whether llama.cpp reads RoPE divisors and every layer's bias for it.
     ignored_by_llama_cpp: tuple[str, ...] = ()  # Keys that jaxq honours, and that writing warns of.
+    never_adapted: tuple[str, ...] = ()  # Layers whose LoRA llama.cpp loads, and then does not apply.
 
 
 @dataclass(frozen=True, kw_only=True)

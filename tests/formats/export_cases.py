@@ -11,10 +11,13 @@ import numpy as np
 from safetensors.numpy import save_file
 
 import jaxq
+from jaxq.formats.adapters.gguf import beyond_llama_cpp
 from jaxq.formats.hf import safetensors
 from jaxq.formats.tensors.views import in_float32
-from jaxq.models.language.adapters import EMBEDDING, HEAD, adaptable_shapes
+from jaxq.models.language.adapters import adaptable_shapes
 from jaxq.models.language.decoder import abstract_decoder
+from jaxq.models.layers.rope import Yarn
+from tests.kernels.quick import compiled_quickly
 from tests.media import seeing
 from tests.models.tiny import DECODERS, FAMILIES
 
@@ -49,15 +52,15 @@ def source_of(case):
 
 
 def export(case, folder):
-    out = folder / case.replace("/", "--").removesuffix(".gguf")
-    with warnings.catch_warnings():
+    out = folder / f"{case}.hf".replace("/", "--")
+    with warnings.catch_warnings(), compiled_quickly():
         warnings.simplefilter("ignore", jaxq.JaxqWarning)
         jaxq.convert(source_of(case), out, "hf", case.partition("@")[2] or None)
     return out
 
 
-def layout(folder):
-    """A digest of all that a runtime goes by, but the weights' values."""
+def digests(folder):
+    """One of all that a runtime goes by but the weights' values, and one of the weights' file."""
     tensors = safetensors.open_files([folder / "model.safetensors"])
     table = {name: [tensor.spec.shape, tensor.spec.dtype.name] for name, tensor in tensors.items()}
     settings = {
@@ -65,7 +68,8 @@ def layout(folder):
         for file in folder.rglob("*config.json")
     }
     del settings["config.json"]["general"]
-    return hashlib.sha256(json.dumps([table, settings], sort_keys=True).encode()).hexdigest()[:16]
+    layout = hashlib.sha256(json.dumps([table, settings], sort_keys=True).encode())
+    return f"{layout.hexdigest()[:16]} {digest(folder / 'model.safetensors').hex()[:16]}"
 
 
 def export_adapter(family, folder):
@@ -73,7 +77,7 @@ def export_adapter(family, folder):
     config, rng = jaxq.formats.open_checkpoint(DECODERS / family).config, np.random.default_rng(0)
     arrays = {}
     for layer, (rows, columns) in sorted(adaptable_shapes(abstract_decoder(config)).items()):
-        if not (config.tie_word_embeddings and layer in (EMBEDDING, HEAD)):
+        if layer not in beyond_llama_cpp(config):
             for role, shape in (("A", (3, columns)), ("B", (rows, 3))):
                 arrays[f"base_model.model.{layer}.lora_{role}.weight"] = rng.normal(0, 0.1, shape).astype("f")
     (peft := folder / f"{family}-lora").mkdir()
@@ -87,6 +91,8 @@ def export_adapter(family, folder):
 def export_base(family, folder):
     """In float32, since llama.cpp rounds the inputs of a layer of any other type."""
     source = jaxq.formats.open_checkpoint(DECODERS / family)
+    if isinstance(scaling := source.config.rope_scaling, Yarn):  # llama.cpp always truncates it.
+        source = replace(source, config=replace(source.config, rope_scaling=replace(scaling, truncate=True)))
     tensors = {name: in_float32(tensor) for name, tensor in source.tensors.items()}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", jaxq.JaxqWarning)
@@ -100,5 +106,5 @@ def digest(file):
 
 if __name__ == "__main__":
     root = Path(sys.argv[1])
-    layouts = {case: layout(export(case, root)) for case in LANGUAGE + POOLING}
+    layouts = {case: digests(export(case, root)) for case in LANGUAGE + POOLING}
     (DATA / "exports/layouts.json").write_text(json.dumps(layouts, indent=0) + "\n")

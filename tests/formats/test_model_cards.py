@@ -134,7 +134,12 @@ def test_every_template_and_the_sampling_settings_are_written(tmp_path):
         ("adapters/plain", "out", {}, "only to a .gguf"),
         ("adapters/plain", "out.gguf", {}, "cannot be opened.*--base"),
         ("adapters/plain", "out.gguf", {"base": DECODERS / "mistral", "quantize": "q8_0"}, "leave out"),
-        ("adapters/tied", "out.gguf", {"base": DECODERS / "gemma3"}, "output layer too.*--adapter"),
+        (
+            "adapters/tied",
+            "out.gguf",
+            {"base": DECODERS / "gemma3"},
+            "update of model.embed_tokens.*--adapter",
+        ),
     ],
 )
 def test_what_cannot_be_written_is_refused_and_leaves_nothing(tmp_path, source, out, arguments, message):

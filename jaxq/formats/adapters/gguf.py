@@ -70,10 +70,10 @@ def write_gguf_adapter(adapter: StoredAdapter, base: Checkpoint, path: Path) -> 
     """llama.cpp has one alpha for a file, so a layer with a scale of its own takes it into a factor."""
     config, updates = base.config, adapter.updates
     form, first = FAMILIES[config.model_type].gguf, next(iter(updates.values()))
-    if config.tie_word_embeddings and (tied := updates.keys() & {EMBEDDING, HEAD}):
+    if refused := updates.keys() & beyond_llama_cpp(config):
         raise JaxqError(
-            f"llama.cpp cannot apply an update of {min(tied)} where the embedding is the output layer too: "
-            "merge the two, with `jaxq convert BASE OUT --adapter ADAPTER`"
+            f"llama.cpp cannot apply an update of {min(refused)} to this model: merge the two, with "
+            "`jaxq convert BASE OUT --adapter ADAPTER`"
         )
     alpha, written = float(np.float32(abs(first.scale) * first.rank)) or 1.0, {}
     for layer, update in updates.items():
@@ -97,6 +97,12 @@ def write_gguf_adapter(adapter: StoredAdapter, base: Checkpoint, path: Path) -> 
         )
         warnings.warn(message, JaxqWarning, stacklevel=2)
     write_file(path, metadata, written, {})
+
+
+def beyond_llama_cpp(config: DecoderConfig) -> set[str]:
+    """The layers that it cannot adapt. A tied table is one tensor to it, though an update is for one use."""
+    tied = (EMBEDDING, HEAD) if config.tie_word_embeddings else ()
+    return {*tied, *FAMILIES[config.model_type].gguf.never_adapted}
 
 
 def _reordered(name: str, update: StoredLoRA, config: DecoderConfig, way: str) -> StoredLoRA:

@@ -40,7 +40,7 @@ def write_embedding_hf(checkpoint: EmbeddingCheckpoint, folder: Path) -> None:
         tensors = {name.removeprefix("model."): tensor for name, tensor in widened(network).items()}
     folder.mkdir()
     written = {name: Written(name, tensor, tuple(tensor.spec.shape)) for name, tensor in tensors.items()}
-    settings |= write_weights(written, folder / WEIGHTS, _HEADS)
+    settings |= write_weights(written, folder / WEIGHTS, _HEADS, pools=True)
     settings |= dtype_settings(embedding) | {"general": dict(checkpoint.about)}
     if checkpoint.vocabulary and checkpoint.vocabulary.tokenizer_json:
         inputs = ["input_ids", "attention_mask"] + ["token_type_ids"] * (

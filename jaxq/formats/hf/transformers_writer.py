@@ -70,7 +70,7 @@ def write_hf(checkpoint: Checkpoint, folder: Path) -> None:
     folder.mkdir()
     if has_mxfp4:
         written, settings["quantization_config"] = _in_blocks(written), _MXFP4_SETTINGS
-    settings |= write_weights(written, folder / WEIGHTS, _OTHER_PARTS)
+    settings |= write_weights(written, folder / WEIGHTS, _OTHER_PARTS, pools=bool(checkpoint.pipeline))
     settings |= dtype_settings(checkpoint.tensors[EMBEDDING].spec) | {"general": dict(checkpoint.about)}
     if vocabulary := checkpoint.vocabulary:
         settings |= write_vocabulary(vocabulary, folder, source, tower and picture_tokens(tower, vocabulary))

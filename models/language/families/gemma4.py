@@ -388,6 +388,7 @@ GEMMA4 = Family(
     ),
     gguf=GgufForm(
         architecture="gemma4",
+        never_adapted=("model.per_layer_model_projection",),
         names={
             **gemma3.GGUF_NAMES,
             **experts.gguf_expert_names("experts"),

@@ -44,23 +44,32 @@ def opened(folder):
 
 
 def check_pictures(model, folder, originals, name):
-    """The original gave these logits. The GGUF files that the exports are from have the same weights."""
-    processor, expected = (
-        transformers.AutoProcessor.from_pretrained(folder),
-        load_file(originals / f"{name}.safetensors"),
-    )
+    """Compares with the original's folder, whose weights are those of the GGUF files that were exported."""
+    processor = transformers.AutoProcessor.from_pretrained(folder)
     first, second, third = (
         {"type": "text", "text": text} for text in json.loads((originals / "chat.json").read_bytes())
     )
     chat = [{"role": "user", "content": [first, {"type": "image"}, second, {"type": "image"}, third]}]
     prompt = processor.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
     pictures = [Image.open(originals / f"0-{index}.png") for index in range(2)]
-    inputs = processor(text=[prompt], images=[pictures], return_tensors="pt")
-    inputs.pop("num_soft_tokens_per_image", None)
-    np.testing.assert_array_equal(inputs["input_ids"][0], expected["0.ids"])
-    logits = model(**inputs, use_cache=False).logits[0, expected["0.rows"]].numpy()
-    error = np.linalg.norm(logits - expected["0.logits"]) / np.linalg.norm(expected["0.logits"])
+
+    def logits(model):
+        inputs = processor(text=[prompt], images=[pictures], return_tensors="pt")
+        inputs.pop("num_soft_tokens_per_image", None)
+        np.testing.assert_array_equal(
+            inputs["input_ids"][0], load_file(originals / f"{name}.safetensors")["0.ids"]
+        )
+        return model(**inputs, use_cache=False).logits[0].numpy()
+
+    got = logits(model)
+    processor.image_processor = transformers.AutoImageProcessor.from_pretrained(originals / name)
+    original = transformers.AutoModelForImageTextToText.from_pretrained(
+        originals / name, dtype=torch.float32, attn_implementation="eager"
+    )
+    expected = logits(original)[:, : got.shape[1]]  # llama.cpp's converter drops Gemma's spare rows.
+    error = np.linalg.norm(got - expected) / np.linalg.norm(expected)
     print(f"{name} with pictures: relative error {error:.1e}")
+    assert error < 1e-4
 
 
 def outputs(case, folder, originals):
@@ -75,7 +84,11 @@ def outputs(case, folder, originals):
         check_pictures(
             model, folder, originals, case.removeprefix("vision/").removesuffix("@bf16").removesuffix("-gguf")
         )
-    return model(input_ids=torch.tensor(IDS[None]), use_cache=False).logits[0, ROWS].numpy()
+    return (
+        model(input_ids=torch.tensor(IDS[None] % model.config.get_text_config().vocab_size), use_cache=False)
+        .logits[0, ROWS]
+        .numpy()
+    )
 
 
 def main():
@@ -84,9 +97,7 @@ def main():
         with tarfile.open(HERE.parent / "vision/models.tar.xz") as archive:
             archive.extractall(originals, filter="data")
         arrays = {
-            case: outputs(
-                case, Path(sys.argv[1], case.replace("/", "--").removesuffix(".gguf")), Path(originals)
-            )
+            case: outputs(case, Path(sys.argv[1], f"{case}.hf".replace("/", "--")), Path(originals))
             for case in cases
         }
     save_file(

@@ -21,7 +21,7 @@ def logits(base, adapter):
     """In float32 throughout. The models have no tokenizer, which the library's own class asks for."""
     model = llama_cpp.llama_model_load_from_file(bytes(base), llama_cpp.llama_model_default_params())
     settings = llama_cpp.llama_context_default_params()
-    settings.n_ctx, settings.type_k, settings.type_v = 32, _F32, _F32
+    settings.n_ctx, settings.type_k, settings.type_v = 256, _F32, _F32
     settings.n_threads = settings.n_threads_batch = 1
     settings.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
     context = llama_cpp.llama_init_from_model(model, settings)

@@ -50,10 +50,14 @@ class WeightScheme(NamedTuple):
         }
 
 
-def write_weights(written: Mapping[str, Written], path: Path, in_floats: Sequence[str]) -> dict[str, Any]:
+def write_weights(
+    written: Mapping[str, Written], path: Path, in_floats: Sequence[str], pools: bool
+) -> dict[str, Any]:
     """Gives what `config.json` must say. A stack of experts whose name ends in `.weight` is written apart.
 
     `in_floats` are patterns for the modules that stay in floats, beside the decoder's own that are dense.
+    A model that `pools` is unpacked as transformers loads it, and that takes one scheme for all layers:
+    sentence-transformers passes over the hook that would unpack it later.
     """
     schemes = {name: _scheme(entry) for name, entry in written.items() if _is_packed(entry.tensor.spec)}
     own = {
@@ -62,6 +66,8 @@ def write_weights(written: Mapping[str, Written], path: Path, in_floats: Sequenc
         if not any(re.match(other, name) for other in in_floats)
     }
     schemes |= _common_to_experts(own, schemes)
+    if pools:
+        schemes |= _one_scheme(own, schemes)
 
     def arrays() -> Iterator[tuple[str, np.ndarray]]:
         for name, tensor in _read_with_shared_scales(written, schemes):
@@ -82,7 +88,11 @@ def write_weights(written: Mapping[str, Written], path: Path, in_floats: Sequenc
         for suffix in (_SUFFIXES if name in schemes else [""])
     ]
     safetensors.write_file(path, arrays(), most_names, {"format": "pt"})
-    return {"quantization_config": _settings(own, schemes, in_floats)} if schemes else {}
+    if not schemes:
+        return {}
+    return {
+        "quantization_config": _settings(own, schemes, in_floats) | ({"dequantize": True} if pools else {})
+    }
 
 
 def cannot_hold(entry: Written, cause: str = "") -> JaxqError:
@@ -124,19 +134,27 @@ def _scheme(entry: Written) -> WeightScheme:
 def _common_to_experts(
     written: Mapping[str, Written], schemes: Mapping[str, WeightScheme]
 ) -> dict[str, WeightScheme]:
-    """Both runtimes read all experts by one scheme, so wider groups are split to the narrowest size."""
+    """Both runtimes read all experts by one scheme."""
     stacks = list(filter(_is_stack, written))
-    if not (packed := [name for name in stacks if name in schemes]):
+    if not (packed := {name: schemes[name] for name in stacks if name in schemes}):
         return {}
-    kinds = {schemes[name]._replace(group_size=None) for name in packed}
-    if len(kinds) > 1 or packed != stacks:
-        raise cannot_hold(written[packed[0]], "the experts are of several types")
-    if not kinds.pop().symmetric:
-        raise cannot_hold(written[packed[0]], "transformers reads no zero points for experts")
-    if len({schemes[name] for name in packed}) == 1:
+    if len(packed) < len(stacks):
+        raise cannot_hold(written[min(packed)], "only some of the experts are packed")
+    if not all(scheme.symmetric for scheme in packed.values()):
+        raise cannot_hold(written[min(packed)], "transformers reads no zero points for experts")
+    return _one_scheme(written, packed)
+
+
+def _one_scheme(
+    written: Mapping[str, Written], schemes: Mapping[str, WeightScheme]
+) -> dict[str, WeightScheme]:
+    """Splits wider groups to the narrowest size, which changes no value."""
+    if len(set(schemes.values())) <= 1:
         return {}
-    group_size = math.gcd(*(getattr(written[name].tensor.spec, "group_size", 0) for name in packed))
-    return {name: schemes[name]._replace(group_size=group_size) for name in packed}
+    if len({scheme._replace(group_size=None) for scheme in schemes.values()}) > 1:
+        raise cannot_hold(written[min(schemes)], "transformers needs one type for it and its like")
+    group_size = math.gcd(*(getattr(written[name].tensor.spec, "group_size", 0) for name in schemes))
+    return {name: scheme._replace(group_size=group_size) for name, scheme in schemes.items()}
 
 
 def _read_with_shared_scales(
@@ -175,7 +193,9 @@ def _parts(weight: PackedWeight, scheme: WeightScheme) -> dict[str, np.ndarray]:
         "_shape": np.array(weight.shape, np.int64),
     }
     if weight.zeros is not None:
-        parts["_zero_point"] = pack_bits(weight.zeros.T, scheme.bits).T.astype(np.int32)
+        parts["_zero_point"] = pack_bits(weight.zeros.repeat(repeats, axis=1).T, scheme.bits).T.astype(
+            np.int32
+        )
     return parts
 
 
