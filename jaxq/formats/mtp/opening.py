@@ -28,7 +28,10 @@ def with_published_head(checkpoint: Checkpoint) -> Checkpoint:
     if checkpoint.open_head or not may_have_head(checkpoint.config):
         return checkpoint
     path = Path(checkpoint.path)
-    found = fetch_companion(path / "config.json" if path.is_dir() else path, head_for)
+    try:
+        found = fetch_companion(path / "config.json" if path.is_dir() else path, head_for)
+    except JaxqError as error:
+        raise JaxqError(f"{path} has no multi-token head here, and none could be fetched: {error}") from None
     return with_head(checkpoint, found) if found else checkpoint
 
 
