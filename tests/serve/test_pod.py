@@ -115,7 +115,9 @@ def test_a_pod_drafts_with_the_models_own_head():
     logits = tiny.whole_pass(tiny.model("qwen3.5"), ids + reply)
     body = {"prompt": ids, "max_tokens": len(reply), "temperature": 0, "ignore_eos": True, "logprobs": 0}
     with pod(heads / "qwen3.5.gguf", *flags, "--speculate", "mtp") as hosts, hosts[0] as leader:
-        [choice] = json.loads(leader.request("/v1/completions", body)[2])["choices"]
+        status, _, text = leader.request("/v1/completions", body)
+        assert status == 200, text + "".join(host.log for host in hosts)
+        [choice] = json.loads(text)["choices"]
         assert leader.metric("jaxq_draft_tokens", state="drafted")
     expected = special.log_softmax(logits[49:-1], axis=1).max(1)
     assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=1e-4)
