@@ -73,7 +73,7 @@ def merged(checkpoint: Checkpoint, updates: Mapping[str, StoredLoRA], recipe: Re
     if recipe and survived < _LEAST_SHARE:
         raise JaxqError(
             f"only {max(survived, 0):.0%} of the adapter's update would survive --quantize {recipe.name}: "
-            "leave that out, or keep the two apart and give --adapter when the model is loaded"
+            "leave that out, use `jaxq fold`, or keep the two apart and give --adapter at load"
         )
     result |= {name: layer.tensor for name, layer in layers.items()}
     types = Counter(layer.type for layer in layers.values())
