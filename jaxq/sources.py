@@ -42,9 +42,9 @@ class ModelKind:
     describe: Callable[[Any], dict[str, Any]]  # For `jaxq inspect`.
 
 
-def _image(function: str) -> Callable[..., Any]:
+def _image(function: str, module: str = "loading") -> Callable[..., Any]:
     """Image code is imported at the first call, so that other models do not wait for it."""
-    return lambda *arguments: pkgutil.resolve_name(f"jaxq.image.loading:{function}")(*arguments)
+    return lambda *arguments: pkgutil.resolve_name(f"jaxq.image.{module}:{function}")(*arguments)
 
 
 def _holds_text_model(path: Any) -> bool:
@@ -99,7 +99,7 @@ KINDS = {
         open=lambda path, options: _image("open_pipeline")(path, options.parts),
         random=_image("random_pipeline"),
         load=_image("load"),
-        save=_image("convert"),
+        save=_image("convert", "export.converting"),
         describe=_image("describe"),
     ),
 }

@@ -23,6 +23,8 @@ _FOLDERS = {
     ),
     ("adapter_config.json", "adapter_model.safetensors"): r"chat_template\.jinja",
 }
+# diffusers' own folders have these too, so only jaxq's card marks one as its own.
+_PIPELINE = re.compile(r"model_index\.json|(text_encoder|tokenizer)(_2)?|transformer|vae|scheduler|processor")
 _WITH_CARD = re.compile(
     r"README\.md|chat_template\.jinja|additional_chat_templates|processor_config\.json|\d+_(Dense|LogitScore)"
 )
@@ -134,6 +136,8 @@ def _is_only_a_checkpoint(folder: Path) -> bool:
     names = {path.name for path in folder.iterdir()} - {".DS_Store"}
     if is_own_card(folder / CARD):  # These others may be in anyone's folder.
         names = {name for name in names if not (_WITH_CARD.fullmatch(name) or LICENCE_FILE.fullmatch(name))}
+        if "model_index.json" in names:
+            return all(map(_PIPELINE.fullmatch, names))
     return any(
         names >= set(marks) and all(re.fullmatch(others, name) for name in names - set(marks))
         for marks, others in _FOLDERS.items()

@@ -39,6 +39,10 @@ class PipelineCheckpoint:
     def with_tokenizer(self, name: str, tokenizer_json: str) -> "PipelineCheckpoint":
         return replace(self, tokenizers={**self.tokenizers, name: tokenizer_json})
 
+    def tensors_of(self, network: str) -> dict[str, StoredTensor]:
+        own = (name for name in self.tensors if name.startswith(f"{network}."))
+        return {name.removeprefix(f"{network}."): self.tensors[name] for name in own}
+
     def with_tensors(self, network: str, tensors: Mapping[str, StoredTensor]) -> "PipelineCheckpoint":
         """The checkpoint, in which these are all of that network's tensors."""
         others = {name: tensor for name, tensor in self.tensors.items() if not name.startswith(f"{network}.")}

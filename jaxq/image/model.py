@@ -16,10 +16,13 @@ from jax.typing import ArrayLike
 from PIL import Image
 
 from jaxq.errors import JaxqError
+from jaxq.formats.model_card import AS_LOADED
 from jaxq.formats.staging import require_inputs_kept
+from jaxq.formats.writing import format_for
 from jaxq.image import notices
 from jaxq.image import request as requests
-from jaxq.image.checkpoint import PipelineCheckpoint, published_name, write_pipeline
+from jaxq.image.checkpoint import PipelineCheckpoint, published_name
+from jaxq.image.export import write_image_model
 from jaxq.image.pipeline import ImagePipeline
 from jaxq.image.request import ImageRequest
 from jaxq.image.weights import Offloading
@@ -134,12 +137,21 @@ class ImageModel(LoadedModel):
         )
         return drain(work, report)
 
-    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Writes an Orbax checkpoint of the whole pipeline, to a local path or `gs://`."""
+    def save(
+        self, path: str | os.PathLike[str], *, format: str | None = None, overwrite: bool = False
+    ) -> None:
+        """Writes the present weights, without rounding them. By default the `format` follows the ending.
+
+        `"orbax"`, which may go to `gs://`, and `"hf"`, for diffusers, hold the whole pipeline. A `.gguf` or
+        `.safetensors` file holds the denoiser, as ComfyUI names it.
+        """
+        format = format_for(path, format)
         require_inputs_kept([path], self.options.inputs)
         checkpoint = self.to_checkpoint()
         write_on_first_host(
-            lambda tensors: write_pipeline(replace(checkpoint, tensors=tensors), path, overwrite=overwrite),
+            lambda tensors: write_image_model(
+                replace(checkpoint, tensors=tensors), path, format, overwrite, AS_LOADED
+            ),
             checkpoint.tensors,
         )
 
@@ -148,7 +160,8 @@ class ImageModel(LoadedModel):
         if source := dict(self.options.adapters).get(None):
             raise JaxqError(
                 f"a checkpoint cannot hold the adapter {source}: load the model without it to save or "
-                "calibrate it, and give the adapter again when the result is loaded"
+                "calibrate it, and give the adapter again when the result is loaded, or else merge it with "
+                "`jaxq convert --adapter`"
             )
         self.offloading.before_saving()
         return replace(self._checkpoint, tensors=stored_tensors(self.module, self._checkpoint.tensors))

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jaxq import progress
 from jaxq.errors import JaxqError
 from jaxq.formats.adapters.lora import StoredLoRA
 from jaxq.formats.checkpoint import EMBEDDING, HEAD, Checkpoint, Spec, StoredTensor, require_finite
+from jaxq.formats.tensors.repack import kind_of
 from jaxq.formats.tensors.views import cast, changed, in_float32
 from jaxq.kernels.weights.packed import PackedWeight
 from jaxq.models.language.decoder import abstract_decoder
@@ -49,35 +50,76 @@ class _Layer(NamedTuple):
 
 
 def merged(checkpoint: Checkpoint, updates: Mapping[str, StoredLoRA], recipe: Recipe | None) -> Merged:
+    """`merged_tensors` for a language model, whose tied output layer an update may have to part."""
+    tensors, config = dict(checkpoint.tensors), checkpoint.config
+    if config.tie_word_embeddings and _by_weight(updates).keys() & {EMBEDDING, HEAD}:
+        tensors[HEAD], config = tensors[EMBEDDING], dataclasses.replace(config, tie_word_embeddings=False)
+    result, survived, types = merged_tensors(
+        tensors, updates, recipe, packable_layers(abstract_decoder(config))
+    )
+    return Merged(dataclasses.replace(checkpoint, config=config, tensors=result), survived, types)
+
+
+def merged_tensors(
+    tensors: Mapping[str, StoredTensor],
+    updates: Mapping[str, StoredLoRA],
+    recipe: Recipe | None,
+    packable: Collection[str],
+) -> tuple[dict[str, StoredTensor], float, Mapping[str, int]]:
     """Each adapted layer takes the recipe's scheme, or else the narrowest type that keeps its update.
 
     Weights that lie on a grid round back to it, and so lose an update that is small beside its steps.
     """
-    tensors, config = dict(checkpoint.tensors), checkpoint.config
-    named = {f"{layer}.weight": update for layer, update in updates.items() if not _is_zero(layer, update)}
-    if config.tie_word_embeddings and named.keys() & {EMBEDDING, HEAD}:
-        tensors[HEAD], config = tensors[EMBEDDING], dataclasses.replace(config, tie_word_embeddings=False)
-    result, schemes = dict(tensors), {}
+    named, result, schemes = _by_weight(updates), dict(tensors), {}
     if recipe:
-        packable = packable_layers(abstract_decoder(config))
         result = recipe.apply(tensors, packable)
         shaped = recipe.for_shapes({name: tensor.spec.shape for name, tensor in tensors.items()})
         schemes = {f"{layer}.weight": shaped.scheme_of(layer) for layer in packable}
+    if not named:
+        return result, 1.0, {}
     layers = {}
     with progress.task("Merging", len(named)) as advance:
         for name, update in named.items():
             layers[name] = _merged_layer(name, tensors[name], update, schemes.get(name, KEEP))
             advance(1)
-    size = sum(layer.size for layer in layers.values())
-    survived = sum(layer.survived * layer.size for layer in layers.values()) / size if size else 1.0
+    return result | {name: layer.tensor for name, layer in layers.items()}, *_outcome(layers.values(), recipe)
+
+
+def surviving(
+    base: Mapping[str, StoredTensor],
+    result: Mapping[str, StoredTensor],
+    updates: Mapping[str, StoredLoRA],
+    recipe: Recipe,
+) -> tuple[float, Mapping[str, int]]:
+    """Measures the outcome again, for merged tensors that have since been rounded."""
+    layers = []
+    for name, update in _by_weight(updates).items():
+        change, moved = _change(name, update), in_float32(result[name]).read() - in_float32(base[name]).read()
+        size, type = float(np.vdot(change, change)), kind_of(result[name].spec).partition(",")[0]
+        layers.append(_Layer(result[name], type, float(np.vdot(moved, change)) / size if size else 1.0, size))
+    return _outcome(layers, recipe)
+
+
+def in_words(survived: float, types: Mapping[str, int]) -> str:
+    if not types:
+        return "the adapter's update is zero, and changes no layer"
+    counts = ", ".join(f"{count} in {type}" for type, count in types.items())
+    return f"{survived:.0%} of the adapter's update survives; its layers: {counts}"
+
+
+def _by_weight(updates: Mapping[str, StoredLoRA]) -> dict[str, StoredLoRA]:
+    return {f"{layer}.weight": update for layer, update in updates.items() if not _is_zero(layer, update)}
+
+
+def _outcome(layers: Collection[_Layer], recipe: Recipe | None) -> tuple[float, Mapping[str, int]]:
+    size = sum(layer.size for layer in layers)
+    survived = sum(layer.survived * layer.size for layer in layers) / size if size else 1.0
     if recipe and survived < _LEAST_SHARE:
         raise JaxqError(
             f"only {max(survived, 0):.0%} of the adapter's update would survive --quantize {recipe.name}: "
             "leave that out, use `jaxq fold`, or keep the two apart and give --adapter at load"
         )
-    result |= {name: layer.tensor for name, layer in layers.items()}
-    types = Counter(layer.type for layer in layers.values())
-    return Merged(dataclasses.replace(checkpoint, config=config, tensors=result), survived, types)
+    return survived, Counter(layer.type for layer in layers)
 
 
 def _merged_layer(name: str, base: StoredTensor, update: StoredLoRA, scheme: str) -> _Layer:

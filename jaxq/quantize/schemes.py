@@ -73,7 +73,8 @@ class Scheme:
         if self.fallback and spec.super_scales is None:
             return self.fallback.apply(name, tensor)
         convert = self._round
-        if isinstance(tensor.spec, PackedWeight) and _kind(tensor.spec) == _kind(spec):
+        takes_any_scale = self.rule != "fp8-unscaled"
+        if takes_any_scale and isinstance(tensor.spec, PackedWeight) and _kind(tensor.spec) == _kind(spec):
             spec = replace(spec, compact=tensor.spec.compact)
             # The formats with float16 scales hold no others, and training may have widened them.
             if self.scale_dtype != "float16" or tensor.spec == spec:
@@ -121,6 +122,7 @@ def _gguf(name: str, rule: Rule | None = None, fallback: Scheme | None = None) -
 SCHEMES = {
     "int8": Scheme(Code("centered", 8), (None,), "float32", "symmetric"),
     "fp8": Scheme(Code("float8_e4m3fn", 8), (None,), "float32", "fp8"),
+    "fp8-unscaled": Scheme(Code("float8_e4m3fn", 8), (None,), "float32", "fp8-unscaled"),
     "fp8-fnuz": Scheme(Code("float8_e4m3fnuz", 8), (None,), "float32", "fp8-fnuz"),
     **{f"int{bits}": Scheme(Code("unsigned", bits), (64, 32), None, "affine") for bits in (6, 5, 4, 3, 2)},
     "ternary": Scheme(TERNARY, (128, 64, 32), "float16"),

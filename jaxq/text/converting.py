@@ -8,7 +8,7 @@ from jaxq.formats.checkpoint import Checkpoint
 from jaxq.formats.model_card import History
 from jaxq.formats.tensors.repack import with_float16_scales
 from jaxq.formats.writing import text_format, write_checkpoint
-from jaxq.quantize.merging import merged
+from jaxq.quantize.merging import in_words, merged
 from jaxq.runtime.options import LoadOptions, Source
 from jaxq.text.loading import quantized_checkpoint
 
@@ -51,11 +51,8 @@ def _merged(base: Checkpoint, options: LoadOptions) -> tuple[Checkpoint, str]:
         raise JaxqError("a checkpoint can hold only one adapter, merged into its weights: give one")
     adapter = open_adapter(source, base, keeps_template=bool(options.chat_template))
     checkpoint, survived, types = merged(base, adapter.updates, options.recipe)
-    counts = ", ".join(f"{count} in {type}" for type, count in types.items())
-    outcome = f"{survived:.0%} of the adapter's update survives; its layers: {counts}"
-    if not types:
-        outcome = "the adapter's update is zero, and changes no layer"
-    elif not options.recipe and _nbytes(checkpoint) > _nbytes(base):
+    outcome = in_words(survived, types)
+    if types and not options.recipe and _nbytes(checkpoint) > _nbytes(base):
         outcome += ". To keep the base's size, use `jaxq fold`"
     return dataclasses.replace(checkpoint, vocabulary=adapter.vocabulary), outcome
 

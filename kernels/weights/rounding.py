@@ -12,7 +12,7 @@ from jaxq.kernels.weights.bits import pack_bits
 from jaxq.kernels.weights.codes import Code
 from jaxq.kernels.weights.packed import PackedWeight
 
-Rule = Literal["affine", "symmetric", "sign", "q4_0", "fp8", "fp8-fnuz"]
+Rule = Literal["affine", "symmetric", "sign", "q4_0", "fp8", "fp8-fnuz", "fp8-unscaled"]
 
 # Codes [out, groups, group_size], then scales and biases [out, groups, 1].
 Rounded = tuple[jax.Array, jax.Array, jax.Array | None]
@@ -85,6 +85,15 @@ def _float8(groups: jax.Array, code: Code) -> Rounded:
     return jax.lax.bitcast_convert_type(levels, jnp.uint8), scales, None
 
 
+def _unscaled_float8(groups: jax.Array, code: Code) -> Rounded:
+    """A plain cast, for readers that know no scale. Weights under 1/64 lose bits to it."""
+    largest = float(jnp.finfo(code.dtype).max)
+    levels = jnp.clip(groups, -largest, largest).astype(code.dtype)
+    # The scale is 1, or NaN where a weight is not finite, so that it is refused.
+    scales = jnp.where(jnp.isfinite(groups).all(-1, keepdims=True), 1.0, jnp.nan)
+    return jax.lax.bitcast_convert_type(levels, jnp.uint8), scales, None
+
+
 def divide(values: jax.Array, divisor: ArrayLike) -> jax.Array:
     """True division. XLA would multiply by the reciprocal of a constant or broadcast, and move ties."""
     return values / jax.lax.optimization_barrier(jnp.full_like(values, divisor))
@@ -100,5 +109,6 @@ _RULES: dict[Rule, tuple[Callable[[int], Code], Callable[[jax.Array, Code], Roun
     "sign": (partial(Code, "sign"), _sign),
     "q4_0": (partial(Code, "centered"), _q4_0),
     "fp8": (partial(Code, "float8_e4m3fn"), _float8),
+    "fp8-unscaled": (partial(Code, "float8_e4m3fn"), _unscaled_float8),
     "fp8-fnuz": (partial(Code, "float8_e4m3fnuz"), _float8),
 }

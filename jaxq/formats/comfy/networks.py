@@ -62,6 +62,12 @@ class Architecture:
     translations: Mapping[str, Callable[[Tensors], Tensors]] = field(default_factory=dict)
     """For each other way of naming it: a tensor that only that way has, and the translation from it."""
 
+    for_comfy: Callable[[Tensors, Mapping[str, Any]], Tensors] = lambda tensors, config: tensors
+    """A denoiser's tensors as ComfyUI names and fuses them, given its config."""
+
+    gguf_name: str = ""
+    """A denoiser's `general.architecture` in ComfyUI-GGUF's files."""
+
     sizes: Callable[[Shapes], dict[str, Any]] = lambda shapes: {}
     """The keys of its `config.json` that the tensors show."""
 

@@ -27,7 +27,8 @@ Tensors = dict[str, StoredTensor]
 
 _ORIGINAL_SHAPE = "comfy.gguf.orig_shape."
 _FP8_TYPES = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2")
-_FORMATS = {"float8_e4m3fn": "float8_e4m3fn", "float8_e5m2": "float8_e5m2", "int8_tensorwise": "int8"}
+FORMATS = {"float8_e4m3fn": "float8_e4m3fn", "float8_e5m2": "float8_e5m2", "int8_tensorwise": "int8"}
+CONVROT_SIZES = (4, 16, 64, 256, 1024, 4096)
 _WEIGHT_SCALES = ("weight_scale", "scale_weight")
 # These serve only to round the activations, which jaxq leaves more precise.
 _INPUT_SCALES = (".input_scale", ".scale_input")
@@ -113,9 +114,9 @@ def _quantized(name: str, tensor: StoredTensor, scale: StoredTensor | None, sett
     spec: Any = tensor.spec
     kind = spec.dtype.name
     if "format" in settings:
-        if (format := settings.text("format")) not in _FORMATS:
-            raise settings.error(f"the format {brief(format)} is not supported, only {', '.join(_FORMATS)}")
-        kind = _FORMATS[format] if kind == "uint8" else kind
+        if (format := settings.text("format")) not in FORMATS:
+            raise settings.error(f"the format {brief(format)} is not supported, only {', '.join(FORMATS)}")
+        kind = FORMATS[format] if kind == "uint8" else kind
     if not (jnp.issubdtype(jnp.dtype(kind), jnp.floating) or (kind == "int8" and scale)):
         raise JaxqError(f"{tensor.file}: tensor {brief(name)} is {kind}: expected fp8, or int8 with a scale")
     rows = spec.shape[0] if spec.ndim else 1
@@ -161,6 +162,6 @@ def _rotation(settings: Fields, spec: jax.ShapeDtypeStruct) -> Rotation | None:
     size = settings.size("convrot_groupsize", 256)
     if spec.ndim != 2 or spec.dtype.itemsize > 1:
         raise settings.error("convrot is supported only for matrices of 8 bits")
-    if size not in (4, 16, 64, 256, 1024, 4096) or spec.shape[1] % size:
+    if size not in CONVROT_SIZES or spec.shape[1] % size:
         raise settings.error(f"convrot_groupsize {size} should be a power of 4 that divides a matrix's rows")
     return Rotation.of(size, kind="regular")

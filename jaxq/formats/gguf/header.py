@@ -27,6 +27,8 @@ MAGIC = b"GGUF"
 ALIGNMENT = 32
 MAX_ENTRIES = 2**16
 MAX_ITEMS = 2**22
+# By this empty tensor ComfyUI knows a Qwen-Image that modulates its input pictures at time 0.
+ZERO_TIME_MARKER = "__index_timestep_zero__"
 
 _UINT32, _INT32, _FLOAT32, _BOOL, _STRING, _ARRAY = 4, 5, 6, 7, 8, 9
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -96,7 +98,7 @@ class _HeaderParser:
         if not 1 <= rank <= 4:
             raise self.corrupt(f"tensor {brief(name)} has {rank} dimensions")
         shape = tuple(reversed([self.number("Q") for _ in range(rank)]))
-        if 0 in shape:
+        if 0 in shape and name != ZERO_TIME_MARKER:
             raise self.corrupt(f"tensor {brief(name)} is empty")
         return TableEntry(name, shape, self.number("I"), self.number("Q"))
 

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -75,8 +75,9 @@ def write_file(
     written: dict[str, Written],
     extra: dict[str, np.ndarray],
     from_mlx: bool = False,
+    types: Sequence[BlockType] = _WRITTEN_TYPES,
 ) -> None:
-    """`extra` are float32 arrays that belong to no layer."""
+    """`extra` are float32 arrays that belong to no layer. `types` are those that its reader knows."""
     shapes = {name: values.shape for name, values in extra.items()} | dict(_shapes(written))
     # A tensor's type can depend on its values, so the header goes in last. Until then this is no GGUF file.
     planned = [TableEntry(name, shape, 0, 0) for name, shape in shapes.items()]
@@ -101,7 +102,7 @@ def write_file(
                 weight, layer_scale = split_layer_scale(tensor, *shapes[scale_name(name)]) or (tensor, None)
             elif from_mlx:
                 weight = _without_biases(tensor)
-            kind, blocks = _first_fit(written[name].name, weight)
+            kind, blocks = _first_fit(written[name].name, weight, types)
             append(name, _Encoded(kind.id, blocks))
             if layer_scale is not None:
                 append(scale_name(name), _Encoded(_F32, layer_scale))
@@ -141,14 +142,16 @@ def _dense(entry: Written, tensor: np.ndarray) -> _Encoded:
     return _Encoded(_F32, wide)
 
 
-def _first_fit(name: str, weight: PackedWeight) -> tuple[BlockType, np.ndarray]:
-    if fit := next(_fits(weight), None):
+def _first_fit(name: str, weight: PackedWeight, types: Sequence[BlockType]) -> tuple[BlockType, np.ndarray]:
+    if fit := next(_fits(weight, types), None):
         return fit
     recipe = "1bit" if weight.code.is_sign else "q4_0" if weight.code.bits <= 4 else "q8_0"
-    raise cannot_hold("GGUF", name, weight, recipe, 32, only_scales=any(_fits(rounded_scales(weight))))
+    raise cannot_hold("GGUF", name, weight, recipe, 32, only_scales=any(_fits(rounded_scales(weight), types)))
 
 
-def _fits(weight: PackedWeight) -> Iterator[tuple[BlockType, np.ndarray]]:
+def _fits(
+    weight: PackedWeight, types: Sequence[BlockType] = _WRITTEN_TYPES
+) -> Iterator[tuple[BlockType, np.ndarray]]:
     """The types that hold a weight, with its blocks: first those of its own form, then the narrowest."""
     if weight.order is not None:
         return
@@ -156,10 +159,10 @@ def _fits(weight: PackedWeight) -> Iterator[tuple[BlockType, np.ndarray]]:
     weight = weight.untransformed()
     if weight.scaling == "two-level":
         weight = with_super_scales(weight, np.float16)
-    for kind in _WRITTEN_TYPES:
+    for kind in types:
         if (blocks := kind.encode(weight)) is not None:
             yield kind, blocks
-    for kind in _WRITTEN_TYPES:
+    for kind in types:
         held = kind.weight_type
         if held.scaling == "float" and held.group_size:
             repacked = repack(weight, held.code, held.group_size, [np.float16])

@@ -15,6 +15,7 @@ from jaxq.image.checkpoint import PipelineCheckpoint
 from jaxq.image.pipeline import ImagePipeline
 
 if TYPE_CHECKING:
+    from jaxq.image.export.diffusers import DiffusersLayout
     from jaxq.image.loading.components import Component
 
 # The first family that recognises a folder or a LoRA takes it, so the least particular come last.
@@ -52,6 +53,9 @@ class ImageFamily:
 
     after_parts: Callable[[PipelineCheckpoint, PipelineCheckpoint, Parts], PipelineCheckpoint] | None = None
     """Takes the checkpoint before and after parts. Changes the settings that follow them, or refuses."""
+
+    for_diffusers: Callable[[PipelineCheckpoint], "DiffusersLayout"] | None = None
+    """Undoes the reading of a folder, if diffusers has the family's pipeline."""
 
     lora_pattern: str | None = None
     """A regular expression that finds this family's LoRAs by their keys, with underscores for dots."""

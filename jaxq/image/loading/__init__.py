@@ -1,4 +1,4 @@
-"""Opening, loading and converting whole pipelines."""
+"""Opening and loading whole pipelines."""
 
 import dataclasses
 import tomllib
@@ -11,7 +11,7 @@ from typing import Any
 
 from jaxq.errors import JaxqError
 from jaxq.fields import brief
-from jaxq.formats.adapters.lora import open_lora
+from jaxq.formats.adapters.lora import StoredLoRA, open_lora
 from jaxq.formats.checkpoint import check_tensors
 from jaxq.formats.files import read_fields, stamping
 from jaxq.formats.hub.download import locate_file
@@ -19,7 +19,7 @@ from jaxq.formats.orbax.store import is_store
 from jaxq.formats.tensors.views import unpacked
 from jaxq.image import weights
 from jaxq.image.adapters import PipelineAdapters
-from jaxq.image.checkpoint import ATTENTION_SCALES, PipelineCheckpoint, open_stored_pipeline, write_pipeline
+from jaxq.image.checkpoint import ATTENTION_SCALES, PipelineCheckpoint, open_stored_pipeline
 from jaxq.image.families import ImageFamily, families, family_named
 from jaxq.image.loading import diffusers, meshes
 from jaxq.image.loading.components import locate_parts, require_known
@@ -29,7 +29,7 @@ from jaxq.image.pipeline import ImagePipeline
 from jaxq.models.layers.basic import packable_layers
 from jaxq.models.parameters import named_parameters
 from jaxq.quantize.recipes import KEEP, Recipe
-from jaxq.runtime.options import LoadOptions, Source
+from jaxq.runtime.options import LoadOptions
 from jaxq.runtime.random_weights import PREFIX, named_config, random_tensors
 from jaxq.runtime.weights import quantized
 
@@ -116,7 +116,7 @@ def prepare(checkpoint: PipelineCheckpoint, options: LoadOptions) -> tuple[Image
         scales = pipeline.use_attention_scales(options.attention_scales)
         checkpoint = checkpoint.with_settings(ATTENTION_SCALES, scales)
     if options.adapters:
-        pipeline.adapters = _open_adapters(pipeline, checkpoint, options)
+        pipeline.adapters = PipelineAdapters(open_adapters(pipeline, checkpoint, options))
     # Some converters quantize every matrix, also those that are no layer's weight.
     packable = {f"{layer}.weight" for layer in packable_layers(pipeline.module)}
     stored = {name: t if name in packable else unpacked(t) for name, t in checkpoint.tensors.items()}
@@ -137,45 +137,24 @@ def load(
     return ImageModel(pipeline, checkpoint, options, offloading)
 
 
-def convert(
-    checkpoint: PipelineCheckpoint,
-    out: Source,
-    format: str,
-    options: LoadOptions,
-    overwrite: bool,
-    round_scales: bool,
-) -> None:
-    """Writes the pipeline as Orbax, a tensor at a time."""
-    if format != "orbax":
-        raise JaxqError(
-            f"{checkpoint.path} is an image model, which {format} cannot hold: use --format orbax"
-        )
-    if round_scales:
-        raise JaxqError("--round-scales is for language models: leave it out")
-    if options.adapters:
-        raise JaxqError("a checkpoint cannot hold adapters: leave them out, and give them when it is loaded")
-    write_pipeline(prepare(checkpoint, options)[1], out, overwrite=overwrite)
-
-
 def describe(checkpoint: PipelineCheckpoint) -> dict[str, Any]:
     prepare(checkpoint, LoadOptions())  # Opening a pipeline does not check its tensors.
     components = Counter(name.partition(".")[0] for name in checkpoint.tensors)
     return {"architecture": checkpoint.family, "components": dict(components)}
 
 
-def _open_adapters(
+def open_adapters(
     pipeline: ImagePipeline, checkpoint: PipelineCheckpoint, options: LoadOptions
-) -> PipelineAdapters:
+) -> dict[str | None, dict[str, StoredLoRA]]:
+    """Each adapter's updates, by the names of the module's layers."""
     components = family_named(checkpoint.family).components.items()
     architectures = {name: one.architecture for name, one in components if one.architecture}
-    if not architectures:
+    if options.adapters and not architectures:
         raise JaxqError(f"{checkpoint.path}: {pipeline.family} takes no LoRA: leave out adapters")
-    return PipelineAdapters(
-        {
-            name: match_layers(open_lora(locate_file(source)), pipeline.module, architectures)
-            for name, source in options.adapters
-        }
-    )
+    return {
+        name: match_layers(open_lora(locate_file(source)), pipeline.module, architectures)
+        for name, source in options.adapters
+    }
 
 
 def protecting(options: LoadOptions, family: str) -> LoadOptions:
@@ -183,4 +162,7 @@ def protecting(options: LoadOptions, family: str) -> LoadOptions:
     if options.recipe is None:
         return options
     text = (resources.files("jaxq") / f"configs/recipes/{family}.toml").read_text(encoding="utf-8")
-    return dataclasses.replace(options, recipe=options.recipe.protecting(tomllib.loads(text)["layers"]))
+    sensitive = tomllib.loads(text)["layers"]
+    if options.recipe.default.startswith(("q", "iq")):  # Such a recipe is for GGUF, whose 8 bits are Q8_0.
+        sensitive = {layer: "q8_0" if scheme == "int8" else scheme for layer, scheme in sensitive.items()}
+    return dataclasses.replace(options, recipe=options.recipe.protecting(sensitive))

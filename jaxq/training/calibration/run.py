@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from jaxq import formats
 from jaxq.errors import JaxqError
 from jaxq.formats.hf.brevitas import write_quant_params
+from jaxq.formats.model_card import History
 from jaxq.formats.writing import format_for
 from jaxq.pooling.loading import with_pooling
 from jaxq.quantize.recipes import RECIPE_NAMES, mean_bits, read_recipe
@@ -105,8 +106,7 @@ def _image(
     settings: CalibrationSettings,
     output: Output | None,
 ) -> tuple[Callable[[], Any], CalibrationReport]:
-    from jaxq.image import loading
-    from jaxq.image.checkpoint import write_pipeline
+    from jaxq.image import export, loading
     from jaxq.training.calibration.image.run import ImageCalibration
 
     recipe = None if _wants_attention_scales(quantize) else read_recipe(quantize)
@@ -114,15 +114,26 @@ def _image(
     if output:
         if recipe is None and output.format:
             raise JaxqError(f"attention scales are written as JSON: leave out the format {output.format}")
-        if (format := format_for(str(output.path), output.format)) != "orbax":
-            raise JaxqError(f"{format} cannot hold an image model: use --format orbax")
+        format = format_for(str(output.path), output.format)
+        if recipe is None and format != "orbax":
+            raise JaxqError(f"attention scales are written as JSON: end {output.path} in .json")
+        export.require_format(calibration.checkpoint, output.path, format)
         output.require_inputs_kept(calibration.checkpoint.path, _inputs(quantize, data, model.options))
         output.rehearse(calibration.checkpoint.path)
     if recipe:
         options = dataclasses.replace(calibration.options, recipe=recipe)
+        if output and format != "orbax":
+            spared = loading.protecting(options, calibration.checkpoint.family).recipe or recipe
+            calibration.checkpoint = export.with_spared_layers_unpacked(calibration.checkpoint, spared)
+            rounded = loading.prepare(calibration.checkpoint, options)[1]
+            export.require_any_scales(rounded, format)
+            output.rehearse(rounded.path, export.writer_of(rounded, format))
         checkpoint, report = calibration.weights(options, output.journal if output else None)
         if output:
-            write_pipeline(checkpoint, output.path, overwrite=output.overwrite)
+            scores = {name: score.figures for name, score in report.scores.items()}
+            method = f"calibrated; the stage `{report.kept}` was kept"
+            history = History(recipe=recipe.name, method=method, scores=scores, held_out=report.held_out)
+            export.write_image_model(checkpoint, output.path, format, output.overwrite, history)
         return lambda: loading.load(checkpoint, options), report
     scales, report = calibration.attention_scales(output.journal if output else None)
     if output:

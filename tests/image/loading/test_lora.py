@@ -107,8 +107,8 @@ def test_an_adapter_without_a_name_always_applies_and_is_never_lost(tmp_path):
         model.generate("a", adapter="style")
     with pytest.raises(JaxqError, match=r"cannot hold the adapter .*my lora"):
         model.save(tmp_path / "out")
-    with pytest.raises(JaxqError, match="cannot hold adapters"):
-        sources.convert(FLUX.folder, tmp_path / "out", "orbax", model.options, overwrite=False)
+    outcome = sources.convert(FLUX.folder, tmp_path / "out", "hf", model.options, overwrite=False)
+    assert "of the adapter's update survives" in outcome
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from jaxq.cli import main
 from jaxq.formats.comfy.tensors import open_single_file
 from jaxq.formats.hf import mlx
 from jaxq.image import loading
+from jaxq.image.export.converting import convert
 from jaxq.kernels.weights.packed import PackedWeight
 from jaxq.runtime.options import LoadOptions
 from tests.image import seeded_files
@@ -71,7 +72,7 @@ def test_a_single_file_gives_the_latents_of_diffusers_and_stays_packed(tmp_path,
 @pytest.mark.slow
 def test_a_pipeline_with_a_rotated_part_is_saved_whole_and_takes_parts_again(tmp_path):
     checkpoint = opened(FLUX.folder, transformer=seeded_files.flux_int8(tmp_path))
-    loading.convert(checkpoint, tmp_path / "out", "orbax", LoadOptions(), False)
+    convert(checkpoint, tmp_path / "out", "orbax", LoadOptions(), False, False)
     stored = opened(tmp_path / "out")
     assert {n: t.spec for n, t in stored.tensors.items()} == {
         n: t.spec for n, t in checkpoint.tensors.items()

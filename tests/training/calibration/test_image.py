@@ -10,6 +10,8 @@ import pytest
 import jaxq
 from jaxq import JaxqError
 from jaxq.formats.hf.brevitas import read_quant_params
+from jaxq.formats.tensors.views import in_float32
+from jaxq.image.loading import open_pipeline
 from jaxq.kernels.attention.static_fp8 import LARGEST_FNUZ, round_to_fnuz
 from jaxq.training.calibration.blocks import forward
 from jaxq.training.calibration.image import attention_scales
@@ -68,6 +70,17 @@ def test_a_denoisers_calibration_runs_to_its_end(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*stay as stored")
+def test_a_calibrated_denoiser_leaves_as_a_gguf(tmp_path):
+    out, size = tmp_path / "out.gguf", {"height": 64, "width": 64}
+    calibrated = jaxq.calibrate(QWEN.model, "q4_0", PROMPTS[:4], out=out, steps=1, sampling_steps=2, **size)
+    written = open_pipeline(QWEN.folder, [("transformer", out)]).tensors_of("transformer")
+    for name, tensor in calibrated.to_checkpoint().tensors_of("transformer").items():
+        np.testing.assert_array_equal(in_float32(written[name]).read(), in_float32(tensor).read(), name)
+    assert "velocity_error" in (tmp_path / "out.gguf.README.md").read_text()
+
+
+@pytest.mark.slow
 def test_a_denoisers_weights_beat_rounding_on_other_prompts(tmp_path):
     out = tmp_path / "out"
     jaxq.calibrate(QWEN.model, "int3", PROMPTS, out=out, steps=8, sampling_steps=2, **SIZE)
@@ -101,7 +114,9 @@ def test_canters_blocks_one_at_a_time_on_two_devices_give_its_velocity(tmp_path)
         ({"samples": 2}, "samples is 2"),
         ({"context": 64}, "an image model has no use for it"),
         ({"height": 100}, "height 100 is not a multiple"),
-        ({"format": "gguf"}, "use --format orbax"),
+        ({"format": "mlx"}, "use --format orbax"),
+        ({"format": "hf"}, "diffusers' layout cannot hold"),
+        ({"quantize": "fp8-unscaled", "format": "comfy"}, "calibrate to int8"),
         ({"quantize": "fp8-attention"}, "is for FLUX.1"),
     ],
 )

@@ -3,7 +3,14 @@
 from functools import partial
 from typing import Any
 
-from jaxq.formats.comfy.names import LayerTable, Rules, SwappedHalves, renamed_by_rules, renamed_by_table
+from jaxq.formats.comfy.names import (
+    LayerTable,
+    Rules,
+    SwappedHalves,
+    in_original_names,
+    renamed_by_rules,
+    renamed_by_table,
+)
 from jaxq.formats.comfy.networks import DENOISER_LORA_PREFIXES, Architecture, Shapes
 from jaxq.formats.comfy.tensors import Tensors
 from jaxq.formats.tensors.views import rearranged
@@ -99,6 +106,8 @@ TRANSFORMER = Architecture(
     title="FLUX.1's transformer",
     markers=("transformer_blocks.0.norm1_context.linear.weight",),
     translations={"double_blocks.0.img_mod.lin.weight": partial(renamed_by_table, _LAYERS)},
+    for_comfy=lambda tensors, config: in_original_names(_LAYERS, tensors, gains="scale"),
+    gguf_name="flux",
     sizes=_transformer_sizes,
     lora_prefixes=DENOISER_LORA_PREFIXES,
     original_layers=_LAYERS,

@@ -7,15 +7,16 @@ from typing import Any
 
 from jaxq.errors import JaxqError
 from jaxq.fields import LARGEST_SIZE, Fields
-from jaxq.formats.comfy.names import LayerTable, renamed_by_table
+from jaxq.formats.comfy.names import LayerTable, in_original_names, renamed_by_table
 from jaxq.formats.comfy.networks import DENOISER_LORA_PREFIXES, Architecture, Shapes
 from jaxq.formats.files import read_fields
 from jaxq.formats.tokenizers.hf import read_vocabulary
 from jaxq.image.checkpoint import PipelineCheckpoint
-from jaxq.image.families import ImageFamily, Parts, encoders, qwen3
+from jaxq.image.export import diffusers as export
+from jaxq.image.families import ImageFamily, Parts, encoders, qwen3, qwen_exports
 from jaxq.image.families.flux import names as flux
 from jaxq.image.families.flux.names import DOUBLE, SINGLE
-from jaxq.image.families.klein.pipeline import TOKEN_IDS, KleinPipeline
+from jaxq.image.families.klein.pipeline import QWEN3_CHAT, TOKEN_IDS, KleinPipeline
 from jaxq.image.loading import diffusers
 from jaxq.image.loading.components import SCHEDULER, Component, NetworkFiles, Tensors, renamed
 from jaxq.models.image.klein.text_encoder import DEPTH
@@ -42,6 +43,8 @@ TRANSFORMER = Architecture(
     title="FLUX.2's transformer",
     markers=("double_stream_modulation_img.linear.weight",),
     translations={"double_stream_modulation_img.lin.weight": partial(renamed_by_table, _LAYERS)},
+    for_comfy=lambda tensors, config: in_original_names(_LAYERS, tensors, gains="scale"),
+    gguf_name="flux",
     sizes=flux.block_sizes,
     lora_prefixes=DENOISER_LORA_PREFIXES,
     original_layers=_LAYERS,
@@ -105,6 +108,33 @@ def _text_encoder_tensors(tensors: Tensors) -> Tensors:
     return renamed(tensors, rename)
 
 
+def _exported_encoder(checkpoint: PipelineCheckpoint) -> export.Subfolder:
+    """One unread layer follows those that are read, or transformers would give the last of them its norm."""
+    config, tensors = export.config_of(checkpoint, "text_encoder"), checkpoint.tensors_of("text_encoder")
+    if config["num_hidden_layers"] > DEPTH:
+        first = checkpoint.tensors_of("text_encoder.model.layers.0")
+        shapes = {f"model.layers.{DEPTH}.{name}": tensor.spec.shape for name, tensor in first.items()}
+        tensors |= export.unread(shapes, "bfloat16")
+        config |= {"num_hidden_layers": DEPTH + 1, "layer_types": ["full_attention"] * (DEPTH + 1)}
+    return export.encoder("Qwen3ForCausalLM", qwen_exports.with_tied_head(config), tensors)
+
+
+def _for_diffusers(checkpoint: PipelineCheckpoint) -> export.DiffusersLayout:
+    vae = checkpoint.tensors_of("vae") | export.unread({"bn.num_batches_tracked": ()}, "int32")
+    template = checkpoint.settings.get("tokenizer", {}).get("chat_template") or QWEN3_CHAT
+    subfolders = {
+        "text_encoder": _exported_encoder(checkpoint),
+        "transformer": export.network(
+            checkpoint, "transformer", "Flux2Transformer2DModel", guidance_embeds=False
+        ),
+        "vae": export.network(checkpoint, "vae", "AutoencoderKLFlux2", vae),
+        "tokenizer": qwen_exports.tokenizer(checkpoint, chat_template=template),
+        "scheduler": export.scheduler(checkpoint),
+    }
+    options = {"is_distilled": checkpoint.settings["is_distilled"]}
+    return export.DiffusersLayout("Flux2KleinPipeline", subfolders, options)
+
+
 FAMILY = ImageFamily(
     title="FLUX.2 Klein",
     pipeline=KleinPipeline,
@@ -120,6 +150,7 @@ FAMILY = ImageFamily(
         "scheduler": SCHEDULER,
     },
     after_parts=_after_parts,
+    for_diffusers=_for_diffusers,
     lora_pattern="to_qkv_mlp_proj|_stream_modulation",
     repository_for=_repository_for,
 )

@@ -41,7 +41,7 @@ _MAX_TOKENS = 512
 _AREA = 1024**2
 
 # What Qwen3's chat template makes of one message when it is not to think.
-_QWEN3_CHAT = (
+QWEN3_CHAT = (
     "<|im_start|>user\n{{ messages[0].content }}<|im_end|>\n<|im_start|>assistant\n"
     "{{ '<think>\\n\\n</think>\\n\\n' }}"
 )
@@ -148,9 +148,9 @@ class KleinPipeline(FlowPipeline):
 
 def _vocabulary(tokenizer_json: str | None, settings: Fields) -> Vocabulary:
     if tokenizer_json is None:
-        return dataclasses.replace(byte_vocabulary(), chat_template=_QWEN3_CHAT)
+        return dataclasses.replace(byte_vocabulary(), chat_template=QWEN3_CHAT)
     ids: dict[str, Any] = {key: settings.count(key, None) for key in TOKEN_IDS}
-    template = settings.text("chat_template", _QWEN3_CHAT)
+    template = settings.text("chat_template", QWEN3_CHAT)
     return Vocabulary(tokenizer_json=tokenizer_json, chat_template=template, **ids)
 
 

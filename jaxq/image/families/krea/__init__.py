@@ -1,17 +1,22 @@
 """Krea 2, raw and distilled, and how its files are read."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxq.formats.comfy.names import LayerTable, Rules, renamed_by_rules, renamed_by_table
+import numpy as np
+
+from jaxq.formats.comfy.names import LayerTable, Rules, in_original_names, renamed_by_rules, renamed_by_table
 from jaxq.formats.comfy.networks import DENOISER_LORA_PREFIXES, Architecture, Shapes
 from jaxq.formats.comfy.tensors import Tensors
 from jaxq.formats.files import read_fields
 from jaxq.formats.tensors.views import rearranged, unpacked
 from jaxq.image.checkpoint import PipelineCheckpoint
-from jaxq.image.families import ImageFamily, Parts, encoders, qwen3, qwen_image
+from jaxq.image.export import diffusers as export
+from jaxq.image.families import ImageFamily, Parts, encoders, qwen3, qwen_exports, qwen_image
 from jaxq.image.families.krea.pipeline import TAPS, KreaPipeline
+from jaxq.image.families.qwen_image import autoencoder_files
 from jaxq.image.loading import diffusers
 from jaxq.image.loading.components import SCHEDULER, NetworkFiles
 from jaxq.runtime.random_weights import named_config
@@ -53,6 +58,10 @@ _TABLES: Rules = (
     (r"^blocks\.([0-9]+)\.mod\.lin$", r"transformer_blocks.\1.scale_shift_table"),
     (r"^last\.modulation\.lin$", "final_layer.scale_shift_table"),
 )
+_ORIGINAL_TABLES: Rules = (
+    (r"^transformer_blocks\.([0-9]+)\.scale_shift_table$", r"blocks.\1.mod.lin"),
+    (r"^final_layer\.scale_shift_table$", "last.modulation.lin"),
+)
 
 
 def _from_original(tensors: Tensors) -> Tensors:
@@ -63,6 +72,11 @@ def _from_original(tensors: Tensors) -> Tensors:
         if rows and len(shape := tensor.spec.shape) == 1 and shape[0] % rows == 0:
             result[name] = rearranged(unpacked(tensor), lambda flat, rows=rows: flat.reshape(rows, -1))  # type: ignore[misc]
     return result
+
+
+def _for_comfy(tensors: Tensors, config: Mapping[str, Any]) -> Tensors:
+    result = renamed_by_rules(_ORIGINAL_TABLES, in_original_names(_LAYERS, tensors, gains="scale"))
+    return {name: rearranged(t, np.ravel) if name.endswith(".mod.lin") else t for name, t in result.items()}
 
 
 def _sizes(shapes: Shapes) -> dict[str, Any]:
@@ -89,6 +103,8 @@ TRANSFORMER = Architecture(
     title="Krea 2's transformer",
     markers=("text_fusion.projector.weight",),
     translations={"txtfusion.projector.weight": _from_original},
+    for_comfy=_for_comfy,
+    gguf_name="krea2",
     sizes=_sizes,
     lora_prefixes=DENOISER_LORA_PREFIXES,
     original_layers=_LAYERS,
@@ -115,6 +131,18 @@ def _after_parts(before: PipelineCheckpoint, after: PipelineCheckpoint, parts: P
     return after.with_settings("is_distilled", bool(named["distilled"])) if named else after
 
 
+def _for_diffusers(checkpoint: PipelineCheckpoint) -> export.DiffusersLayout:
+    subfolders = {
+        "text_encoder": qwen_exports.qwen3_vl(checkpoint, with_head=False),
+        "transformer": export.network(checkpoint, "transformer", "Krea2Transformer2DModel"),
+        "vae": autoencoder_files.subfolder(checkpoint, "AutoencoderKLQwenImage", has_time_axis=True),
+        "tokenizer": qwen_exports.tokenizer(checkpoint),
+        "scheduler": export.scheduler(checkpoint),
+    }
+    options = {key: checkpoint.settings[key] for key in ("is_distilled", TAPS)}
+    return export.DiffusersLayout("Krea2Pipeline", subfolders, {**options, "patch_size": 2})
+
+
 FAMILY = ImageFamily(
     title="Krea 2",
     pipeline=KreaPipeline,
@@ -130,6 +158,7 @@ FAMILY = ImageFamily(
     },
     borrowed_parts=("text_encoder", "vae"),
     after_parts=_after_parts,
+    for_diffusers=_for_diffusers,
     lora_pattern="te?xt_?fusion|blocks_[0-9]+_(attn_(w[qkvo]|to_gate)|ff_(gate|up|down))_",
     repository_for=lambda file, tensors: f"krea/Krea-2-{'Raw' if 'raw' in file.name.lower() else 'Turbo'}",
 )

@@ -1,21 +1,24 @@
 """Qwen-Image and its Edit models, and how their files are read."""
 
 import re
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from jaxq.errors import JaxqError
 from jaxq.formats.checkpoint import StoredTensor
 from jaxq.formats.comfy.names import Rules, renamed_by_rules
 from jaxq.formats.comfy.networks import DENOISER_LORA_PREFIXES, Architecture, Shapes
+from jaxq.formats.gguf.header import ZERO_TIME_MARKER
 from jaxq.formats.tensors.views import rearranged
 from jaxq.formats.tokenizers.hf_slow import from_vocab_and_merges
 from jaxq.image.checkpoint import PipelineCheckpoint
-from jaxq.image.families import ImageFamily, Parts, encoders
+from jaxq.image.export import diffusers as export
+from jaxq.image.families import ImageFamily, Parts, encoders, qwen_exports
 from jaxq.image.families.flux.names import joint_sizes
+from jaxq.image.families.qwen_exports import PATCH_EMBEDDING
+from jaxq.image.families.qwen_image import autoencoder_files
 from jaxq.image.families.qwen_image.pipeline import QwenImagePipeline, variant_of
 from jaxq.image.families.qwen_image.prompt import VARIANTS
 from jaxq.image.loading import diffusers
@@ -30,9 +33,6 @@ from jaxq.image.loading.components import (
     renamed,
 )
 
-_PATCH_EMBEDDING = "visual.patch_embed.proj.weight"
-# An empty tensor, by which ComfyUI knows that the input pictures are modulated at time 0.
-_ZERO_TIME_MARKER = "__index_timestep_zero__"
 _LEVELS = 4  # Of resolution, in the autoencoder.
 
 WAN_AUTOENCODER: Rules = (
@@ -68,13 +68,19 @@ def _from_wan_names(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]
 
 
 def _transformer_sizes(shapes: Shapes) -> dict[str, Any]:
-    marked = {"zero_cond_t": True} if _ZERO_TIME_MARKER in shapes.tensors else {}
+    marked = {"zero_cond_t": True} if ZERO_TIME_MARKER in shapes.tensors else {}
     return joint_sizes(shapes, "img_in", "txt_in") | marked
+
+
+def _for_comfy(tensors: dict[str, StoredTensor], config: Mapping[str, Any]) -> dict[str, StoredTensor]:
+    return tensors | export.unread({ZERO_TIME_MARKER: (0,)} if config.get("zero_cond_t") else {}, "float32")
 
 
 TRANSFORMER = Architecture(
     title="Qwen-Image's transformer",
     markers=("transformer_blocks.0.img_mod.1.weight",),
+    for_comfy=_for_comfy,
+    gguf_name="qwen_image",
     sizes=_transformer_sizes,
     lora_prefixes=DENOISER_LORA_PREFIXES,
 )
@@ -103,8 +109,8 @@ def _components(edits: bool) -> dict[str, Component]:
     for_editing = {"vision": _VisionTower(), "processor": JsonFile("preprocessor_config.json")}
     return {
         "text_encoder": NetworkFiles(encoders.QWEN2_VL, partial(_text_encoder_tensors, edits)),
-        "transformer": NetworkFiles(TRANSFORMER, unused=_ZERO_TIME_MARKER),
-        "vae": NetworkFiles(AUTOENCODER, _vae_tensors, unused=r"\.time_conv\."),
+        "transformer": NetworkFiles(TRANSFORMER, unused=ZERO_TIME_MARKER),
+        "vae": NetworkFiles(AUTOENCODER, autoencoder_files.for_one_frame, unused=r"\.time_conv\."),
         "tokenizer": TokenizerFiles(partial(from_vocab_and_merges, pre_tokenizer="qwen2")),
         "scheduler": SCHEDULER,
         **(for_editing if edits else {}),
@@ -114,7 +120,7 @@ def _components(edits: bool) -> dict[str, Component]:
 def _after_parts(before: PipelineCheckpoint, after: PipelineCheckpoint, parts: Parts) -> PipelineCheckpoint:
     if not variant_of(after.settings).max_pictures:
         return after
-    if "text_encoder" in parts and f"text_encoder.{_PATCH_EMBEDDING}" not in after.tensors:
+    if "text_encoder" in parts and f"text_encoder.{PATCH_EMBEDDING}" not in after.tensors:
         raise JaxqError(
             f"{parts['text_encoder']} has no vision tower, which editing needs: "
             "add its mmproj file with --part vision=FILE"
@@ -147,21 +153,30 @@ def _text_encoder_tensors(edits: bool, tensors: Tensors) -> Tensors:
         return None if name.startswith("lm_head.") or (name.startswith("visual.") and not edits) else name
 
     own = renamed(tensors, rename)
-    if _PATCH_EMBEDDING in own:
-        own[_PATCH_EMBEDDING] = rearranged(own[_PATCH_EMBEDDING], lambda k: k.reshape(len(k), -1))
+    if PATCH_EMBEDDING in own:
+        own[PATCH_EMBEDDING] = rearranged(own[PATCH_EMBEDDING], lambda k: k.reshape(len(k), -1))
     return own
 
 
-def _vae_tensors(tensors: Tensors) -> Tensors:
-    return {name: _for_one_frame(name, tensor) for name, tensor in tensors.items()}
-
-
-def _for_one_frame(name: str, tensor: StoredTensor) -> StoredTensor:
-    if name.endswith(".gamma"):
-        return rearranged(tensor, np.ravel)
-    if len(tensor.spec.shape) == 5:  # A video kernel, whose third axis is time.
-        return rearranged(tensor, lambda kernel: kernel[:, :, -1])
-    return tensor
+def _for_diffusers(checkpoint: PipelineCheckpoint) -> export.DiffusersLayout:
+    merger = {f"merger.mlp.{i}.{part}": axes for i in (0, 2) for part, axes in (("weight", 2), ("bias", 1))}
+    config, encoder = qwen_exports.with_tower(
+        checkpoint, {"merger.ln_q.weight": 1, **merger}, fullatt_block_indexes=[]
+    )
+    subfolders = {
+        "text_encoder": export.encoder(
+            "Qwen2_5_VLForConditionalGeneration", qwen_exports.with_tied_head(config), encoder
+        ),
+        "transformer": export.network(checkpoint, "transformer", "QwenImageTransformer2DModel"),
+        "vae": autoencoder_files.subfolder(checkpoint, "AutoencoderKLQwenImage", has_time_axis=True),
+        "tokenizer": qwen_exports.tokenizer(checkpoint),
+        "scheduler": export.scheduler(checkpoint),
+    }
+    if variant_of(checkpoint.settings).max_pictures:
+        subfolders["processor"] = qwen_exports.processor(
+            checkpoint, "Qwen2VLProcessor", subfolders["tokenizer"]
+        )
+    return export.DiffusersLayout(checkpoint.settings["pipeline"], subfolders)
 
 
 FAMILY = ImageFamily(
@@ -173,6 +188,7 @@ FAMILY = ImageFamily(
     components=_components(edits=True),
     variant_components=lambda settings: _components(edits=variant_of(settings).max_pictures > 0),
     after_parts=_after_parts,
+    for_diffusers=_for_diffusers,
     lora_pattern="transformer_blocks_",
     repository_for=_repository_for,
 )

@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxq.errors import JaxqError
 from jaxq.fields import Fields
-from jaxq.formats.comfy.names import LayerTable, Rules, renamed_by_rules, renamed_by_table
+from jaxq.formats.comfy.names import LayerTable, Rules, in_original_names, renamed_by_rules, renamed_by_table
 from jaxq.formats.comfy.networks import DENOISER_LORA_PREFIXES, Architecture, Shapes
 from jaxq.formats.files import read_fields
 from jaxq.formats.hf.config import decoder_config
@@ -15,12 +15,14 @@ from jaxq.formats.tensors.views import rearranged
 from jaxq.formats.vision.folder import PREPROCESSOR
 from jaxq.formats.vision.mmproj import open_mmproj
 from jaxq.image.checkpoint import PipelineCheckpoint
-from jaxq.image.families import ImageFamily, Parts, encoders, qwen3, qwen_image
+from jaxq.image.export import diffusers as export
+from jaxq.image.families import ImageFamily, Parts, encoders, qwen3, qwen_exports, qwen_image
+from jaxq.image.families.qwen_exports import PATCH_EMBEDDING
+from jaxq.image.families.qwen_image import autoencoder_files
 from jaxq.image.families.qwen_image_21.pipeline import QwenImage21Pipeline
 from jaxq.image.loading import diffusers
 from jaxq.image.loading.components import SCHEDULER, Component, NetworkFiles, Tensors
 
-_PATCH_EMBEDDING = "visual.patch_embed.proj.weight"
 _MLP = "transformer_blocks.#.img_mlp"
 _LAYERS: LayerTable = {f"{_MLP}.gate_up": {f"{_MLP}.gate_layer": 1, f"{_MLP}.proj": 1}}
 
@@ -48,6 +50,8 @@ TRANSFORMER = Architecture(
     title="Qwen-Image 2.1's transformer",
     markers=("transformer_blocks.0.img_mlp.gate_layer.weight",),
     translations={"transformer_blocks.0.img_mlp.gate_up.weight": partial(renamed_by_table, _LAYERS)},
+    for_comfy=lambda tensors, config: in_original_names(_LAYERS, tensors),
+    gguf_name="qwen_image",
     sizes=_sizes,
     lora_prefixes=DENOISER_LORA_PREFIXES,
     original_layers=_LAYERS,
@@ -84,8 +88,8 @@ class _Mmproj(Component):
 
 def _text_encoder_tensors(tensors: Tensors) -> Tensors:
     own = dict(qwen3.encoder_tensors(tensors))
-    if _PATCH_EMBEDDING in own:
-        own[_PATCH_EMBEDDING] = rearranged(own[_PATCH_EMBEDDING], lambda k: k.reshape(len(k), -1))
+    if PATCH_EMBEDDING in own:
+        own[PATCH_EMBEDDING] = rearranged(own[PATCH_EMBEDDING], lambda k: k.reshape(len(k), -1))
     return own
 
 
@@ -99,7 +103,7 @@ def _recognises(folder: Path) -> bool:
 
 def _after_parts(before: PipelineCheckpoint, after: PipelineCheckpoint, parts: Parts) -> PipelineCheckpoint:
     """An encoder without its tower still generates. Another pipeline's transformer brings its times."""
-    after = after.with_settings("has_tower", f"text_encoder.{_PATCH_EMBEDDING}" in after.tensors)
+    after = after.with_settings("has_tower", f"text_encoder.{PATCH_EMBEDDING}" in after.tensors)
     if not (source := parts.get("transformer")):
         return after
     if _recognises(its_pipeline := (source if source.is_dir() else source.parent).parent):
@@ -112,6 +116,24 @@ def _after_parts(before: PipelineCheckpoint, after: PipelineCheckpoint, parts: P
             "rename the file and give the times with the option sigmas"
         )
     return after
+
+
+def _for_diffusers(checkpoint: PipelineCheckpoint) -> export.DiffusersLayout:
+    if not checkpoint.settings.get("has_tower", True):
+        raise JaxqError(
+            f"{checkpoint.path} has no vision tower, with which diffusers' pipeline edits: "
+            "add its mmproj file with --part vision=FILE"
+        )
+    tokenizer = qwen_exports.tokenizer(checkpoint, "processor")
+    subfolders = {
+        "text_encoder": qwen_exports.qwen3_vl(checkpoint, with_head=True),
+        "transformer": export.network(checkpoint, "transformer", "QwenImage21Transformer2DModel"),
+        "vae": autoencoder_files.subfolder(checkpoint, "AutoencoderKLQwenImage21", has_time_axis=False),
+        "processor": qwen_exports.processor(checkpoint, "Qwen3VLProcessor", tokenizer),
+        "scheduler": export.scheduler(checkpoint),
+    }
+    options = {"sample_sigmas": checkpoint.settings.get("sample_sigmas")}
+    return export.DiffusersLayout("QwenImage21Pipeline", subfolders, options)
 
 
 FAMILY = ImageFamily(
@@ -130,6 +152,7 @@ FAMILY = ImageFamily(
     },
     borrowed_parts=("text_encoder",),
     after_parts=_after_parts,
+    for_diffusers=_for_diffusers,
     lora_pattern="img_mlp_(gate_up|gate_layer|proj|out)_",
     repository_for=lambda file, tensors: "Qwen/Qwen-Image-2.1",
 )

@@ -8,18 +8,22 @@ from typing import Any
 import numpy as np
 
 from jaxq.errors import JaxqError
-from jaxq.formats.comfy.names import LayerTable, renamed_by_table
+from jaxq.formats.comfy.names import LayerTable, in_original_names, renamed_by_table
 from jaxq.formats.comfy.networks import DENOISER_LORA_PREFIXES, Architecture, Shapes
+from jaxq.formats.files import read_fields
 from jaxq.formats.tensors.views import rearranged, unpacked
 from jaxq.image.checkpoint import PipelineCheckpoint, published_name
-from jaxq.image.families import ImageFamily, Parts, encoders, flux, qwen3
+from jaxq.image.export import diffusers as export
+from jaxq.image.families import ImageFamily, Parts, encoders, flux, qwen3, qwen_exports
 from jaxq.image.families.z_image.pipeline import ZImagePipeline
 from jaxq.image.loading import diffusers
-from jaxq.image.loading.components import SCHEDULER, NetworkFiles, Tensors
+from jaxq.image.loading.components import SCHEDULER, NetworkFiles, Tensors, renamed
 from jaxq.models.image.z_image.transformer import PATCH
 from jaxq.runtime.random_weights import named_config
 
 _NAMED_AS_BASE = re.compile(r"(?<![a-z])base(?![a-z])|^z[-_]image[-_](bf16|fp8|int8|q[0-9])", re.IGNORECASE)
+# diffusers passes over a key of the index that begins with an underscore.
+_DISTILLED_MARK = "_is_distilled"
 
 
 def _attention_layers(blocks: str) -> LayerTable:
@@ -58,6 +62,8 @@ TRANSFORMER = Architecture(
     title="Z-Image's transformer",
     markers=("cap_pad_token", "noise_refiner.0.attention.to_q.weight"),
     translations={"noise_refiner.0.attention.qkv.weight": partial(renamed_by_table, _LAYERS)},
+    for_comfy=lambda tensors, config: in_original_names(_LAYERS, tensors),
+    gguf_name="lumina2",
     sizes=_sizes,
     lora_prefixes=DENOISER_LORA_PREFIXES,
     original_layers=_LAYERS,
@@ -71,8 +77,11 @@ def _transformer_tensors(tensors: Tensors) -> Tensors:
 
 
 def _is_turbo(path: Path) -> bool:
-    """Turbo has the base model's shapes and configs. Only a name tells them apart."""
-    return "turbo" in f"{published_name(path)} {path.name}".lower()
+    """Turbo has the base model's shapes and configs. Only a name, or jaxq's mark in an export, tells it."""
+    is_named = "turbo" in f"{published_name(path)} {path.name}".lower()
+    if not path.is_dir():
+        return is_named
+    return read_fields(path / "model_index.json", optional=True).flag(_DISTILLED_MARK, is_named)
 
 
 def _after_parts(before: PipelineCheckpoint, after: PipelineCheckpoint, parts: Parts) -> PipelineCheckpoint:
@@ -91,6 +100,19 @@ def _after_parts(before: PipelineCheckpoint, after: PipelineCheckpoint, parts: P
     return after
 
 
+def _for_diffusers(checkpoint: PipelineCheckpoint) -> export.DiffusersLayout:
+    encoder = renamed(checkpoint.tensors_of("text_encoder"), lambda name: name.removeprefix("model."))
+    subfolders = {
+        "text_encoder": export.encoder("Qwen3Model", export.config_of(checkpoint, "text_encoder"), encoder),
+        "transformer": export.network(checkpoint, "transformer", "ZImageTransformer2DModel"),
+        "vae": export.network(checkpoint, "vae", "AutoencoderKL"),
+        "tokenizer": qwen_exports.tokenizer(checkpoint),
+        "scheduler": export.scheduler(checkpoint),
+    }
+    options = {_DISTILLED_MARK: checkpoint.settings["is_distilled"]}
+    return export.DiffusersLayout("ZImagePipeline", subfolders, options)
+
+
 FAMILY = ImageFamily(
     title="Z-Image",
     pipeline=ZImagePipeline,
@@ -106,6 +128,7 @@ FAMILY = ImageFamily(
     },
     borrowed_parts=("text_encoder", "vae"),
     after_parts=_after_parts,
+    for_diffusers=_for_diffusers,
     lora_pattern="layers_[0-9]+_(attention_(to_|qkv)|adaLN)",
     repository_for=lambda file, tensors: (
         "Tongyi-MAI/Z-Image" if _NAMED_AS_BASE.search(file.name) else "Tongyi-MAI/Z-Image-Turbo"
