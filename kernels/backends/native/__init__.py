@@ -24,6 +24,7 @@ HANDLERS = (
     "jaxq_causal_conv",
     "jaxq_copy",
     "jaxq_call_graph",
+    "jaxq_error_feedback",
 )
 _FOLDER = Path(__file__).parent
 
