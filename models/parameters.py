@@ -18,16 +18,17 @@ def named_modules(module: nnx.Module) -> list[tuple[str, Any]]:
     The order is that of `nnx.iter_modules`, which also walks every array and takes ten times as long.
     """
     found: dict[int, tuple[str, Any]] = {}
-
-    def visit(name: str, part: nnx.Module) -> None:
-        children = enumerate(part) if isinstance(part, nnx.List) else sorted(vars(part).items())
-        for key, child in children:
-            if isinstance(child, nnx.Module) and id(child) not in found:
-                visit(joined_name(name, str(key)), child)
-        found[id(part)] = name, part
-
-    visit("", module)
+    _visit("", module, found)
     return list(found.values())
+
+
+def _visit(name: str, part: nnx.Module, found: dict[int, tuple[str, Any]]) -> None:
+    """As a closure it would refer to itself, and that cycle would keep the module's weights in memory."""
+    children = enumerate(part) if isinstance(part, nnx.List) else sorted(vars(part).items())
+    for key, child in children:
+        if isinstance(child, nnx.Module) and id(child) not in found:
+            _visit(joined_name(name, str(key)), child, found)
+    found[id(part)] = name, part
 
 
 def joined_name(owner: str, part: str) -> str:
