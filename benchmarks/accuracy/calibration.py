@@ -1,18 +1,24 @@
-"""What calibration gains: on SmolLM2-135M-Instruct, and for the FP8 scales of the tests' tiny FLUX.1.
+"""What calibration gains and costs: on SmolLM2, and for the FP8 scales of the tests' tiny FLUX.1.
 
-python -m benchmarks.calibration gguf|low-bits|mixed CALIBRATION_TEXT EVALUATION_TEXT
-python -m benchmarks.calibration scales
+python -m benchmarks.calibration int3|int2 PROSE_TO_SCORE
+python -m benchmarks.calibration peers PROSE_TO_SCORE PYTHON
+python -m benchmarks.calibration gguf|mixed CALIBRATION_TEXT PROSE_TO_SCORE
+python -m benchmarks.calibration memory|scales
 
-Calibrated models are kept in `--out`, so a second run only scores them. `gguf` needs llama-cpp-python, and
-llama.cpp's `llama-imatrix` and `llama-quantize` on the path.
+Calibrated models are kept in `--out`, so a second run only scores them. PYTHON must have llmcompressor and
+auto-round. `gguf` needs llama-cpp-python, and llama.cpp's `llama-imatrix` and `llama-quantize` on the path.
 """
 
 import argparse
-import functools
+import inspect
 import itertools
 import json
+import os
 import subprocess
 import sys
+import tempfile
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,45 +26,24 @@ import numpy as np
 from scipy.special import log_softmax
 
 import jaxq
+from benchmarks.accuracy.held_out import CONTEXT, KINDS, SMOLLM2, Reference
 from benchmarks.rows import markdown
 from jaxq.progress import showing_progress
-from jaxq.training.data.corpus import Corpus
-from jaxq.training.evaluation import read_chunks, score
+from jaxq.training.calibration.data import read_chunks
+from jaxq.training.calibration.language.own_text import write_chunks
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM2_360M, SMOLLM2_1_7B = (SMOLLM2.replace("135M", size) for size in ("360M", "1.7B"))
+PEERS = Path(__file__).parents[1] / "peers"
 FLUX_TINY = Path(__file__).parents[2] / "tests" / "data" / "flux-tiny"
-CONTEXT, CHUNKS, FEW_CHUNKS = 512, 12, 4
 CLOSED_FORM = {"samples": 32, "steps": 0}
-MINUTES = 45
-QUESTIONS = (
-    "How do I make a good cup of tea?",
-    "Write a short letter to thank a neighbour for watering my plants.",
-    "What is the difference between a list and a tuple in Python?",
-    "Plan a rainy day for two small children.",
-    "I can't sleep before exams. What should I try?",
-    "Explain why the sky is blue to a six-year-old.",
-    "Suggest a name and a slogan for a bicycle repair shop.",
-    "What should I ask before I rent a flat?",
-)
+PEERS_CHUNKS = 24
+# Its iterations and batch. For a fair table, it must take no less CPU time than jaxq.
+AUTO_ROUND = 24, 1
 
 SUBJECTS = ("a red fox", "an old lighthouse", "two children", "a bowl of plums")
 MANNERS = ("at dawn, oil on canvas", "in heavy rain, a photograph")
 OTHER_SUBJECTS = ("A steam train", "portrait of a baker", "Snow", "three kites")
 OTHER_MANNERS = ("on a glass bridge", "by candlelight", "in ink", "seen from above")
-
-
-class Original:
-    """Keeps its logits, since every row is compared with them."""
-
-    def __init__(self) -> None:
-        self.model = jaxq.load(SMOLLM2, context=CONTEXT)
-        self._logits = functools.cache(self.model.logits)
-
-    def logits(self, ids: np.ndarray) -> np.ndarray:
-        return self._logits(tuple(ids.tolist()))
-
-    def chunks(self, text: Path, count: int) -> np.ndarray:
-        return read_chunks(self.model, Corpus(text), CONTEXT, count)
 
 
 def calibrated(model: Any, quantize: str, data: Any, out: Path, **settings: Any) -> dict[str, Any]:
@@ -83,9 +68,8 @@ def gguf(folder: Path, calibration: Path, evaluation: Path) -> str:
     """Against llama.cpp's importance matrix, from as many tokens of the same text."""
     from benchmarks import inputs
 
-    original, source, matrix = Original(), inputs.smollm2("F16"), folder / "imatrix.gguf"
-    prose = original.chunks(evaluation, CHUNKS)
-    folder.mkdir(exist_ok=True)
+    source, matrix = inputs.smollm2("F16"), folder / "imatrix.gguf"
+    prose = Reference(SMOLLM2, folder, evaluation).prose
     run_unless_there(
         matrix, "llama-imatrix", "-m", source, "-f", calibration, "--chunks", 16, "--no-ppl", "-o", matrix
     )
@@ -98,7 +82,7 @@ def gguf(folder: Path, calibration: Path, evaluation: Path) -> str:
         run_unless_there(
             rounded, sys.executable, "-m", "jaxq", "convert", SMOLLM2, rounded, f"--quantize={recipe}"
         )
-        calibrated(original.model, recipe, calibration, ours, **CLOSED_FORM)
+        calibrated(SMOLLM2, recipe, calibration, ours, **CLOSED_FORM)
         for path in (rounded, theirs, ours):
             perplexity = llama_cpp_perplexity(path, prose)
             lines.append(
@@ -112,53 +96,94 @@ def run_unless_there(product: Path, *command: object) -> None:
         subprocess.run(list(map(str, command)), check=True, capture_output=True)
 
 
-def low_bits(folder: Path, calibration: Path, evaluation: Path) -> str:
-    """Each run beside its own closed form, which has the same samples and no steps."""
-    original, runs = Original(), {}
-    for recipe in ("int3", "int2"):
-        timed = calibrated(original.model, recipe, calibration, folder / recipe, minutes=MINUTES)
-        closed = {"samples": timed["settings"]["samples"], "steps": 0}
-        runs[f"{recipe}-closed"] = calibrated(
-            original.model, recipe, calibration, folder / f"{recipe}-closed", **closed
-        )
-        runs[recipe] = timed
-    return scored(original, folder, runs, evaluation)
+def low_bits(recipe: str, folder: Path, prose: Path) -> str:
+    """With the default data and settings, and beside it the GPTQ stage alone, and rotated layers."""
+    runs = {folder / f"{recipe}-blocks": {"steps": 0}, folder / recipe: {}}
+    runs[folder / f"{recipe}-rotated"] = {"rotate": True}
+    reports = {out: calibrated(SMOLLM2, recipe, None, out, **settings) for out, settings in runs.items()}
+    return scored(
+        Reference(SMOLLM2, folder, prose), {out: size_of(report) for out, report in reports.items()}
+    )
 
 
-def mixed(folder: Path, calibration: Path, evaluation: Path) -> str:
+def mixed(folder: Path, calibration: Path, prose: Path) -> str:
     """The plain split has 4 bits in the embedding and in the last blocks, and is no smaller."""
-    original, split = Original(), folder / "split.toml"
-    folder.mkdir(exist_ok=True)
+    split = folder / "split.toml"
     wide = ["*embed_tokens", *(f"model.layers.{index}.*" for index in range(19, 30))]
     split.write_text('default = "int3"\n[layers]\n' + "".join(f'"{pattern}" = "int4"\n' for pattern in wide))
-    recipes = {"3.5bit": "3.5bit", "split": str(split)}
-    runs = {
-        name: calibrated(original.model, one, calibration, folder / name, **CLOSED_FORM)
-        for name, one in recipes.items()
+    recipes = {folder / "3.5bit": "3.5bit", folder / "split": str(split)}
+    sizes = {
+        out: size_of(calibrated(SMOLLM2, one, calibration, out, **CLOSED_FORM))
+        for out, one in recipes.items()
     }
-    return scored(original, folder, runs, evaluation)
+    return scored(Reference(SMOLLM2, folder, prose), sizes)
 
 
-def scored(original: Original, folder: Path, reports: dict[str, Any], evaluation: Path) -> str:
-    """The chats are the original's own answers."""
-    asked = [[{"role": "user", "content": question}] for question in QUESTIONS]
-    answers = original.model.generate(asked, max_tokens=256, temperature=0.8, seed=0)
-    chats = [[*one, {"role": "assistant", "content": text}] for one, text in zip(asked, answers, strict=True)]
-    texts = [
-        original.chunks(evaluation, CHUNKS),
-        original.chunks(Path(argparse.__file__), FEW_CHUNKS),
-        read_chunks(original.model, Corpus([{"messages": chat} for chat in chats]), CONTEXT // 2, FEW_CHUNKS),
-    ]
+def size_of(report: Mapping[str, Any]) -> str:
+    return f"{report['bytes'] / 1e6:.1f} MB"
+
+
+def scored(reference: Reference, notes: Mapping[Path, str]) -> str:
     lines = []
-    for name, report in reports.items():
-        model = jaxq.load(folder / name, context=CONTEXT)
-        prose, code, chat = (score(model, chunks, original) for chunks in texts)
-        ratio = prose.perplexity / prose.reference_perplexity
-        sizes = report["bytes"] / 1e6, report["settings"]["samples"], report["settings"]["steps"]
-        figures = [f"{sizes[0]:.1f}", *sizes[1:], f"{prose.perplexity:.2f}", f"{ratio:.2f}"]
-        lines.append([name, *figures, *(f"{one.kl:.3f}" for one in (prose, code, chat))])
-    header = ["", "MB", "samples", "steps", "perplexity", "over the original's", "KL: prose", "code", "chat"]
-    return f"{markdown(header, lines)}\n\nThe original's perplexity: {prose.reference_perplexity:.2f}"
+    for path, note in notes.items():
+        scores = reference.scores(path)
+        lines.append([path.name, note, f"{scores[0].perplexity:.2f}", *(f"{one.kl:.3f}" for one in scores)])
+    header = ["", "", "perplexity on prose", *(f"KL on {kind}" for kind in KINDS)]
+    return f"{markdown(header, lines)}\n\nThe original's perplexity: {scores[0].reference_perplexity:.2f}"
+
+
+def peers(folder: Path, prose: Path, python: Path) -> str:
+    """The 360M at `w4a16`. The peers also learn from the chunks that jaxq holds out."""
+    text, chunks = shared_data(folder)
+    ours, gptq, auto_round = (folder / name for name in ("jaxq", "llm-compressor", "auto-round"))
+    flags = ["--quantize=w4a16", f"--data={text}", "--steps=0"]
+    commands = {
+        ours: [sys.executable, "-m", "jaxq", "calibrate", SMOLLM2_360M, ours, *flags],
+        gptq: [python, PEERS / "llm_compressor_peer.py", SMOLLM2_360M, chunks, gptq],
+        auto_round: [python, PEERS / "auto_round_peer.py", SMOLLM2_360M, chunks, auto_round, *AUTO_ROUND],
+    }
+    notes = {}
+    for out, command in commands.items():
+        # auto-round writes into a folder of its own naming.
+        seconds = cost_of(out, command)["cpu_seconds"]
+        notes[next(out.glob("*w4g*"), out)] = f"{seconds:.0f} s of CPU"
+    return scored(Reference(SMOLLM2_360M, folder, prose), notes)
+
+
+def shared_data(folder: Path) -> tuple[Path, Path]:
+    """The start of the 135M's default data, as text and as the tokens that jaxq makes of that."""
+    text, chunks = folder / "shared.txt", folder / "shared.npy"
+    if not chunks.exists():
+        with jaxq.load(SMOLLM2, context=CONTEXT) as model:
+            # One chunk more, since a text that is encoded again comes out a little shorter.
+            written = write_chunks(model.checkpoint, model.options, PEERS_CHUNKS + 1, 256, seed=0)
+            text.write_text(
+                "".join(model.tokenizer.decode(ids.tolist()) for ids in written), encoding="utf-8"
+            )
+            np.save(chunks, read_chunks(model, text, 256, PEERS_CHUNKS))
+    return text, chunks
+
+
+def memory(folder: Path) -> str:
+    """Every stage runs, on as little of the default data as it takes."""
+    out, flags = folder / "1.7B.gguf", ["--quantize=q4_0", "--samples=4", "--steps=1"]
+    cost = cost_of(out, [sys.executable, "-m", "jaxq", "calibrate", SMOLLM2_1_7B, out, *flags])
+    original = json.loads(Path(f"{out}.report.json").read_bytes())["original_bytes"]
+    return f"The peak is {cost['peak_bytes'] / 1e9:.2f} GB, and the model has {original / 1e9:.2f} GB."
+
+
+def cost_of(out: Path, command: list[Any]) -> dict[str, float]:
+    """Runs the command that makes `out`, unless its cost is already noted beside that."""
+    if not (note := Path(f"{out}.cost.json")).exists():
+        # In the checkout, transformers would take `kernels` for a package that it knows.
+        elsewhere = None if command[0] == sys.executable else tempfile.gettempdir()
+        child = subprocess.Popen(list(map(str, command)), cwd=elsewhere)
+        _, status, used = os.wait4(child.pid, 0)
+        if status:
+            sys.exit(f"{out.name} failed")
+        peak = used.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        note.write_text(json.dumps({"cpu_seconds": used.ru_utime + used.ru_stime, "peak_bytes": peak}))
+    return json.loads(note.read_bytes())
 
 
 def scales(folder: Path) -> str:
@@ -182,16 +207,19 @@ def scales(folder: Path) -> str:
 
 
 def main() -> None:
-    parts = {"gguf": gguf, "low-bits": low_bits, "mixed": mixed, "scales": scales}
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.calibration")
+    parts = {recipe: partial(low_bits, recipe) for recipe in ("int3", "int2")}
+    parts |= {part.__name__: partial(part) for part in (mixed, peers, gguf, memory, scales)}
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.calibration", usage=__doc__)
     parser.add_argument("part", choices=parts)
-    parser.add_argument("texts", nargs="*", type=Path, help="the text to calibrate on, and the one to score")
+    parser.add_argument("paths", nargs="*", type=Path)
     parser.add_argument("--out", type=Path, default=Path("benchmark-results"), help="the folder to write")
     arguments = parser.parse_args()
-    if len(arguments.texts) != (wanted := 0 if arguments.part == "scales" else 2):
-        parser.error(f"{arguments.part} takes {wanted} texts")
+    part = parts[arguments.part]
+    if len(arguments.paths) != (wanted := len(inspect.signature(part).parameters) - 1):
+        parser.error(f"{arguments.part} takes {wanted} paths")
+    arguments.out.mkdir(parents=True, exist_ok=True)
     with showing_progress():
-        print(parts[arguments.part](arguments.out, *arguments.texts))
+        print(part(arguments.out.absolute(), *map(Path.absolute, arguments.paths)))
 
 
 if __name__ == "__main__":

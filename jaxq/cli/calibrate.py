@@ -1,19 +1,17 @@
 """`jaxq calibrate`."""
 
-import dataclasses
 import json
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from jaxq.cli.convert import Out, Overwrite
+from jaxq.cli.convert import Format, Out, Overwrite
 from jaxq.cli.flags import Json, Model, load_flags
 from jaxq.quantize.recipes import RECIPE_NAMES, mean_bits
 from jaxq.runtime.options import LoadOptions
-from jaxq.sources import load_opened, open_source
 from jaxq.training.calibration.report import CalibrationReport
-from jaxq.training.calibration.run import run
+from jaxq.training.calibration.run import open_original, run
 from jaxq.training.output import Output
 from jaxq.training.settings import ATTENTION_SCALES, CalibrationSettings
 
@@ -21,7 +19,10 @@ _RECIPES = (
     f"{', '.join(RECIPE_NAMES)}, a mean such as 3.5bit, a recipe file, "
     f"or {ATTENTION_SCALES} for FLUX.1's attention scales."
 )
-_DATA = "Text, JSON or CSV; for an image model, a prompt a line. Without it a language model samples its own."
+_DATA = (
+    "Text, JSON or CSV; for an image model, a prompt a line. Repeat it to mix files in equal shares. "
+    "Without it a language model writes its own chats, prose and code."
+)
 
 
 def _option(description: str) -> Any:
@@ -34,8 +35,8 @@ def calibrate(
     out: Out,
     quantize: Annotated[str, _option(_RECIPES)],
     options: LoadOptions,
-    data: Annotated[Path | None, _option(_DATA)] = None,
-    format: Annotated[str | None, _option("orbax, gguf, mlx or holo. By default, from OUT's ending.")] = None,
+    data: Annotated[list[Path] | None, _option(_DATA)] = None,
+    format: Format = None,
     steps: Annotated[
         int | None, _option("Steps of learning: end to end, or for each block of a denoiser.")
     ] = None,
@@ -46,6 +47,10 @@ def calibrate(
     height: Annotated[int | None, _option("Of the pictures that an image model samples.")] = None,
     width: Annotated[int | None, _option("Of the pictures that an image model samples.")] = None,
     sampling_steps: Annotated[int | None, _option("Steps for each of those pictures.")] = None,
+    rotate: Annotated[
+        bool,
+        typer.Option("--rotate", help="Rotate each layer's input, which loses less at few bits. For Orbax."),
+    ] = False,
     seed: Annotated[int, typer.Option(help="The same seed and steps give the same result.")] = 0,
     overwrite: Overwrite = False,
     as_json: Json = False,
@@ -60,12 +65,11 @@ def calibrate(
         height=height,
         width=width,
         sampling_steps=sampling_steps,
+        rotate=rotate,
         seed=seed,
     )
     output = Output.parse(out, format, overwrite)
-    options = dataclasses.replace(options, context=context)
-    loaded = load_opened(open_source(model, options, ["language", "image"]), options)
-    _, report = run(loaded, quantize, data, settings, output)
+    _, report = run(open_original(model, options), quantize, data or None, settings, output)
     beside = [output.report] if mean_bits(quantize) is None else [output.recipe, output.report]
     written = f"wrote {out} and {' and '.join(map(str, beside))}"
     print(json.dumps(report.as_json()) if as_json else f"{_table(report)}\n{written}")

@@ -41,12 +41,6 @@ class Example(NamedTuple):
     targets: Any
 
 
-def loss_of(objective: Objective, parts: DecoderParts, trained: Sequence[Any], example: Example) -> jax.Array:
-    """The example's loss. `trained` has each block's values, and last those of the embedding and head."""
-    last = streams_of(objective.adapt, parts, trained, example.ids)[-1]
-    return loss_at(objective, parts.embed_and_head, trained[-1], last, example)
-
-
 def loss_at(
     objective: Objective, embed_and_head: Decoder, trained: Any, stream: Stream, example: Example
 ) -> jax.Array:
@@ -58,7 +52,7 @@ def loss_at(
 def loss_and_gradients(
     objective: Objective, parts: DecoderParts, trained: Sequence[Any], example: Example
 ) -> tuple[jax.Array, list[Any]]:
-    """As `loss_of`, with the gradients of `trained`."""
+    """The loss, and the gradients of `trained`: each block's values, and last the embedding's and head's."""
     streams = streams_of(objective.adapt, parts, trained, example.ids)
     return gradients_at(objective, parts, trained, streams, example)
 

@@ -1,6 +1,6 @@
 """A decoder as separate parts, so that blocks that are alike share one compilation."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -22,7 +22,7 @@ class DecoderParts(NamedTuple):
     """`embed_and_head` is the decoder without its blocks."""
 
     embed_and_head: Decoder
-    blocks: list[Block]
+    blocks: Sequence[Block]
 
     @classmethod
     def of(cls, decoder: Decoder) -> "DecoderParts":
@@ -95,4 +95,4 @@ def next_context(block: Block, x: jax.Array, context: Context) -> Context:
 
 
 def block_graph(block: Block) -> BlockGraph:
-    return BlockGraph(run_block, block.streams(), block.sources())
+    return BlockGraph(run_block, block.streams(), block.sources(), next_context)

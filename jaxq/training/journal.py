@@ -1,11 +1,11 @@
-"""Saves a run's progress in Orbax checkpoints, so that it can resume after being killed."""
+"""Saves a run's progress, so that it can resume after being killed."""
 
 import hashlib
 import json
 import re
-import shutil
 import time
-from collections.abc import Callable, Mapping
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from jaxq.errors import JaxqError
 from jaxq.fields import Fields
 from jaxq.formats.checkpoint import StoredTensor
 from jaxq.formats.files import read_fields
-from jaxq.formats.orbax.importing import using_orbax
+from jaxq.training.scratch import ScratchTree
 
 _RECORD = "run.json"
 _PREFIX = "saved-"
@@ -25,7 +25,10 @@ _SECONDS_BETWEEN_SAVES = 30
 
 
 class Journal:
-    """With no `folder` nothing is written. `identity` is JSON that a resumed run must have in common."""
+    """With no `folder` nothing is written. `identity` is JSON that a resumed run must have in common.
+
+    Each saved tree is a zip file of arrays, written and read one at a time. A leaf may be a `ScratchTree`.
+    """
 
     def __init__(self, folder: Path | None, identity: Mapping[str, Any], minutes: float | None) -> None:
         self._folder, self._started = folder, time.monotonic()
@@ -76,7 +79,7 @@ class Journal:
         earlier = self._steps_saved(name)
         self._save(f"{name}-{step}", state)
         for path in earlier.values():
-            shutil.rmtree(path)
+            path.unlink()
 
     def last_step[T](self, name: str, start: T) -> tuple[int, T]:
         """The last step that was saved and its state, or 0 and `start`."""
@@ -92,9 +95,13 @@ class Journal:
     def _save(self, name: str, tree: Any) -> None:
         if self._folder is None:
             return
-        leaves = {str(i): np.asarray(leaf) for i, leaf in enumerate(jax.tree.leaves(tree))}
-        with using_orbax() as ocp, ocp.PyTreeCheckpointer() as checkpointer:
-            checkpointer.save(self._folder.absolute() / f"{_PREFIX}{name}", leaves)
+        new = self._folder / f"{_PREFIX}new"
+        with zipfile.ZipFile(new, "w") as archive:
+            for index, array in enumerate(_arrays(tree)):
+                # NumPy's own header cannot name bfloat16.
+                with archive.open(f"{index}.{array.dtype.name}", "w", force_zip64=True) as member:
+                    np.save(member, array.view(f"u{array.itemsize}"))
+        new.replace(self._folder / f"{_PREFIX}{name}")
         self._write_record()
         self._saved = time.monotonic()
 
@@ -121,7 +128,7 @@ class Journal:
 def discard_journal(folder: Path) -> None:
     """Removes what a journal wrote, and nothing else."""
     for path in folder.glob(f"{_PREFIX}*"):
-        shutil.rmtree(path)
+        path.unlink()
     (folder / _RECORD).unlink(missing_ok=True)
     with suppress(OSError):
         folder.rmdir()
@@ -136,12 +143,24 @@ def fingerprint(*trees: Any) -> str:
     return digest.hexdigest()[:16]
 
 
+def _arrays(tree: Any) -> Iterator[np.ndarray]:
+    for leaf in jax.tree.leaves(tree):
+        yield from _arrays(leaf()) if isinstance(leaf, ScratchTree) else [np.asarray(leaf)]
+
+
 def _restore(path: Path, like: Any) -> Any:
+    def restored(leaf: Any) -> Any:
+        if isinstance(leaf, ScratchTree):
+            return leaf.scratch.keep(jax.tree.map(restored, leaf()))
+        name = names.pop()
+        with archive.open(name) as member:
+            return np.lib.format.read_array(member).view(name.partition(".")[2])
+
     try:
-        with using_orbax() as ocp, ocp.PyTreeCheckpointer() as checkpointer:
-            leaves = checkpointer.restore(path.absolute())
-        return jax.tree.unflatten(jax.tree.structure(like), [leaves[str(i)] for i in range(len(leaves))])
-    except Exception as error:  # Orbax and TensorStore raise nothing narrower.
+        with zipfile.ZipFile(path) as archive:
+            names = archive.namelist()[::-1]
+            return jax.tree.map(restored, like)
+    except (OSError, zipfile.BadZipFile, ValueError, TypeError, IndexError, EOFError) as error:
         raise JaxqError(f"{path} is damaged: delete it, and that part of the run is done again") from error
 
 

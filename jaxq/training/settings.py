@@ -69,11 +69,15 @@ class CalibrationSettings:
     height: int | None = None
     width: int | None = None
     sampling_steps: int | None = None
+    rotate: bool | None = None
     seed: int = 0
 
     def __post_init__(self) -> None:
         _check_integers(self)
         _require_positive(self, "minutes")
+        if self.rotate not in (None, False, True):
+            raise JaxqError(f"rotate is {self.rotate!r}: give True or False")
+        object.__setattr__(self, "rotate", True if self.rotate else None)
         if self.minutes is not None and self.steps is not None:
             raise JaxqError(f"steps={self.steps} and minutes={self.minutes} both set the length: give one")
 

@@ -38,8 +38,11 @@ def test_an_indented_json_array_and_bare_carriage_returns_give_the_same_prompts(
 
 
 def test_messages_go_through_the_chat_template(model):
-    ids = read_chunks(model, [{"messages": [{"role": "user", "content": LINES[0]}]}], 1, 1)[:, 0].tolist()
-    assert ids == model.tokenizer.encode(f"<|im_start|>user\n{LINES[0]}<|im_end|>\n")
+    expected = model.tokenizer.encode(f"<|im_start|>user\n{LINES[0]}<|im_end|>\n")
+    [ids] = read_chunks(
+        model, [{"messages": [{"role": "user", "content": LINES[0]}]}], len(expected), 1
+    ).tolist()
+    assert ids == expected
 
 
 @pytest.mark.parametrize(
@@ -59,6 +62,22 @@ def test_a_bad_file_is_named_with_the_cause(model, tmp_path, name, content, mess
         (tmp_path / name).write_bytes(content)
     with pytest.raises(JaxqError, match=message):
         read_chunks(model, tmp_path / name, 4, 1)
+
+
+def test_files_take_turns_for_as_long_as_each_lasts(model, tmp_path):
+    texts = {tmp_path / "long.txt": "x y " * 200, tmp_path / "short.txt": "1 2 " * 20}
+    for file, text in texts.items():
+        file.write_text(text)
+    long, short = (len(read_chunks(model, file, 8, 1)) for file in texts)
+    chunks = read_chunks(model, list(texts), 8, 1)
+    is_short = ["1" in model.tokenizer.decode(chunk.tolist()) for chunk in chunks]
+    assert is_short == [False, True] * short + [False] * (long - short)
+    np.testing.assert_array_equal(read_chunks(model, list(map(str, texts)), 8, 1), chunks)
+    assert read_prompts(list(texts), 2) == [text.strip() for text in texts.values()]
+    with pytest.raises(JaxqError, match=r"short\.txt has \d+ tokens, too few for one chunk of 100"):
+        read_chunks(model, list(texts), 100, 1)
+    with pytest.raises(JaxqError, match="is not a file"):
+        read_chunks(model, [*texts, tmp_path / "absent.txt"], 8, 1)
 
 
 def test_prompts_are_lines_and_count_once(tmp_path):

@@ -19,11 +19,10 @@ def text(words, seed=0):
 def write_model(path, **changes):
     """Its norms are uneven, as trained ones are, so that some inputs matter far more than others."""
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "head_dim": 32}
-    sizes["max_position_embeddings"] = 64
+    sizes |= {"max_position_embeddings": 64, "num_hidden_layers": 2}
     config = DecoderConfig(
         **{"model_type": "llama", "tie_word_embeddings": True, **sizes, **changes},
         vocab_size=256,
-        num_hidden_layers=2,
         num_key_value_heads=1,
         rms_norm_eps=1e-5,
         rope_theta=1e4,

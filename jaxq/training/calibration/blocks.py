@@ -1,6 +1,6 @@
 """The block stage: each block in turn is fitted to give the original's output from the quantized input."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -25,9 +25,8 @@ from jaxq.training.calibration.closed_form import (
     fit_block,
     watch,
 )
-from jaxq.training.calibration.moments import FISHER_DAMPING, damped
-from jaxq.training.devices import Devices
 from jaxq.training.journal import Journal
+from jaxq.training.scratch import LazySequence, Scratch
 from jaxq.training.taps import with_values
 
 
@@ -36,10 +35,12 @@ class BlockStage:
     """Rounds a block with GPTQ and, for a denoiser, then trains it for `steps`.
 
     The first `held_out` batches are only for validation. `share` is one block's part of any time limit.
+    `place` puts a rounded tensor on the devices, in the form in which it is to run.
     """
 
     journal: Journal
-    devices: Devices
+    scratch: Scratch
+    place: Callable[[Tensor], Any]
     held_out: int = 0
     steps: int | None = 0
     default_steps: int = 0
@@ -52,37 +53,47 @@ class BlockStage:
         block: nnx.Module,
         specs: Mapping[str, Spec],
         batches: Sequence[BlockInputs],
-        fishers: Mapping[str, jax.Array] | None = None,
-    ) -> tuple[dict[str, Tensor], list[BlockInputs]]:
+        fishers: Mapping[str, Callable[[], jax.Array]] | None = None,
+    ) -> tuple[dict[str, Tensor], Sequence[BlockInputs]]:
         """The tensors that `specs` describes, and the batches as the next block gets them.
 
-        `fishers` have the Fisher information of some layers' outputs, which weighs their errors.
+        `fishers` give the Fisher information of some layers' outputs, which weighs their errors.
         """
-        weighing = {layer: _damped(fisher, FISHER_DAMPING) for layer, fisher in (fishers or {}).items()}
         values = named_parameters(block)
-        block = with_values(block, {name: widened(values[name]) for name in specs})
+        block = with_values(block, {name: widened(values.pop(name)) for name in specs})
         layers = Layers.find(block_graph, block, specs, batches[0])
-        watched = [
-            watch(block_graph.run, layers.taps, block, batch.original, batch.block_args) for batch in batches
-        ]
-        targets = [target for target, _ in watched]
+        targets, *seen = self._watched(block_graph, block, layers, batches)
+
+        def runnable(fitted: Fitted) -> dict[str, Any]:
+            return {name: self.place(stored(value, specs[name])) for name, value in fitted.items()}
 
         def fit() -> dict[str, Tensor]:
-            examples = [(seen, batch) for (_, seen), batch in zip(watched, batches, strict=True)]
-            fitted = fit_block(block_graph, block, specs, layers, examples[self.held_out :], weighing)
+            fitting, *of_taps = (each[self.held_out :] for each in (batches, *seen))
+            fitted = fit_block(block_graph, block, specs, layers, fitting, of_taps, fishers or {}, runnable)
             if self.steps != 0:
                 pairs = list(zip(batches, targets, strict=True))
                 fitted = self._learn(block_graph, block, specs, fitted, pairs)
             return jax.device_get({name: stored(value, specs[name]) for name, value in fitted.items()})
 
         tensors = self.journal.once(name, specs, fit) if layers.groups else {}
-        values = self.devices.copied(tensors)
-        quantized = with_values(block, {name: widened(value) for name, value in values.items()})
-        run = partial(forward, block_graph.run, quantized)
-        return tensors, [
-            BlockInputs(target, run(batch.quantized, batch.block_args), batch.block_args)
-            for target, batch in zip(targets, batches, strict=True)
-        ]
+        seen.clear()
+        quantized = with_values(block, {name: self.place(value) for name, value in tensors.items()})
+
+        def advanced(batch: BlockInputs, target: Any) -> BlockInputs:
+            state = jax.block_until_ready(forward(block_graph.run, quantized, *batch[1:]))
+            return BlockInputs(target, state, block_graph.next_args(block, batch.original, batch.block_args))
+
+        return tensors, self.scratch.keep_each(map(advanced, batches, targets))
+
+    def _watched(
+        self, block_graph: BlockGraph, block: nnx.Module, layers: Layers, batches: Sequence[BlockInputs]
+    ) -> list[Sequence[Any]]:
+        """The original block's outputs for the batches, and then what passed each tap."""
+        by_batch = []
+        for batch in batches:
+            output, seen = watch(block_graph.run, layers.taps, block, batch.original, batch.block_args)
+            by_batch.append(list(map(self.scratch.keep, jax.block_until_ready([output, *seen]))))
+        return list(map(LazySequence, zip(*by_batch, strict=True)))
 
     def _learn(
         self,
@@ -136,11 +147,13 @@ def changing(original: Mapping[str, StoredTensor], rounded: Mapping[str, StoredT
     }
 
 
-def replaced(tensors: Mapping[str, StoredTensor], values: Mapping[str, Tensor]) -> dict[str, StoredTensor]:
-    def holding(tensor: StoredTensor, value: Tensor) -> StoredTensor:
-        return StoredTensor(tensor.spec, lambda: value, "the calibrated model")
-
-    return {**tensors, **{name: holding(tensors[name], value) for name, value in values.items()}}
+def holding(
+    tensors: Mapping[str, Tensor], specs: Mapping[str, Spec], scratch: Scratch
+) -> dict[str, StoredTensor]:
+    return {
+        name: StoredTensor(specs[name], scratch.keep(value), "the calibrated model")
+        for name, value in tensors.items()
+    }
 
 
 def has_packed(specs: Mapping[str, Spec]) -> bool:
@@ -174,7 +187,6 @@ def _typed(value: Any, spec: Any) -> Any:
 
 
 _moved = jax.jit(learning.moved, static_argnums=2)
-_damped = jax.jit(damped)
 
 
 @partial(jax.jit, static_argnums=(0, 1))

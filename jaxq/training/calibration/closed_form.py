@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial, reduce
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +16,16 @@ from jaxq.models.language.blocks import Source
 from jaxq.models.parameters import named_parameters
 from jaxq.quantize.grid import Unrounded, as_stored
 from jaxq.training.calibration.gptq import gptq_round
-from jaxq.training.calibration.moments import Moments, Seen, balance, corrected, moments
+from jaxq.training.calibration.moments import (
+    FISHER_DAMPING,
+    Moments,
+    Seen,
+    balance,
+    corrected,
+    damped,
+    joint_hessian,
+    moments,
+)
 from jaxq.training.taps import tapped, with_values
 
 # `run(block, state, block_args)` gives the next state. Being a static argument, it must be hashable.
@@ -27,6 +36,9 @@ Fitted = dict[str, Unrounded | jax.Array]
 
 # A layer, and the submodule whose input is the residual stream that it adds to, if that is known.
 Tap = tuple[str, str | None]
+
+# One batch in so many checks the regression that the others make.
+_CHECKING = 8
 
 
 class BlockInputs(NamedTuple):
@@ -43,11 +55,13 @@ class BlockGraph:
 
     `streams` names the submodule whose input is the residual stream to which the layer's output is added.
     `sources` has the norm or layer that makes its input, into which scales for that input can be folded.
+    `next_args` is called as `run` is, and gives the next block's `block_args`.
     """
 
     run: Run
     streams: Mapping[str, str] = field(default_factory=dict)
     sources: Mapping[str, Source] = field(default_factory=dict)
+    next_args: Run = lambda block, state, block_args: block_args
 
 
 class Layers(NamedTuple):
@@ -72,25 +86,23 @@ def fit_block(
     block: nnx.Module,
     specs: Mapping[str, Spec],
     layers: Layers,
-    examples: Sequence[tuple[list[Seen], BlockInputs]],
-    fishers: Mapping[str, jax.Array],
+    batches: Sequence[BlockInputs],
+    seen: Sequence[Sequence[Seen]],
+    fishers: Mapping[str, Callable[[], jax.Array]],
+    runnable: Callable[[Fitted], dict[str, Any]],
 ) -> Fitted:
     """`block` has dense float32 weights. `specs` describes those parameters that may change, as stored.
 
-    Each batch comes with what `watch` saw of it in the original. `fishers` are those of any of the layers.
+    `seen` has, for each tap, what `watch` saw of each batch in the original. `fishers` are those of any of
+    the layers. `runnable` gives fitted values in the form in which the block is to run them.
     """
     values = named_parameters(block)
     fitted: Fitted = {name: values[name] for name, spec in specs.items() if len(spec.shape) == 1}
-    for index, (group, tap) in enumerate(zip(*layers, strict=True)):
+    for group, tap, originals in zip(*layers, seen, strict=True):
         names = [f"{layer}.weight" for layer in group]
         weight = jnp.concatenate([values[name] for name in names])
-        gather = partial(_gather, block_graph.run, tap, with_values(block, dense_values(fitted)), weight)
-        pairs = [(seen[index], batch) for seen, batch in examples]
-        held = max(len(pairs) // 4, 1)
-        most, rest = (
-            reduce(gather, part, Moments.none(pairs[0][0])) for part in (pairs[held:], pairs[:held])
-        )
-        weight, hessian = corrected(weight, most, rest, has_stream=tap[1] is not None)
+        so_far = with_values(block, runnable(fitted))
+        weight, hessian = _weight_and_hessian(block_graph.run, tap, so_far, weight, originals, batches)
         source = block_graph.sources.get(group[0])
         if source and _may_balance(source, group, block_graph, specs):
             wanted = balance(weight, hessian, source.channels, specs[f"{source.name}.weight"].shape[0])
@@ -98,8 +110,32 @@ def fit_block(
             weight, hessian = _rescaled(weight, hessian, factors[source.channels])
         ends = np.cumsum([specs[name].shape[0] for name in names])
         for layer, name, rows in zip(group, names, jnp.split(weight, ends[:-1]), strict=True):
-            fitted[name] = gptq_round(rows, hessian, specs[name], fishers.get(layer))
+            fisher = damped(fishers[layer](), FISHER_DAMPING) if layer in fishers else None
+            fitted[name] = jax.block_until_ready(gptq_round(rows, hessian, specs[name], fisher))
     return fitted
+
+
+def _weight_and_hessian(
+    run: Run,
+    tap: Tap,
+    block: nnx.Module,
+    weight: jax.Array,
+    originals: Sequence[Seen],
+    batches: Sequence[BlockInputs],
+) -> tuple[jax.Array, jax.Array]:
+    """`weight` as it best undoes the errors before it, and the Hessian for rounding it."""
+
+    def gathered(part: slice) -> Moments:
+        sums = Moments.none(originals[0])
+        for original, batch in zip(originals[part], batches[part], strict=True):
+            sums = _gather(run, tap, block, weight, sums, original, batch.quantized, batch.block_args)
+            jax.block_until_ready(sums)  # Batches that wait their turn would take memory.
+        return sums
+
+    held = max(len(batches) // _CHECKING, 1)
+    most, rest = gathered(slice(held, None)), gathered(slice(held))
+    moved = jax.block_until_ready(corrected(weight, most, rest, has_stream=tap[1] is not None))
+    return moved, joint_hessian(most.hessian, rest.hessian)
 
 
 def called_parameters(
@@ -154,11 +190,12 @@ def _gather(
     block: nnx.Module,
     weight: jax.Array,
     sums: Moments,
-    pair: tuple[Seen, BlockInputs],
+    original: Seen,
+    state: Any,
+    block_args: Any,
 ) -> Moments:
-    original, batch = pair
     # XLA drops whatever the block computes after the tap.
-    _, (quantized,) = watch(run, (tap,), block, batch.quantized, batch.block_args)
+    _, (quantized,) = watch(run, (tap,), block, state, block_args)
     with jax.default_matmul_precision("highest"):
         return jax.tree.map(jnp.add, sums, moments(weight, original, quantized))
 
@@ -192,6 +229,6 @@ def _divide_source(
     return factors
 
 
-@jax.jit
+@partial(jax.jit, donate_argnums=(0, 1))
 def _rescaled(weight: jax.Array, hessian: jax.Array, factors: jax.Array) -> tuple[jax.Array, jax.Array]:
     return weight * factors, hessian / jnp.outer(factors, factors)

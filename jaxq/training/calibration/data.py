@@ -1,58 +1,71 @@
-"""Calibration data: from a file or a list, or sampled from the model itself."""
+"""Calibration data from the user's files or lists."""
 
+import itertools
+import os
 from typing import Any
 
 import numpy as np
 
-from jaxq import progress
-from jaxq.engine.request import Request, Sampling
 from jaxq.errors import JaxqError
-from jaxq.text.model import LanguageModel
-from jaxq.training.data.corpus import Corpus, Data, as_chunks
+from jaxq.training.data.corpus import Corpus, Data, TextReader, as_chunks
 
 
-def read_chunks(model: LanguageModel, data: Data, context: int, fewest: int) -> np.ndarray:
-    """`[chunks, context]`: the documents end to end. Each chunk starts with BOS if the model wants one."""
-    corpus = Corpus(data)
-    ids = np.fromiter(corpus.tokens(model), np.int32)
-    if len(ids) < fewest * context:
+def data_files(data: Data | None) -> list[Any]:
+    """The files that `data` names. A list is one of files if it has a path, or if each text names a file."""
+    if isinstance(data, str | os.PathLike):
+        return [data]
+    if not isinstance(data, list | tuple) or not all(isinstance(one, str | os.PathLike) for one in data):
+        return []
+    has_path = any(isinstance(one, os.PathLike) for one in data)
+    return list(data) if has_path or all(map(os.path.isfile, map(os.path.expanduser, data))) else []
+
+
+def read_chunks(reader: TextReader, data: Data, context: int, fewest: int, seed: int = 0) -> np.ndarray:
+    """`[chunks, context]`, shuffled. Files take turns, so each has an equal share for as long as it lasts.
+
+    A file's documents lie end to end. Each chunk starts with BOS if the model wants one.
+    """
+    corpora, generator = _corpora(data), np.random.default_rng(seed)
+    shuffled, tokens = [], 0
+    for corpus in corpora:
+        ids = np.fromiter(corpus.tokens(reader), np.int32)
+        if len(corpora) > 1 and len(ids) < context:
+            raise JaxqError(
+                f"{corpus.name} has {len(ids)} tokens, too few for one chunk of {context}: join it to "
+                "another file, or give a shorter --context"
+            )
+        shuffled.append(generator.permutation(as_chunks(ids, context, reader.tokenizer)))
+        tokens += len(ids)
+    chunks = [chunk for turn in itertools.zip_longest(*shuffled) for chunk in turn if chunk is not None]
+    if len(chunks) < fewest:
         raise JaxqError(
-            f"{corpus.name} has {len(ids)} tokens, and calibration needs at least {fewest * context}: "
-            "give more text, a shorter --context, or no data, so that the model samples its own"
+            f"{_name(corpora)} has {tokens} tokens, and calibration needs at least {fewest * context} in "
+            "whole chunks: give more text, a shorter --context, or no data, so that the model writes its own"
         )
-    return as_chunks(ids, context, model.tokenizer)
-
-
-def sample_chunks(model: LanguageModel, count: int, context: int, seed: int) -> np.ndarray:
-    """`[count, context]` of the model's own text. Each starts from a random token, so that they differ."""
-    tokenizer, engine = model.tokenizer, model.engine
-    start = tokenizer.encode("")[:1] if tokenizer.has_text else []
-    control = set(tokenizer.control_ids.values())
-    ordinary = [i for i in range(engine.vocab_size) if tokenizer.token_bytes(i) and i not in control]
-    firsts = np.random.default_rng(seed).choice(ordinary, count).tolist()
-    chunks = [[*start, first] for first in firsts]
-    sampling = Sampling(max_tokens=context - len(chunks[0]), temperature=1.0, seed=seed, ignore_eos=True)
-    requests = [Request(list(chunk), sampling, choice=index) for index, chunk in enumerate(chunks)]
-    with progress.task("Sampling text", count * (context - len(chunks[0]))) as advance:
-        for index, delta in engine.run(requests):
-            if delta.token is not None:
-                chunks[index].append(delta.token)
-                advance(1)
-    return np.array(chunks, np.int32)
+    return np.stack(chunks)
 
 
 def read_prompts(data: Data | None, fewest: int) -> list[str]:
     """The distinct prompts, so that none is both learned from and held out."""
     if data is None:
         raise JaxqError("an image model cannot make its own data: give --data, a file with one prompt a line")
-    corpus = Corpus(data)
-    texts = (_prompt_of(item, where).strip() for where, item in corpus.items())
+    corpora = _corpora(data)
+    turns = itertools.zip_longest(*(corpus.items() for corpus in corpora))
+    texts = (_prompt_of(item, where).strip() for turn in turns for where, item in filter(None, turn))
     prompts = list(dict.fromkeys(filter(None, texts)))
     if len(prompts) < fewest:
         raise JaxqError(
-            f"{corpus.name} has {len(prompts)} distinct prompts: give at least {fewest}, one a line"
+            f"{_name(corpora)} has {len(prompts)} distinct prompts: give at least {fewest}, one a line"
         )
     return prompts
+
+
+def _corpora(data: Data) -> list[Corpus]:
+    return [Corpus(one) for one in data_files(data) or [data]]
+
+
+def _name(corpora: list[Corpus]) -> str:
+    return " with ".join(corpus.name for corpus in corpora)
 
 
 def _prompt_of(item: Any, where: str) -> str:

@@ -18,13 +18,24 @@ import numpy as np
 
 from jaxq.kernels.backends import dispatch
 from jaxq.kernels.backends.tiles import cdiv
+from jaxq.kernels.error_feedback import ColumnGroup, LevelSet, round_group
 from jaxq.kernels.weights.packed import Code, PackedWeight
-from jaxq.quantize.grid import Grid, Unrounded, for_each_group, nearest_levels, storable, upper_level
+from jaxq.quantize.grid import (
+    Grid,
+    Unrounded,
+    for_each_group,
+    level_range,
+    nearest_levels,
+    storable,
+    upper_level,
+)
 from jaxq.quantize.search import best_grid, candidates
 
 _WIDEST_GROUP = 128
 # Rows that are rounded together cannot correct each other, so with Fisher information there are many runs.
 _RUNS_OF_ROWS = 32
+# A longer run has whole vectors of so many rows.
+_LANES = 16
 # Super scales are fixed first, with this margin, since error feedback then widens some groups.
 _HEADROOM = 1.1
 
@@ -45,9 +56,12 @@ def gptq_round(
 ) -> Unrounded:
     """`dense` `[out, in]` in the format of `spec`.
 
-    `hessian` `[in, in]` and `fisher` `[out, out]` are positive definite.
+    `hessian` `[in, in]` and `fisher` `[out, out]` are positive definite. With a rotation, the result is
+    the stored matrix, which multiplies rotated inputs.
     """
     rows, columns = dense.shape
+    if rotation := spec.rotation:
+        dense, hessian = rotation.apply(dense), rotation.apply(rotation.apply(hessian).T)
     tile = spec.group_size if spec.group_size <= _WIDEST_GROUP else math.gcd(columns, 32)
     order = _column_order(jnp.diag(hessian), tile)
     tiles = _tiles(upper_factor(hessian, order), tile)
@@ -64,6 +78,7 @@ def gptq_round(
             rounded = _joined(jax.lax.map(lambda run: round_run(*run)[1], runs), rows)
         else:
             at_once = min(at_once, cdiv(rows, _RUNS_OF_ROWS))
+            at_once = at_once // _LANES * _LANES or at_once
             rounded = _round_runs_in_turn(dense[:, order], tile_uppers, fisher, at_once, round_run)
     units, grid = rounded
     groups = jnp.argsort(order[::tile])[:: spec.group_size // tile]
@@ -73,7 +88,7 @@ def gptq_round(
 def upper_factor(moments: jax.Array, order: jax.Array) -> jax.Array:
     """The upper triangular `R` whose `R Rᵀ` is `moments`, with its rows and columns in this order."""
     backwards = order[::-1]
-    return jnp.linalg.cholesky(moments[backwards][:, backwards])[::-1, ::-1]
+    return jax.lax.linalg.cholesky(moments[backwards][:, backwards], symmetrize_input=False)[::-1, ::-1]
 
 
 def _in_runs[T](arrays: T, size: int) -> T:
@@ -144,9 +159,11 @@ def _round_run(
         grids = storable(
             of_whole_rows or candidates(original + tile.compensation @ carried, spec), upper, spec
         )
-        losses, tried = _try_grids(original, original + carried, tile, grids, spec.code)
-        is_best = jnp.arange(len(losses))[:, None] == losses.argmin(0)
-        grid, error = jax.tree.map(lambda values: jnp.where(is_best, values, 0).sum(-2), (grids, tried))
+        biases = jnp.zeros_like(grids.scales) if grids.biases is None else grids.biases
+        group = ColumnGroup(original, original + carried, tile.inner, tile.pivots, grids.scales, biases)
+        best, error = round_group(group, _level_set(spec.code))
+        is_best = jnp.arange(len(biases))[:, None] == best
+        grid = jax.tree.map(lambda values: jnp.where(is_best, values, 0).sum(0), grids)
         levels = nearest_levels(grid.units(original - error), spec.code)
         units = grid.units(original + carried + tile.inner @ error)
         # Summed in another order, a value at a tie could now fall on its other side.
@@ -158,19 +175,6 @@ def _round_run(
     return jax.tree.map(jnp.transpose, (weights - errors, (units.reshape(weights.shape), grid)))
 
 
-def _try_grids(
-    original: jax.Array, wanted: jax.Array, tile: ColumnBlock, grids: Grid, code: Code
-) -> tuple[jax.Array, jax.Array]:
-    """The losses `[candidates, rows]` and the errors `[size, candidates, rows]` of one tile."""
-    shape = grids.scales.shape
-
-    def round_column(j: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        losses, errors = state
-        target = wanted[j] + (tile.inner[j] @ errors).reshape(shape)
-        value = grids.values(nearest_levels(grids.units(target), code))
-        losses += jnp.square(tile.pivots[j] * (target - value))
-        return losses, jax.lax.dynamic_update_index_in_dim(errors, (original[j] - value).reshape(-1), j, 0)
-
-    start = jnp.zeros(shape), jnp.zeros((len(original), math.prod(shape)))
-    losses, errors = jax.lax.fori_loop(0, len(original), round_column, start)
-    return losses, errors.reshape(-1, *shape)
+def _level_set(code: Code) -> LevelSet:
+    are_integers = code.is_integer and code.step == 1
+    return LevelSet(partial(nearest_levels, code=code), level_range(code) if are_integers else None)

@@ -14,12 +14,13 @@ from jaxq.formats.model_card import History
 from jaxq.formats.writing import format_for
 from jaxq.pooling.loading import with_pooling
 from jaxq.quantize.recipes import RECIPE_NAMES, mean_bits, read_recipe
-from jaxq.runtime.options import LoadOptions
+from jaxq.runtime.options import LoadOptions, Source
+from jaxq.sources import load_opened, open_source
 from jaxq.text import loading as text
 from jaxq.text.model import LanguageModel
-from jaxq.training.calibration.data import Data
-from jaxq.training.calibration.language.run import LanguageCalibration
-from jaxq.training.calibration.report import CalibrationReport
+from jaxq.training.calibration.data import Data, data_files
+from jaxq.training.calibration.language.run import LanguageCalibration, OriginalModel
+from jaxq.training.calibration.report import ORIGINAL, ROUNDED, CalibrationReport
 from jaxq.training.output import Output
 from jaxq.training.settings import ATTENTION_SCALES, CalibrationSettings, require_known
 
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 
 
 def calibrate(
-    model: "LanguageModel | ImageModel",
+    model: "LanguageModel | ImageModel | Source",
     quantize: str | os.PathLike[str],
     data: Data | None = None,
     *,
@@ -39,24 +40,36 @@ def calibrate(
 ) -> Any:
     """A new model of the same kind, rounded by the recipe `quantize` to behave like `model`.
 
-    `data` is a file or a list: texts and `{"messages": ...}` records, or an image model's prompts. Without it
-    a language model samples its own. `quantize="fp8-attention"` learns FLUX.1's static attention scales, and
-    a mean such as `"3.5bit"` chooses a width for each layer of a language model.
+    `model` may also be what `jaxq.load` takes. A language model is then read a block at a time, and need not
+    fit in memory. `data` is a file, a list of files, or a list of texts and `{"messages": ...}` records or
+    of an image model's prompts. Without it a language model writes its own. `quantize="fp8-attention"` learns
+    FLUX.1's static attention scales, and a mean such as `"3.5bit"` chooses a width for each layer of a
+    language model.
 
     With `out`, the result is written there in `format` with a report beside it, and a run that was killed
     goes on where it stopped. The settings are `steps`, `minutes`, `samples`, `batch`, `seed`,
-    `context` for language models, and `height`, `width` and `sampling_steps` for image models.
+    `context` and `rotate` for language models, and `height`, `width` and `sampling_steps` for image models.
     """
     require_known("calibrate", settings, CalibrationSettings)
     if out is None and format is not None:
         raise JaxqError(f"format is {format!r}, but there is no file to write: give out too")
     output = None if out is None else Output.parse(out, format, overwrite)
+    if isinstance(model, str | os.PathLike):
+        model = open_original(model, LoadOptions())
     load, _ = run(model, quantize, data, CalibrationSettings(**settings), output)
     return load()
 
 
+def open_original(source: Source, options: LoadOptions) -> Any:
+    """What `run` takes. A language model stays in its files."""
+    checkpoint = open_source(source, options, ["language", "image"])
+    if checkpoint.kind == "image":
+        return load_opened(checkpoint, options)
+    return OriginalModel(checkpoint, options.on_devices(text.default_mesh))
+
+
 def run(
-    model: "LanguageModel | ImageModel",
+    model: "LanguageModel | OriginalModel | ImageModel",
     quantize: str | os.PathLike[str],
     data: Data | None,
     settings: CalibrationSettings,
@@ -66,7 +79,8 @@ def run(
     by_kind: dict[object, Callable[..., Any]] = {"language": _language, "image": _image}
     if (calibration := by_kind.get(getattr(model, "kind", None))) is None:
         raise JaxqError(
-            f"model is {type(model).__name__}: give what jaxq.load returns for a language or an image model"
+            f"model is {type(model).__name__}: give what jaxq.load returns or takes, for a language or an "
+            "image model"
         )
     load, report = calibration(model, quantize, data, settings, output)
     if output:
@@ -75,7 +89,7 @@ def run(
 
 
 def _language(
-    model: LanguageModel,
+    model: LanguageModel | OriginalModel,
     quantize: Any,
     data: Data | None,
     settings: CalibrationSettings,
@@ -84,16 +98,23 @@ def _language(
     if _wants_attention_scales(quantize):
         raise JaxqError(f"{ATTENTION_SCALES} is for FLUX.1: give a language model a recipe, such as q4_0")
     format = format_for(str(output.path), output.format) if output else "orbax"
-    calibration = LanguageCalibration(model, quantize, format, data, settings)
+    original = (
+        model
+        if isinstance(model, OriginalModel)
+        else OriginalModel(model.to_checkpoint(), model.options, model.context)
+    )
+    calibration = LanguageCalibration(original, quantize, format, data, settings)
     if output:
         inputs = _inputs(quantize, data, model.options)
-        output.require_inputs_kept(model.source, inputs, *([output.recipe] if calibration.widths else []))
+        output.require_inputs_kept(
+            original.checkpoint.path, inputs, *([output.recipe] if calibration.widths else [])
+        )
         # Whether a format can hold a tensor is known only to its writer.
         rounded = calibration.rounded
         output.rehearse(rounded.path, lambda path: formats.write_checkpoint(rounded, path, format))
     checkpoint, report = calibration.run(output.journal if output else None)
     if output:
-        formats.write_checkpoint(checkpoint, output.path, format, output.overwrite)
+        formats.write_checkpoint(checkpoint, output.path, format, output.overwrite, _history(report))
         if calibration.widths:
             output.write_beside(output.recipe, calibration.recipe.as_toml())
     return lambda: with_pooling(text.load(checkpoint, calibration.options)), report
@@ -148,8 +169,16 @@ def _image(
     return load, report
 
 
+def _history(report: CalibrationReport) -> History:
+    stages = {ORIGINAL: ORIGINAL, ROUNDED: ROUNDED, "calibrated": report.kept}
+    scores = {name: report.scores[stage].figures for name, stage in stages.items()}
+    return History(
+        recipe=report.settings["quantize"], method="calibrated", scores=scores, held_out=report.held_out
+    )
+
+
 def _inputs(quantize: Any, data: Data | None, options: LoadOptions) -> list[Any]:
-    return [data if isinstance(data, str | os.PathLike) else None, _recipe_file(quantize), *options.inputs]
+    return [*data_files(data), _recipe_file(quantize), *options.inputs]
 
 
 def _recipe_file(quantize: Any) -> Any:

@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import numpy as np
 
 from jaxq.errors import JaxqError
 from jaxq.formats.files import parse_json
 from jaxq.text.chat.messages import parse_messages
-from jaxq.text.model import LanguageModel
+from jaxq.text.prompts import Prompts
 from jaxq.text.tokenizer.tokenizer import Tokenizer
 from jaxq.training.data.parquet import is_parquet, parquet_rows
 from jaxq.training.data.records import COLUMNS, ChatRecord, PreferenceRecord, Record, parse_record
@@ -38,6 +38,16 @@ _MARGIN = 256
 # A text with no safe cut in so many characters is cut anyway, which may split one token.
 _LONGEST_UNCUT = 2**18
 _END_OF_WORD = re.compile(r"\w\W")
+
+
+class TextReader(Protocol):
+    """The side of a language model that turns text into tokens. It needs no weights."""
+
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+
+    @property
+    def prompts(self) -> Prompts: ...
 
 
 class Corpus:
@@ -95,7 +105,7 @@ class Corpus:
                 (where, one) for one in (record if isinstance(record, PreferenceRecord) else [record])
             )
 
-    def tokens(self, model: LanguageModel) -> Iterator[int]:
+    def tokens(self, model: TextReader) -> Iterator[int]:
         """The documents end to end: a text and then EOS, or a conversation as the model's template has it."""
         tokenizer, chats = model.tokenizer, ChatEncoder(model)
         if self.is_plain_text:
@@ -111,7 +121,7 @@ class Corpus:
 class ChatEncoder:
     """Gives a chat the tokens that it would have in the server."""
 
-    def __init__(self, model: LanguageModel) -> None:
+    def __init__(self, model: TextReader) -> None:
         self._model = model
 
     @cached_property
@@ -119,7 +129,8 @@ class ChatEncoder:
         """Imported on first use, so that plain text needs no llguidance."""
         from jaxq.text.chat.conversation import Conversation
 
-        return Conversation(self._model.engine, self._model.tokenizer, self._model.prompts)
+        # It only renders, which takes no engine.
+        return Conversation(cast(Any, None), self._model.tokenizer, self._model.prompts)
 
     def encode(self, record: ChatRecord, where: str, opens_reply: bool = False) -> Iterator[int]:
         """The tokens come a block at a time, so a caller can stop early in a chat that is too long."""

@@ -1,10 +1,13 @@
 """Rounding with error feedback, and the regression that undoes earlier layers' errors."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
 
 from jaxq.formats import StoredTensor
+from jaxq.kernels.weights.rotation import Rotation
 from jaxq.quantize.schemes import SCHEMES
 from jaxq.training.calibration.gptq import gptq_round
 from jaxq.training.calibration.moments import Seen, corrected, moments
@@ -96,6 +99,15 @@ def test_rows_make_up_for_one_another_where_the_fisher_information_is_known(sche
     assert two_sided < 0.5 * one_sided
 
 
+def test_a_rotation_spreads_outliers(layer):
+    weight, hessian = layer[0].copy(), layer[1]
+    weight[:, ::64] *= 12
+    plain = SCHEMES["int2"].describe(weight)
+    specs = plain, dataclasses.replace(plain, rotation=Rotation(64))
+    losses = [loss(gptq_round(weight, hessian, spec).packed().unpack(), weight, hessian) for spec in specs]
+    assert losses[1] < 0.8 * losses[0]
+
+
 @pytest.mark.parametrize("has_stream", [False, True])
 def test_the_regression_undoes_a_linear_error_and_ignores_noise(has_stream):
     rng = np.random.default_rng(0)
@@ -108,7 +120,7 @@ def test_the_regression_undoes_a_linear_error_and_ignores_noise(has_stream):
             pairs = (x, stream), (inputs, streams)
             return moments(weight, *(Seen(a[part], b[part] if has_stream else None) for a, b in pairs))
 
-        return corrected(weight, of(slice(600)), of(slice(600, None)), has_stream)[0]
+        return corrected(weight, of(slice(600)), of(slice(600, None)), has_stream)
 
     inputs, streams = x + x @ bend / 2, stream + has_stream * x @ leak
     before, after = (

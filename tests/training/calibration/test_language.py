@@ -1,5 +1,6 @@
 """Calibrating a tiny language model. Nearly all runs have one recipe and size, and so share compilations."""
 
+import gc
 import json
 from types import SimpleNamespace
 
@@ -11,11 +12,17 @@ import pytest
 import jaxq
 from jaxq import JaxqError, formats
 from jaxq.cli import main
-from jaxq.training import journal
+from jaxq.runtime.options import LoadOptions
+from jaxq.text import loading as text_loading
+from jaxq.training import journal, scratch
 from jaxq.training.calibration import blocks, offsets
 from jaxq.training.calibration.language import distillation
 from jaxq.training.calibration.language.curvature import measure_curvature
+from jaxq.training.calibration.language.stored_decoder import StoredDecoder
+from jaxq.training.calibration.run import open_original, run
 from jaxq.training.decoder_parts import DecoderParts
+from jaxq.training.devices import Devices
+from jaxq.training.settings import CalibrationSettings
 from jaxq.training.taps import with_values
 from tests.training import tiny
 
@@ -114,6 +121,7 @@ def test_a_run_that_is_stopped_twice_resumes_to_the_same_result(calibrate, out, 
             raise KeyboardInterrupt
 
     monkeypatch.setattr(journal.Journal, "_save", save_and_stop)
+    monkeypatch.setattr(scratch, "_CPU_BYTES", 0)  # Nor may it matter that all goes through the scratch file.
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):
             calibrate()
@@ -122,6 +130,17 @@ def test_a_run_that_is_stopped_twice_resumes_to_the_same_result(calibrate, out, 
     assert are_the_same(calibrate()[0], formats.open_checkpoint(out))
     assert saved == ["ends", "block-0", "block-1", "end-to-end-1", "end-to-end-2"]
     assert not (tmp_path / "out.unfinished").exists()
+
+
+def test_a_source_resumes_too_unless_its_weights_differ(folder, tmp_path, monkeypatch):
+    def stop(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(journal.Journal, "once", stop)
+    other = tiny.write_model(tmp_path / "other", intermediate_size=128)
+    for source, error in [(folder, KeyboardInterrupt), (folder, KeyboardInterrupt), (other, JaxqError)]:
+        with pytest.raises(error, match="another model" if source == other else None):
+            jaxq.calibrate(source, "int3", out=tmp_path / "out")
 
 
 def test_minutes_become_step_counts_that_repeat_the_run(calibrate, monkeypatch):
@@ -142,7 +161,7 @@ def test_learning_that_goes_wrong_is_not_kept(calibrate, folder, monkeypatch):
     assert are_the_same(result, jaxq.load(folder, "int3").to_checkpoint())
 
 
-def test_with_no_data_the_model_samples_its_own(calibrate):
+def test_with_no_data_the_model_writes_its_own(calibrate):
     scores = calibrate(None, samples=16, steps=0)[1]["scores"]
     assert scores["blocks"]["kl"] < 0.7 * scores["rounded"]["kl"]
 
@@ -151,11 +170,13 @@ def test_with_no_data_the_model_samples_its_own(calibrate):
 def test_two_devices_share_each_batch_and_agree_with_one(folder, out, tmp_path, monkeypatch):
     step, shares = distillation._step, set()
 
-    def watched(original, student, bits, state, ids, rate):
-        shares.add(original.hidden(ids).addressable_shards[0].data.shape)
-        return step(original, student, bits, state, ids, rate)
+    def watched(*arguments):
+        *_, hidden, _ = arguments
+        shares.add(hidden.addressable_shards[0].data.shape)
+        return step(*arguments)
 
     monkeypatch.setattr(distillation, "_step", watched)
+    monkeypatch.setattr(scratch, "_CPU_BYTES", 0)
     model = jaxq.load(folder, dtype="float32", mesh="tensor=2")
     with pytest.raises(JaxqError, match="give a multiple of 2"):
         jaxq.calibrate(model, "int3", TEXT, batch=3)
@@ -181,6 +202,45 @@ def test_the_command_writes_a_gguf_that_holds_what_was_judged(folder, model, tmp
     assert measured < 0.5 * scores["rounded"]["kl"]
 
 
+@pytest.mark.slow
+def test_a_source_is_never_loaded_and_few_of_its_blocks_are_in_memory(tmp_path, monkeypatch):
+    def peak(blocks):
+        folder, sizes = tiny.write_model(tmp_path / str(blocks), num_hidden_layers=blocks), []
+
+        def weighed(self, tree):
+            sizes.append(sum(array.nbytes for array in jax.live_arrays()))
+            return keep(self, tree)
+
+        monkeypatch.setattr(scratch.Scratch, "keep", weighed)
+        original = open_original(folder, LoadOptions(dtype="float32"))
+        gc.collect()
+        before = sum(array.nbytes for array in jax.live_arrays())
+        gc.disable()  # The commands collect seldom, so no cycle may hold a block.
+        try:
+            run(original, "int3", TEXT, CalibrationSettings(samples=4, steps=1), None)
+        finally:
+            gc.enable()
+        return max(sizes) - before
+
+    keep = scratch.Scratch.keep
+    monkeypatch.setattr(scratch, "_CPU_BYTES", 0)
+    monkeypatch.setattr(scratch, "_FEWEST_BYTES", 1)
+    monkeypatch.setattr(text_loading, "load", None)
+    block_bytes = 4 * 6 * 64 * 64
+    # Each further block costs one batch of its inputs, which is a third of its size here.
+    assert peak(8) - peak(2) < 6 * 0.5 * block_bytes
+
+
+@pytest.mark.slow
+def test_rotated_layers_are_written_as_they_were_judged(model, tmp_path):
+    jaxq.calibrate(model, "int3", TEXT, out=(out := tmp_path / "out"), rotate=True, steps=2)
+    rotated, report = jaxq.load(out, dtype="float32"), report_of(out)
+    matrices = [t.spec for t in rotated.checkpoint.tensors.values() if len(t.spec.shape) == 2]
+    assert {spec.rotation.block for spec in matrices} == {64}
+    assert divergence(model, rotated) == pytest.approx(report["scores"][report["kept"]]["kl"], rel=0.25)
+    assert divergence(model, rotated) < 0.4 * report["scores"]["rounded"]["kl"]
+
+
 def test_a_mean_of_bits_is_saved_as_a_recipe_and_beats_a_plain_split(folder, model, tmp_path):
     mixed = jaxq.calibrate(model, "3.5 Bit", TEXT, out=tmp_path / "mixed", steps=0)
     packed = [t.spec for t in mixed.to_checkpoint().tensors.values() if len(t.spec.shape) == 2]
@@ -200,7 +260,11 @@ def test_a_mean_of_bits_is_saved_as_a_recipe_and_beats_a_plain_split(folder, mod
 
 def test_the_curvature_predicts_the_divergence_that_an_error_costs(model):
     parts, names = DecoderParts.of(model.module), ["mlp.down_proj", "mlp.up_proj", "self_attn.o_proj"]
-    measured = dict(measure_curvature(parts, [names] * 2 + [[]], [UNSEEN] * 4, seed=0, with_inputs=True))[1]
+    decoder = StoredDecoder(
+        model.checkpoint.config, model.checkpoint.tensors, model.options, 64, Devices(None)
+    )
+    layers = [names, names, []]
+    measured = dict(measure_curvature(decoder, layers, [UNSEEN] * 4, 0, True, scratch.Scratch(None)))[1]
     for name in names:
         weight, (fisher, hessian) = parts.values()[f"model.layers.1.{name}.weight"], measured[name]
         error = np.random.default_rng(0).normal(0, 0.005, weight.shape).astype(np.float32)
@@ -237,6 +301,8 @@ def test_the_k_types_are_calibrated_and_written_as_they_were_judged(tmp_path):
         ({"epochs": 2}, "no setting 'epochs'"),
         ({"block_steps": 2}, "no setting 'block_steps'"),
         ({"height": 64}, "a language model has no use for it"),
+        ({"rotate": True, "format": "mlx"}, "leave out rotate"),
+        ({"rotate": "no"}, "give True or False"),
         ({"context": 65}, "holds 64"),
         ({"quantize": "int9"}, "unknown recipe"),
         ({"quantize": "9bit"}, "allow a mean from 2 to 8 bits"),
@@ -246,7 +312,7 @@ def test_the_k_types_are_calibrated_and_written_as_they_were_judged(tmp_path):
         ({"format": "onnx"}, "cannot write the format"),
         ({"format": "gguf", "out": None}, "give out too"),
         ({"data": ["too short"]}, "has 9 tokens, and calibration needs at least 512"),
-        ({"model": "a name"}, "give what jaxq.load returns"),
+        ({"model": 3}, "give what jaxq.load returns"),
     ],
 )
 def test_mistakes_are_refused_before_any_work(model, tmp_path, arguments, message):

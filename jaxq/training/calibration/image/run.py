@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxq import progress
 from jaxq.errors import JaxqError
-from jaxq.formats.checkpoint import Spec, Tensor
+from jaxq.formats.checkpoint import Spec, StoredTensor
 from jaxq.formats.hf.brevitas import QuantParams
 from jaxq.image import loading
 from jaxq.image.checkpoint import PipelineCheckpoint
@@ -27,6 +27,7 @@ from jaxq.training.calibration.image.sampling_runs import Runs, denoiser_calls, 
 from jaxq.training.calibration.report import ROUNDED, CalibrationReport, StageScore, best_of
 from jaxq.training.devices import Devices
 from jaxq.training.journal import Journal, fingerprint
+from jaxq.training.scratch import Scratch
 from jaxq.training.settings import ATTENTION_SCALES, CalibrationSettings
 
 _SAMPLES, _STEPS = 16, 40
@@ -39,7 +40,7 @@ class ImageCalibration:
     """Checks everything when it is made, and does the work in `weights` or `attention_scales`."""
 
     def __init__(self, model: ImageModel, data: Data | None, settings: CalibrationSettings) -> None:
-        settings.refuse("an image model", "context")
+        settings.refuse("an image model", "context", "rotate")
         self._model, self.options = model, model.options
         self._devices = Devices.of(self.options.mesh)
         batch = self._devices.batch(settings.batch, 1)
@@ -65,7 +66,8 @@ class ImageCalibration:
                 "no quantize, and choose a recipe whose groups divide its rows"
             )
         journal, runs = self._start(folder, str(specs))
-        tensors = blocks.replaced(rounded.tensors, self._by_blocks(parts, specs, runs, journal))
+        scratch = Scratch(folder and folder.parent, self._devices.mesh)
+        tensors = {**rounded.tensors, **self._by_blocks(parts, specs, runs, journal, scratch)}
         candidates = {ROUNDED: rounded, "blocks": dataclasses.replace(rounded, tensors=tensors)}
         expected, scores = denoiser_calls(self._model.pipeline, runs.judging), {}
         for name, candidate in candidates.items():
@@ -103,14 +105,15 @@ class ImageCalibration:
         return journal, Runs.sample(self._model.pipeline, self._requests, journal)
 
     def _by_blocks(
-        self, parts: DenoiserParts, specs: Mapping[str, Spec], runs: Runs, journal: Journal
-    ) -> dict[str, Tensor]:
+        self, parts: DenoiserParts, specs: Mapping[str, Spec], runs: Runs, journal: Journal, scratch: Scratch
+    ) -> dict[str, StoredTensor]:
         calls = denoiser_calls(self._model.pipeline, runs.training)
         pairs = [(DenoiserPass(parts, call), DenoiserPass(parts, call)) for call in calls]
-        fitted: dict[str, Tensor] = {}
+        fitted: dict[str, StoredTensor] = {}
         stage = blocks.BlockStage(
             journal=journal,
-            devices=self._devices,
+            scratch=scratch,
+            place=lambda tensor: blocks.widened(self._devices.copied(tensor)),
             held_out=len(runs.training[0].latents),
             steps=self._settings.steps,
             default_steps=_STEPS,
@@ -124,11 +127,13 @@ class ImageCalibration:
                     for original, rounded in pairs
                 ]
                 own = called_parameters(run_block, block, under(name, specs), batches[0])
-                tensors, batches = stage.calibrate(
+                tensors, following = stage.calibrate(
                     f"block-{index}", BlockGraph(run_block), block, own, batches
                 )
-                fitted |= {name + key: tensor for key, tensor in tensors.items()}
-                for (original, rounded), batch in zip(pairs, batches, strict=True):
+                fitted |= {
+                    name + key: tensor for key, tensor in blocks.holding(tensors, own, scratch).items()
+                }
+                for (original, rounded), batch in zip(pairs, following, strict=True):
                     original.advance(batch.original)
                     rounded.advance(batch.quantized)
                 advance(1)

@@ -19,9 +19,11 @@ from jaxq.engine.sampling.sampler import SamplingInputs, choose_tokens
 from jaxq.models.language.decoder import Decoder
 from jaxq.models.layers.basic import Embedding
 from jaxq.models.parameters import part_of, value_of
-from jaxq.training.backpropagation import Example, Objective, added, pull_back_loss, streams_of
+from jaxq.training.backpropagation import Example, Objective, added, pull_back_loss
+from jaxq.training.calibration.language.stored_decoder import StoredDecoder, next_streams
 from jaxq.training.calibration.moments import second_moment
-from jaxq.training.decoder_parts import DecoderParts, Stream, first_stream, next_stream
+from jaxq.training.decoder_parts import Stream, first_stream, next_stream
+from jaxq.training.scratch import Scratch, ScratchTree
 from jaxq.training.taps import perturbed
 
 _EMBEDDING, _HEAD = "model.embed_tokens", "lm_head"
@@ -38,45 +40,61 @@ class Curvature(NamedTuple):
 
 
 def measure_curvature(
-    parts: DecoderParts,
+    decoder: StoredDecoder,
     layers: Sequence[Collection[str]],
     batches: Sequence[jax.Array],
     seed: int,
     with_inputs: bool,
+    scratch: Scratch,
 ) -> Iterator[tuple[int, dict[str, Curvature]]]:
     """Yields each block's number and its `layers`' curvature, last to first, then the embedding's and head's.
 
     Without `with_inputs`, only embeddings and the head get a `hessian`.
     """
-    blocks, generator = len(parts.blocks), np.random.default_rng(seed)
-    streams, cotangents, head_hessian = [], [], jnp.zeros((parts.embed_and_head.config.hidden_size,) * 2)
-    with progress.task("Measuring what matters", 2) as advance:
-        for ids in batches:
-            *inputs, last = streams_of(_unchanged, parts, [None] * (blocks + 1), ids)
-            example = Example(ids, np.ones(ids.shape, np.float32), generator.random(ids.size, np.float32))
-            streams.append(inputs)
-            cotangents.append(pull_back_loss(_OBJECTIVE, parts.embed_and_head, None, last, example)[-1])
-            head_hessian += _head_hessian(parts.embed_and_head, last[0])
-            advance(1 / len(batches))
-        for index in reversed(range(blocks)):
-            names = tuple(sorted(layers[index]))
-            measure = partial(_of_layers, next_stream, parts.blocks[index], names, with_inputs)
-            sums = None
-            for number, inputs in enumerate(streams):
-                moments, cotangents[number] = measure(inputs.pop(), cotangents[number])
-                sums = moments if sums is None else added(sums, moments)
+    blocks = decoder.blocks
+    with progress.task("Measuring what matters", 3 * len(blocks)) as advance:
+        streams = [decoder.first_streams(batches, scratch)]
+        for block in blocks:
+            streams.append(next_streams(block, streams[-1], scratch))
+            advance(1)
+        cotangents, head_hessian = _at_head(decoder.embed_and_head(), batches, streams.pop(), seed, scratch)
+        for index in reversed(range(len(blocks))):
+            block, names, sums = blocks[index], tuple(sorted(layers[index])), None
+            for number, stream in enumerate(streams.pop()):
+                own, earlier = _of_layers(
+                    next_stream, block, names, with_inputs, stream, cotangents[number]()
+                )
+                sums = jax.block_until_ready(own if sums is None else added(sums, own))
+                cotangents[number] = scratch.keep(earlier)
             assert sums
             yield index, sums
-            advance(1 / blocks)
-    names = tuple(sorted({*layers[-1], _EMBEDDING} - {_HEAD}))
-    measure = partial(_of_layers, first_stream, parts.embed_and_head, names, with_inputs)
-    outer = reduce(added, (curvatures for curvatures, _ in map(measure, batches, cotangents)))
+            advance(2)
+    embed_and_head, names = decoder.embed_and_head(), tuple(sorted({*layers[-1], _EMBEDDING} - {_HEAD}))
+    measure = partial(_of_layers, first_stream, embed_and_head, names, with_inputs)
+    outer = reduce(added, (measure(ids, kept())[0] for ids, kept in zip(batches, cotangents, strict=True)))
     # A token's row of the output layer matters about as often as the token occurs.
     counts, of_lookups = outer[_EMBEDDING]
-    if parts.embed_and_head.lm_head is None:
-        yield blocks, outer | {_EMBEDDING: Curvature(counts, of_lookups + head_hessian)}
+    if embed_and_head.lm_head is None:
+        yield len(blocks), outer | {_EMBEDDING: Curvature(counts, of_lookups + head_hessian)}
     else:
-        yield blocks, outer | {_HEAD: Curvature(counts, head_hessian)}
+        yield len(blocks), outer | {_HEAD: Curvature(counts, head_hessian)}
+
+
+def _at_head(
+    embed_and_head: Decoder,
+    batches: Sequence[jax.Array],
+    streams: Sequence[Stream],
+    seed: int,
+    scratch: Scratch,
+) -> tuple[list[ScratchTree[Stream]], jax.Array]:
+    """The gradient at the last block's output for each batch, and the Hessian of the head."""
+    generator, cotangents = np.random.default_rng(seed), []
+    hessian = jnp.zeros((embed_and_head.config.hidden_size,) * 2)
+    for ids, stream in zip(batches, streams, strict=True):
+        example = Example(ids, np.ones(ids.shape, np.float32), generator.random(ids.size, np.float32))
+        cotangents.append(scratch.keep(pull_back_loss(_OBJECTIVE, embed_and_head, None, stream, example)[-1]))
+        hessian = jax.block_until_ready(hessian + _head_hessian(embed_and_head, stream[0]))
+    return cotangents, hessian
 
 
 def _unchanged[T](part: T, trained: None) -> T:

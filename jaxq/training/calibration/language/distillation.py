@@ -3,7 +3,7 @@
 The codes stay packed, and the gradients are those of the packed matmul.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,63 +13,127 @@ import numpy as np
 from flax import nnx
 
 from jaxq import progress
-from jaxq.formats.checkpoint import Spec, Tensor
+from jaxq.formats.checkpoint import Spec, StoredTensor
 from jaxq.models.language.decoder import Decoder
 from jaxq.models.parameters import named_parameters
-from jaxq.training.backpropagation import Example, Objective, loss_and_gradients
+from jaxq.runtime.placement import neutral
+from jaxq.training.backpropagation import (
+    Example,
+    Objective,
+    pull_back_block,
+    pull_back_loss,
+    pull_back_start,
+    streams_of,
+)
 from jaxq.training.calibration import offsets as learning
-from jaxq.training.calibration.blocks import fewest_bits, is_negligible, stored
+from jaxq.training.calibration.blocks import fewest_bits, holding, is_negligible, stored
+from jaxq.training.calibration.language.stored_decoder import StoredDecoder, next_streams
 from jaxq.training.decoder_parts import DecoderParts, kl_divergence, log_probabilities
 from jaxq.training.journal import Journal
+from jaxq.training.scratch import LazySequence, Scratch, ScratchTree
 from jaxq.training.taps import with_values
 
-_STEPS = 40
+STEPS = 40
 # Gradients from a few hundred tokens are mostly noise, so a longer run takes smaller steps.
 _RATE, _SLOWING = 0.3, 0.35
 # The rest of a time limit is for judging and writing the result.
 _SHARE_OF_TIME = 0.92
 
+# The original is read once for so many steps.
+_STEPS_A_READING = 32
+
 # One for each block, and last one for the embedding and head.
-State = list[learning.State]
+State = list[ScratchTree[learning.State]]
 
 
 def distill(
-    original: DecoderParts,
-    student: DecoderParts,
+    original: StoredDecoder,
+    student: StoredDecoder,
     specs: Mapping[str, Spec],
     batches: Sequence[jax.Array],
     journal: Journal,
     given_steps: int | None,
-) -> dict[str, Tensor]:
+    scratch: Scratch,
+) -> dict[str, StoredTensor]:
     """Trains on `batches` in turn, and returns the tensors of `specs` that have changed."""
+    if given_steps == 0:
+        return {}
     bits = fewest_bits(specs)
-    values = student.values()
-    moving = {name: values[name] for name in specs if not is_negligible(values[name], bits)}
-    step = partial(_step, original, student, bits)
-    first, state = journal.last_step("end-to-end", list(map(learning.first_state, original.split(moving))))
-    steps = journal.steps("steps", given_steps, _STEPS, _SHARE_OF_TIME, partial(step, state, batches[0], 0.0))
+    moving = student.abstract.split(
+        {name: spec for name, spec in specs.items() if not is_negligible(spec, bits)}
+    )
+    parts = scratch.keep_each(LazySequence([*student.blocks.makers, student.embed_and_head]))
+    first, state = journal.last_step("end-to-end", list(map(scratch.keep, map(_first_state, parts, moving))))
+    step = partial(_step, original.embed_and_head(), parts, bits, scratch)
+
+    def trial() -> State:
+        return step(state, *next(_with_targets(original, batches[:1], scratch)), 0.0)
+
+    steps = journal.steps("steps", given_steps, STEPS, _SHARE_OF_TIME, trial)
     if not steps:
         return {}
-    with progress.task("Learning end to end", steps - first) as advance:
-        for index in range(first, steps):
-            rate = learning.rate_at(index, steps) * _RATE * min(_STEPS / steps, 1) ** _SLOWING
-            state = jax.block_until_ready(step(state, batches[index % len(batches)], rate))
+    left = [batches[index % len(batches)] for index in range(first, steps)]
+    with progress.task("Learning end to end", len(left)) as advance:
+        for index, (ids, hidden) in enumerate(_with_targets(original, left, scratch), first):
+            rate = learning.rate_at(index, steps) * _RATE * min(STEPS / steps, 1) ** _SLOWING
+            state = step(state, ids, hidden, rate)
             journal.save_now_and_then("end-to-end", index + 1, state)
             advance(1)
-    parts = zip((*student.blocks, student.embed_and_head), state, strict=True)
-    learned = original.joined([named_parameters(_moved(bits, part, offsets)) for part, (offsets, _) in parts])
-    return jax.device_get({name: stored(learned[name], specs[name]) for name in moving})
+    learned = []
+    for part, own_specs, own in zip(parts, moving, state, strict=True):
+        values = named_parameters(_moved(bits, part, own()[0]))
+        tensors = {name: stored(neutral(values[name]), spec) for name, spec in own_specs.items()}
+        learned.append(holding(jax.device_get(tensors), own_specs, scratch))
+    return student.abstract.joined(learned)
+
+
+def _first_state(part: nnx.Module, moving: Mapping[str, Spec]) -> learning.State:
+    values = named_parameters(part)
+    return learning.first_state({name: values[name] for name in moving})
+
+
+def _with_targets(
+    original: StoredDecoder, batches: Sequence[jax.Array], scratch: Scratch
+) -> Iterator[tuple[jax.Array, jax.Array]]:
+    """Each batch, with the output of the original's last block."""
+    for start in range(0, len(batches), _STEPS_A_READING):
+        some = batches[start : start + _STEPS_A_READING]
+        streams = original.first_streams(some, scratch)
+        for block in original.blocks:
+            streams = next_streams(block, streams, scratch)
+        yield from ((ids, hidden) for ids, (hidden, _) in zip(some, streams, strict=True))
 
 
 def _step(
-    original: DecoderParts, student: DecoderParts, bits: int, state: State, ids: jax.Array, rate: float
+    original_head: Decoder,
+    parts: Sequence[Any],
+    bits: int,
+    scratch: Scratch,
+    state: State,
+    ids: jax.Array,
+    hidden: jax.Array,
+    rate: float,
 ) -> State:
-    example = Example(
-        ids, np.full(ids.shape, 1 / ids.size, np.float32), (original.embed_and_head, original.hidden(ids))
-    )
-    objective = Objective(_Moving(bits), _divergences)
-    _, gradients = loss_and_gradients(objective, student, [offsets for offsets, _ in state], example)
-    return [learning.descend(own, gradient, rate) for own, gradient in zip(state, gradients, strict=True)]
+    """Each block descends as soon as its gradient is known, so that only one's are in memory."""
+    adapt, embed_and_head, outer = _Moving(bits), parts[-1], state[-1]()
+    offsets = LazySequence([partial(_offsets_of, own) for own in state])
+    streams = streams_of(adapt, DecoderParts(embed_and_head, parts[:-1]), offsets, ids)
+    example = Example(ids, np.full(ids.shape, 1 / ids.size, np.float32), (original_head, hidden))
+    objective = Objective(adapt, _divergences)
+    _, of_outer, cotangent = pull_back_loss(objective, embed_and_head, outer[0], streams.pop(), example)
+    following = list(state)
+    for index in reversed(range(len(streams))):
+        own = state[index]()
+        gradient, cotangent = pull_back_block(adapt, parts[index], own[0], streams.pop(), cotangent)
+        following[index] = scratch.keep(jax.block_until_ready(learning.descend(own, gradient, rate)))
+    if jax.tree.leaves(of_outer):
+        of_outer = pull_back_start(adapt, embed_and_head, outer[0], ids, cotangent, of_outer)
+    following[-1] = scratch.keep(jax.block_until_ready(learning.descend(outer, of_outer, rate)))
+    return following
+
+
+def _offsets_of(state: ScratchTree[learning.State]) -> learning.Offsets:
+    return state()[0]
 
 
 @dataclass(frozen=True)
