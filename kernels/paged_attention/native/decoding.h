@@ -16,7 +16,16 @@ JAXQ_INLINE bool reads_directly(const Cache& cache, const Tile& tile) {
 }
 
 JAXQ_INLINE void prefetch_halves(const uint16_t* first, int count) {
-  for (int i = 0; i < count; i += 2 * kLineFloats) __builtin_prefetch(first + i, 0, 2);
+  for (int i = 0; i < count; i += 2 * kLineFloats) __builtin_prefetch(first + i, 0, 3);
+}
+
+// Asks for the keys of a segment's blocks side by side, since a core reads several pages faster than one.
+JAXQ_INLINE void prefetch_keys(const Cache& cache, const int64_t* slots, int first, int count) {
+  for (int key = 0; key < kBlockKeys; ++key) {
+    for (int block = first; block + key < count; block += kBlockKeys) {
+      prefetch_halves(static_cast<const uint16_t*>(cache.keys) + slots[block + key] * cache.width, cache.width);
+    }
+  }
 }
 
 // The logits of one block of `keys`. It asks for as many bytes from `ahead` as it reads.

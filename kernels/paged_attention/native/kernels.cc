@@ -91,6 +91,8 @@ void sum_segment(const Cache& cache, const Queries& queries, const Tile& tile, i
   read_scales(cache.value_scales, slots, count, value_scales);
 
   const bool is_direct = reads_directly(cache, tile);
+  // The segment before has asked for a later one's keys.
+  if (is_direct && first_key <= tile.begin) prefetch_keys(cache, slots, first, count);
   for (int key = first; is_direct && key < count; key += kBlockKeys) {
     // Counted from the last, since those before a window stand on its first.
     const int64_t start = (slots[key + kBlockKeys - 1] + 1 - kBlockKeys) * width;
