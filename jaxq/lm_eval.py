@@ -117,8 +117,8 @@ class JaxqLM(TemplateLM):
         room = self.model.context + 1  # The last token is scored, and not read.
         pairs = [(self._fitted(context, room - len(rest)), rest) for _, context, rest in requests]
         results = []
-        for (texts, *_), result in zip(requests, _in_parts("Scoring", self._scores, pairs), strict=True):
-            self.cache_hook.add_partial("loglikelihood", texts, result)
+        for request, result in zip(requests, _in_parts("Scoring", self._scores, pairs), strict=True):
+            self.cache_hook.add_partial("loglikelihood", request[0], result)
             results.append(result)
         return results
 
@@ -194,7 +194,7 @@ class JaxqLM(TemplateLM):
         # Stop strings are for the answer, and would cut a thought short.
         sampling = parse_sampling(options | {"max_tokens": longest, "stop": () if self._think_end else stops})
         ids = self._fitted(self.tok_encode(prompt) or [self.prefix_token_id], self.model.context - longest)
-        shown = {"shown": [self._think_end]} if self._think_end else {}
+        shown: dict[str, Any] = {"shown": [self._think_end]} if self._think_end else {}
         return Request(ids, sampling, reader=Detokenizer(self.model.tokenizer, sampling, ids, **shown))
 
     def _texts(self, requests: Sequence[Request]) -> list[str]:

@@ -61,8 +61,10 @@ def read_licence(folder: Path) -> dict[str, str]:
         values = found and yaml.load(found[1], yaml.BaseLoader)
     except (JaxqError, OSError, yaml.YAMLError, RecursionError):
         return {}
+    if not isinstance(values, dict):
+        return {}
     licence = {}
-    for key, ours in LICENCE_KEYS.items() if isinstance(values, dict) else ():
+    for key, ours in LICENCE_KEYS.items():
         stated = values.get(key)
         texts = [text for text in (stated if isinstance(stated, list) else [stated]) if isinstance(text, str)]
         if any(texts):

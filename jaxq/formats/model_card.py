@@ -1,6 +1,7 @@
 """The model card of an output: its base, its recipe, its size, and what it was measured to lose."""
 
 import json
+import os
 import re
 import shutil
 import warnings
@@ -8,11 +9,11 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 
 from etils import epath
 
-import jaxq
 from jaxq.errors import JaxqError, JaxqWarning
 from jaxq.formats.about import HUB, LICENCE_KEYS, About, licence_files, public_name, repository_of
 from jaxq.formats.checkpoint import Spec, spec_bytes
@@ -45,7 +46,7 @@ AS_LOADED = History(method="the weights of a model in memory")
 
 
 def write_card(
-    out: object,
+    out: str | os.PathLike[str],
     format: str,
     source: str,
     about: About,
@@ -76,7 +77,7 @@ def write_card(
     sections = [
         _front_matter(source, about, history, is_adapter),
         f"# {_code(path.name)}",
-        f"Written by jaxq {jaxq.__version__}.",
+        f"Written by jaxq {metadata.version('jaxq')}.",
         _table(["", ""], [[key, value] for key, value in rows.items() if value]),
         *notes,
         "## Weights\n\n" + _weights(specs),

@@ -56,7 +56,7 @@ def format_for(out: str | os.PathLike[str], requested: str | None = None) -> str
     return format
 
 
-def text_format(format: str, out: object) -> str:
+def text_format(format: str, out: str | os.PathLike[str]) -> str:
     """Raises unless a language or an embedding model can be written in it."""
     if format == "comfy":
         raise JaxqError(

@@ -94,7 +94,8 @@ def surviving(
     """Measures the outcome again, for merged tensors that have since been rounded."""
     layers = []
     for name, update in _by_weight(updates).items():
-        change, moved = _change(name, update), in_float32(result[name]).read() - in_float32(base[name]).read()
+        after, before = (np.asarray(in_float32(tensors[name]).read()) for tensors in (result, base))
+        change, moved = _change(name, update), after - before
         size, type = float(np.vdot(change, change)), kind_of(result[name].spec).partition(",")[0]
         layers.append(_Layer(result[name], type, float(np.vdot(moved, change)) / size if size else 1.0, size))
     return _outcome(layers, recipe)

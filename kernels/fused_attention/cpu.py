@@ -1,6 +1,7 @@
 """Fused attention on the CPU: one native call, which writes the cache in place."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,9 +29,9 @@ def attend(
     """`instruction_set` is the best that this CPU has, unless a test names another."""
     rotary, sequences = step.rotary, step.sequences
     norms = rotary.q_norm, rotary.k_norm
-    gains = [norm and norm.weight for norm in norms]
+    gains = [norm.weight if norm else None for norm in norms]
     optional = [*gains, rotary.query_scales, step.sinks, cache.key_offset, cache.key_spread]
-    operands = [step.q, step.k, step.v, rotary.cos, rotary.sin]
+    operands: list[Any] = [step.q, step.k, step.v, rotary.cos, rotary.sin]
     operands += [_ABSENT if array is None else array for array in optional]
     operands += [sequences.page_table, sequences.offsets(), sequences.starts, sequences.counts]
     names = (
@@ -53,4 +54,5 @@ def attend(
         window=step.window or 0,
         instruction_set=native.INSTRUCTION_SETS.index(instruction_set or native.instruction_sets()[-1]),
     )
-    return mixed, dataclasses.replace(cache, **dict(zip(names, written, strict=True)))
+    arrays: dict[str, Any] = dict(zip(names, written, strict=True))
+    return mixed, dataclasses.replace(cache, **arrays)

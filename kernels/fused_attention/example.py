@@ -27,7 +27,7 @@ def example(
     pool = paged.random_pool(rng, cache, pages)
     if (like := cache.key_offset) is not None:
         offset, spread = rng.standard_normal(like.shape), 2.0 ** rng.integers(2, size=like.shape)
-        pool = dataclasses.replace(pool, key_offset=np.float32(offset), key_spread=np.float32(spread))
+        pool = dataclasses.replace(pool, key_offset=jnp.float32(offset), key_spread=jnp.float32(spread))
     q, k, v = (
         rng.standard_normal((1, *x.shape), np.float32).astype(x.dtype) for x in (step.q, step.k, step.v)
     )
@@ -39,8 +39,10 @@ def example(
 
     @partial(jax.jit, static_argnums=0)
     def run(implementation: Implementation | None, operands: Any) -> jax.Array:
-        q, *_, sequences = operands
-        output, pool = fused_attention(*operands, step.precision, implementation, **options)
+        q, k, v, rotary, pool, sequences = operands
+        output, pool = fused_attention(
+            q, k, v, rotary, pool, sequences, step.precision, implementation, **options
+        )
         # What was written shows in a second call.
         return jnp.stack([output, paged_attention(q, pool, sequences, step.precision, "xla", **options)])
 

@@ -57,5 +57,7 @@ def matmuls(
 
 
 def _are_alike(first: PackedWeight, second: PackedWeight) -> bool:
-    (leaves, structure), (other_leaves, other_structure) = map(jax.tree.flatten, (first, second))
-    return structure == other_structure and [a.dtype for a in leaves] == [a.dtype for a in other_leaves]
+    def form(weight: PackedWeight) -> tuple[object, ...]:
+        return jax.tree.structure(weight), *(leaf.dtype for leaf in jax.tree.leaves(weight))
+
+    return form(first) == form(second)

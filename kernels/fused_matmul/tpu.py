@@ -86,13 +86,14 @@ def matmuls(
     outputs = sum(weight.shape[0] for weight in weights)
     is_cast = [leaf.dtype == jnp.float16 for leaf in jax.tree.leaves((x, norm, addends, weights))]
     results = [jax.ShapeDtypeStruct((tokens, weights[each.weights[0]].shape[0]), x.dtype) for each in stages]
+    scratch: Any = _scratch(x, weights, stage_of, has_norm=norm is not None)
     return pl.pallas_call(
         partial(_kernel, stages=stages, gating=fusion.gating),
         out_shape=[results],
         grid=(sum(stage.blocks for stage in stages),),
         in_specs=[whole(x), jax.tree.map(whole, norm), in_blocks(addends), in_blocks(weights)],
         out_specs=[[stage.spec(tokens) for stage in stages]],
-        scratch_shapes=[_scratch(x, weights, stage_of, has_norm=norm is not None)],
+        scratch_shapes=[scratch],
         compiler_params=pltpu.CompilerParams(
             dimension_semantics=("arbitrary",), allow_input_fusion=is_cast, vmem_limit_bytes=vmem_bytes()
         ),
@@ -158,7 +159,8 @@ def _kernel(
             tpu_forms.in_pieces(store_normed, tokens, PACKED_ROWS)
         decoding = [weight for weight in weights if packed.takes_decode_form(weight, tokens)]
         for sharing, weight in {tpu_forms.groups_in_a_pass(each): each for each in decoding}.items():
-            tpu_forms.store_digits(tokens_ref, weight, *scratch.digits[sharing], decode_chunk)
+            digits_ref, units_ref = scratch.digits[sharing]
+            tpu_forms.store_digits(tokens_ref, weight, digits_ref, units_ref, decode_chunk)
 
     def product(index: int) -> jax.Array:
         operands = weights[index], scratch.products[index], scratch.affine[index]

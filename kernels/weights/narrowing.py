@@ -172,7 +172,8 @@ def _to_fractions(streams: jax.Array) -> jax.Array:
     own, fifth = jnp.split(fives.reshape(-1, _DIGITS, *streams.shape[1:]), [_DIGITS - 1], axis=1)
     codes = [*(own >> shift & 3 for shift in range(0, 8, 2)), _recut(fifth, 8, 2, axis=1)]
     # Only padding has the code 0.
-    number = reduce(lambda number, code: 3 * number + jnp.maximum(code, 1) - 1, codes, 0)
+    digits = [jnp.maximum(code, 1) - 1 for code in codes]
+    number = reduce(lambda number, digit: 3 * number + digit, digits)
     fractions = (number * 256 + 3**_DIGITS - 1) // 3**_DIGITS
     return jnp.concatenate([fractions.reshape(-1, *streams.shape[1:]), rest])
 

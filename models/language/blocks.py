@@ -102,7 +102,7 @@ class SelfAttention(nnx.Module):
         self, q: jax.Array, k: jax.Array, v: jax.Array, context: Context, cache: LayerCache | None
     ) -> tuple[jax.Array, Any]:
         """The attended values of projected heads, and the layer's next state."""
-        q_norm, k_norm = (norm and norm.operands() for norm in (self.q_norm, self.k_norm))
+        q_norm, k_norm = (None if norm is None else norm.operands() for norm in (self.q_norm, self.k_norm))
         rotary = Rotary(*context.rotations[self.layer_type], q_norm, k_norm, context.query_scales)
         if cache is None:
             memory = KeysAndValues(rotary.keys(k), v)

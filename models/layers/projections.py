@@ -81,7 +81,7 @@ def _fused(
     if not isinstance(norm, RMSNorm) or (is_split and weights[0].is_transformed):
         x, norm = normalized(x, norm), None
     addends = tuple(_addend(layer, x, norm, residual) for layer in layers)
-    fusion = Fusion(addends, norm and norm.operands(), gating)
+    fusion = Fusion(addends, None if norm is None else norm.operands(), gating)
 
     def multiply(x: jax.Array, parts: list[PackedWeight], addends: Any) -> list[jax.Array]:
         return fused_matmuls(x, parts, dataclasses.replace(fusion, addends=addends), bases[0].activations)

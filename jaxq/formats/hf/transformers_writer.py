@@ -73,7 +73,8 @@ def write_hf(checkpoint: Checkpoint, folder: Path) -> None:
     settings |= write_weights(written, folder / WEIGHTS, _OTHER_PARTS, pools=bool(checkpoint.pipeline))
     settings |= dtype_settings(checkpoint.tensors[EMBEDDING].spec) | {"general": dict(checkpoint.about)}
     if vocabulary := checkpoint.vocabulary:
-        settings |= write_vocabulary(vocabulary, folder, source, tower and picture_tokens(tower, vocabulary))
+        tokens = picture_tokens(tower, vocabulary) if tower else None
+        settings |= write_vocabulary(vocabulary, folder, source, tokens)
         write_template_files(folder)
     if tower:
         write_processor(tower, folder)
@@ -137,7 +138,7 @@ def _in_blocks(written: Mapping[str, Written]) -> dict[str, Written]:
             entry.name, StoredTensor(jax.ShapeDtypeStruct(shape, np.uint8), read, entry.tensor.file), shape
         )
 
-    arrays = {}
+    arrays: dict[str, Written] = {}
     for name, entry in written.items():
         if isinstance(entry.tensor.spec, PackedWeight):
             arrays |= {f"{name}_blocks": part(entry, "codes", 16), f"{name}_scales": part(entry, "scales")}

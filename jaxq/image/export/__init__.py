@@ -25,7 +25,7 @@ SINGLE_FILES = ("gguf", "comfy")
 _ONLY_THE_DENOISER = "This file holds only the denoiser. The base has the text encoders and the autoencoder."
 
 
-def require_format(checkpoint: PipelineCheckpoint, out: object, format: str) -> None:
+def require_format(checkpoint: PipelineCheckpoint, out: str | os.PathLike[str], format: str) -> None:
     """Raises unless this pipeline, in some type of weight, can be written there in that format."""
     if format == "orbax":
         return

@@ -31,10 +31,14 @@ def with_shared_scales(checkpoint: PipelineCheckpoint, layers: Collection[str]) 
     return checkpoint.with_tensors(denoiser, tensors)
 
 
+def _values(part: StoredTensor) -> np.ndarray:
+    return np.asarray(in_float32(part).read())
+
+
 def _rounded(parts: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
     @functools.cache
     def scale() -> np.float32:
-        peaks = {name: np.abs(in_float32(part).read()).max() for name, part in parts.items()}
+        peaks = {name: np.abs(_values(part)).max() for name, part in parts.items()}
         for name, peak in peaks.items():
             if not np.isfinite(peak):
                 raise JaxqError(f"{parts[name].file}: {name} has values that are not finite")
@@ -45,7 +49,7 @@ def _rounded(parts: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
         assert spec
 
         def read() -> PackedWeight:
-            levels = np.clip(in_float32(part).read() / scale(), -_LARGEST, _LARGEST).astype(_FP8)
+            levels = np.clip(_values(part) / scale(), -_LARGEST, _LARGEST).astype(_FP8)
             scales = np.full(spec.scales.shape, scale())
             return dataclasses.replace(spec, codes=as_words(levels.view(np.uint8)), scales=scales)
 

@@ -186,7 +186,7 @@ def test_a_download_is_shown_once_and_then_works_with_the_hub_out_of_reach(hub, 
     assert capsys.readouterr().err.count("Downloading owner/name") == 1
     hub.shutdown()
     hub.server_close()
-    assert open_checkpoint(locate("owner/name")).about == {"name": "name"}
+    assert open_checkpoint(locate("owner/name")).about["name"] == "name"
     with pytest.raises(JaxqError, match=r"owner/other.*not in the cache.*refused"):
         locate("owner/other")
 
