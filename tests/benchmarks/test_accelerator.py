@@ -58,7 +58,7 @@ def test_it_fails_without_an_accelerator(tmp_path):
 )
 def test_it_checks_the_kernels_and_then_times_them(chip, groups, kernels, tmp_path):
     process, results = run(
-        tmp_path, "--rehearse", chip, "--only", "q1_0, 1 tokens, activations open", "kernels", *groups
+        tmp_path, "--rehearse", chip, "--only", "matmul q1_0, 1 tokens, activations open", "kernels", *groups
     )
     assert process.returncode == 0, process.stderr
     checks, rows = results[: len(kernels)], results[len(kernels) :]

@@ -50,7 +50,10 @@ def test_replicas_say_what_one_device_does_and_share_the_modules_memory(model):
         shards = (shard for leaf in jax.tree.leaves(tree) for shard in leaf.addressable_shards)
         return {shard.data.unsafe_buffer_pointer() for shard in shards}
 
-    first, second = (buffers(replica.executor.runner._decode.args[0]) for replica in model.engine.replicas)
+    def weights_of(runner):
+        return [program.args[0] for program in (runner._head, *(stage for _, stage in runner._stages))]
+
+    first, second = (buffers(weights_of(replica.executor.runner)) for replica in model.engine.replicas)
     assert first | second == buffers(model.module)
 
 

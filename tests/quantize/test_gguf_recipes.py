@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxq.formats import StoredTensor
-from jaxq.formats.gguf.writer import _first_fit
+from jaxq.formats.gguf.writer import _fits
 from jaxq.quantize.recipes import read_recipe
 from jaxq.quantize.schemes import SCHEMES, scheme_like
 
@@ -28,7 +28,7 @@ PEER_ERRORS = {
 def written(scheme, weight):
     """The GGUF type's name, and the values that `gguf` reads from its blocks."""
     packed = SCHEMES[scheme].apply("w", StoredTensor(jax.eval_shape(lambda: weight), weight.copy, "")).read()
-    kind, blocks = _first_fit("w", packed)
+    kind, blocks = next(_fits(packed))
     values = gguf.dequantize(blocks.view(np.uint8), gguf.GGMLQuantizationType(kind.id))
     np.testing.assert_allclose(
         values, jax.jit(type(packed).unpack)(packed), rtol=0, atol=1e-6 * abs(weight).max()
@@ -71,7 +71,7 @@ def test_ternary_has_three_levels_and_is_a_q2_0_in_gguf():
     assert set(np.unique(values / packed.scales.repeat(128, axis=1))) == {-1, 0, 1}
     # The best three levels for a Gaussian leave an error of 0.436.
     assert np.linalg.norm(values - GAUSSIAN) / np.linalg.norm(GAUSSIAN) < 0.46
-    assert _first_fit("w", packed)[0].name == "Q2_0"
+    assert next(_fits(packed))[0].name == "Q2_0"
 
 
 def test_rows_that_do_not_divide_by_256_take_llama_cpps_fallbacks():

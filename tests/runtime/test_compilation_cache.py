@@ -78,7 +78,7 @@ def test_a_folder_that_cannot_be_made(cache, caplog):
 
 def test_a_command_turns_it_on(cache):
     jax.config.update("jax_compilation_cache_dir", None)
-    load_flags()(lambda options: None)()
+    load_flags()(lambda options: None)(threads=None)
     assert [start(), start()] == [False, True]
 
 
