@@ -117,7 +117,7 @@ def test_a_product_over_two_devices(dimension):
 
 @pytest.mark.heavy
 def test_the_manuals_example_lowers_its_loss(tmp_path):
-    manual = (Path(__file__).parents[2] / "docs/quantizing/calibration.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs/quantizing/own-loop.md").read_text(encoding="utf-8")
     (example,) = (code for code in re.findall(r"```python\n(.*?)```", manual, re.S) if "jax.grad" in code)
     folder, names = tiny.write_model(tmp_path / "tiny"), {}
     exec(example.replace('"HuggingFaceTB/SmolLM2-135M-Instruct"', repr(str(folder))), names)
