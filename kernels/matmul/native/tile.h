@@ -29,30 +29,65 @@ JAXQ_INLINE void prefetch_lines(const uint8_t* lines, int count) {
   JAXQ_UNROLL for (int line = 0; line < count; ++line) prefetch(lines, kPrefetchBytes + line * kLineBytes);
 }
 
-// While some codes are multiplied, in `steps` steps of `kLines` lines, this fetches as many that follow them.
-// A core reads memory faster from several pages at once than from one, so those are fetched in several parts.
-template <int kLines>
+// An Intel core reads memory half as fast again from many pages at once. An AMD core is slowed by that.
+JAXQ_INLINE bool prefers_many_streams() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("intel");
+#else
+  return false;
+#endif
+}
+
+// Prefetches while a band of `kTiles` tiles is multiplied, in `steps` steps that take `kTileLines` from each.
+template <int kTiles, int kTileLines>
 class ReadAhead {
  public:
-  JAXQ_INLINE ReadAhead(const uint8_t* codes, int64_t steps) {
-    // Parts that share a page confuse the hardware's prefetcher.
-    constexpr int kShortestPart = 48;
-    int shift = 0;
-    while ((kLines >> shift) % 2 == 0 && (steps << shift) < kShortestPart) ++shift;
-    const int run = 1 << shift;
-    JAXQ_UNROLL for (int line = 0; line < kLines; ++line) {
-      offsets_[line] = ((line & -run) * steps + (line & (run - 1))) * kLineBytes;
+  static constexpr int kLines = kTiles * kTileLines;
+
+  JAXQ_INLINE ReadAhead(const uint8_t* codes, int64_t steps) : next_(reinterpret_cast<uintptr_t>(codes)) {
+    if (prefers_many_streams()) {
+      next_band_in_parts(steps);
+    } else {
+      a_page_ahead_in_each_tile(steps);
     }
-    step_bytes_ = run * kLineBytes;
-    next_ = reinterpret_cast<uintptr_t>(codes) + steps * kLines * kLineBytes;
   }
 
   JAXQ_INLINE void fetch(int line) const { prefetch_near(reinterpret_cast<const void*>(next_), offsets_[line]); }
 
-  JAXQ_INLINE void step() { next_ += step_bytes_; }
+  JAXQ_INLINE void step() {
+    next_ += step_bytes_;
+    if (kTiles > 1 && --steps_in_band_ == 0) next_ += to_next_band_;
+  }
 
  private:
-  uintptr_t offsets_[kLines], step_bytes_, next_;
+  // Divides as many bytes as the band has into parts, each of which gives a `run` of lines to a step.
+  JAXQ_INLINE void divide(int64_t steps, int run) {
+    JAXQ_UNROLL for (int line = 0; line < kLines; ++line) {
+      offsets_[line] = (line / run * run * steps + line % run) * kLineBytes;
+    }
+    step_bytes_ = run * kLineBytes;
+  }
+
+  JAXQ_INLINE void next_band_in_parts(int64_t steps) {
+    // Parts that share a page confuse the hardware's prefetcher.
+    constexpr int kShortestPart = 48;
+    int shift = 0;
+    while ((kLines >> shift) % 2 == 0 && (steps << shift) < kShortestPart) ++shift;
+    divide(steps, 1 << shift);
+    next_ += steps * kLines * kLineBytes;
+  }
+
+  // At its tile's end, each stream goes on to its tile in the next band.
+  JAXQ_INLINE void a_page_ahead_in_each_tile(int64_t steps) {
+    divide(steps, kTileLines);
+    const int64_t lead = smaller<int64_t>(steps, kPrefetchBytes / step_bytes_);
+    steps_in_band_ = steps - lead;
+    to_next_band_ = (kTiles - 1) * steps * step_bytes_;
+    next_ += lead * step_bytes_ + (steps_in_band_ == 0 ? to_next_band_ : 0);
+  }
+
+  uintptr_t next_, offsets_[kLines], step_bytes_, to_next_band_ = 0;
+  int64_t steps_in_band_ = 0;
 };
 
 constexpr uint32_t kEachByte = 0x01010101;
