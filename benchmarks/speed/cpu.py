@@ -78,7 +78,7 @@ def _compare(
     path: Path,
     tokens: tuple[int, int],
     targets: tuple[float | None, ...],
-    repeats: int = 3,
+    repeats: int = 5,
     for_ik: Path | None = None,
 ) -> tuple[list[Row], str]:
     """Rows against the faster peer and a plain read, and a table of all three engines.
@@ -94,7 +94,7 @@ def _compare(
         }
         # Each side's first run is left out. ik_llama.cpp is a new process each time, and leaves out its own.
         sides["jaxq"](), sides["llama.cpp"]()
-        [bandwidth], *figures = alternate([lambda: [plain_read.bandwidth()], *sides.values()], repeats, max)
+        [bandwidth], *figures = alternate([lambda: [plain_read.bandwidth()], *sides.values()], repeats)
         operations, read = _work_of_a_token(model)
     rates, matrix_rate, rows = dict(zip(sides, figures, strict=True)), _matrix_rate(), []
     for i, phase in enumerate(("prefill", "decode")):
