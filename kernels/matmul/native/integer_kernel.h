@@ -133,21 +133,24 @@ class IntegerKernel {
   // How many results of `dot_bytes` can be summed in 16 bits.
   static constexpr int kLongestRun = kByteBits <= 4 ? 8 : kByteBits <= 6 ? 128 >> kByteBits : 1;
 
-  // AVX-512's line is one vector, so there it takes several tiles to share each load of a token.
-  static constexpr int kTiles = kIsAvx512 ? 2 : 1;
+  // AVX-512's line is one vector, so there it takes several tiles to share each load of a token. A lone token
+  // waits for memory instead, and one tile after another is read fastest.
+  template <bool kLone>
+  static constexpr int kBandTiles = kIsAvx512 && !kLone ? 2 : 1;
   // The vectors of rows that go side by side.
-  static constexpr int kWidth = kTiles * kTileParts;
+  template <bool kLone>
+  static constexpr int kBandWidth = kBandTiles<kLone> * kTileParts;
 
   // The sums of a register tile, whose parts share each load of a token, and whose tokens each of a part.
   static constexpr int kTileSums = kVectorBytes == 16 && !kDots ? 2 : 8;
-  static constexpr int kTileTokens = larger(kTileSums / kWidth / kPlanes / kSpans, 1);
+  static constexpr int kTileTokens = larger(kTileSums / kBandWidth<false> / kPlanes / kSpans, 1);
 
   using Block = RoundedBlock<kSpans>;
 
   template <bool kLone>
   static Kernel form(const Weight& weight) {
     constexpr auto prepare = round_tokens<kSpans, !kDots && kByteBits == 8, kSeparates<kLone>>;
-    return {kMostTokens, weight.blocks * sizeof(Block), prepare, multiply<kLone>, nullptr, kTiles};
+    return {kMostTokens, weight.blocks * sizeof(Block), prepare, multiply<kLone>, nullptr, kBandTiles<kLone>};
   }
 
   // The bytes that meet word `p` of a token's levels.
@@ -160,7 +163,7 @@ class IntegerKernel {
   }
 
   // Sums one plane's products with each token's levels, by span.
-  template <bool kSeparated, typename Bytes, int kTokens>
+  template <bool kSeparated, typename Bytes, int kTokens, int kWidth>
   static JAXQ_INLINE void sum_plane(Bytes bytes, int plane, const Block* blocks,
                                     I32 (&dots)[kTokens][kWidth][kSpans]) {
     constexpr int kStride = kSeparated ? 2 : 1, kWords = kStreamColumns / kStride;
@@ -203,10 +206,11 @@ class IntegerKernel {
     }
   }
 
-  // `kTokens` tokens times the `kWidth` vectors of rows from `first_part` on. `bytes(part, plane, p)` gives codes.
+  // `kTokens` tokens times the vectors of rows from `first_part` on. `bytes(part, plane, p)` gives codes.
   template <bool kLone, int kTokens, typename Bytes, typename Affines, typename TokenSums>
   static JAXQ_INLINE void add_block(Bytes bytes, const Affines& affines, int first_part, const Block* blocks,
                                     TokenSums* sums) {
+    constexpr int kWidth = kBandWidth<kLone>;
     I32 dots[kPlanes][kTokens][kWidth][kSpans] = {};
     JAXQ_UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
       sum_plane<kSeparates<kLone>>(bytes, plane, blocks, dots[plane]);
@@ -241,7 +245,7 @@ class IntegerKernel {
   // A block is unpacked once, and all tokens pass it. A lone token's sums stay in registers.
   template <bool kLone>
   static void multiply(const Weight& weight, int64_t tile, const void* prepared, int tokens, const Products& y) {
-    constexpr int kBlockBytes = kBits * kLineBytes;
+    constexpr int kTiles = kBandTiles<kLone>, kWidth = kBandWidth<kLone>, kBlockBytes = kBits * kLineBytes;
     if (kLone) tokens = 1;
     const Band<kTiles> band(tile, kShortTileRows, y);
     Sums<kLone ? 1 : kMostTokens, kShortTileRows, kTiles> sums(tokens);
