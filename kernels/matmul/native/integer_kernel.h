@@ -254,7 +254,7 @@ class IntegerKernel {
     const int64_t count = weight.blocks, tile_bytes = count * kBlockBytes;
     const uint8_t* lines[kTiles];
     JAXQ_UNROLL for (int i = 0; i < kTiles; ++i) lines[i] = weight.codes + band.tiles[i] * tile_bytes;
-    ReadAhead<kTiles, kBits> ahead(lines[0], count);
+    ReadAhead<kLone, kTiles, kBits> ahead(lines[0], count);
     for (int64_t block = 0; block < count; ++block, blocks += tokens, ahead.step()) {
       JAXQ_UNROLL for (int line = 0; line < kTiles * kBits; ++line) ahead.fetch(line);
       Affine<kTiles * kShortTileRows> affines[kSpans];

@@ -145,7 +145,7 @@ class TableKernel {
     Groups<kTallTileRows> groups(weight, tile, kTopCode / 2.0f);
     const Span* spans = static_cast<const Span*>(prepared);
     const uint8_t* lines = weight.codes + tile * weight.blocks * kStreams * kBits * kLineBytes;
-    ReadAhead<1, kSpanLines> ahead(lines, weight.blocks * kBlockColumns / kSpanColumns);
+    ReadAhead<kLone, 1, kSpanLines> ahead(lines, weight.blocks * kBlockColumns / kSpanColumns);
     for (int64_t column = 0; column < weight.columns; column += kSpanColumns) {
       const Affine<kTallTileRows>& affine = groups.at(column);
       for (int first = 0; first < kParts; first += kTileParts) {

@@ -39,20 +39,28 @@ JAXQ_INLINE bool prefers_many_streams() {
 }
 
 // Prefetches while a band of `kTiles` tiles is multiplied, in `steps` steps that take `kTileLines` from each.
-template <int kTiles, int kTileLines>
+template <bool kLone, int kTiles, int kTileLines>
 class ReadAhead {
  public:
   static constexpr int kLines = kTiles * kTileLines;
 
   JAXQ_INLINE ReadAhead(const uint8_t* codes, int64_t steps) : next_(reinterpret_cast<uintptr_t>(codes)) {
-    if (prefers_many_streams()) {
+    if (is_in_parts_) {
       next_band_in_parts(steps);
     } else {
-      a_page_ahead_in_each_tile(steps);
+      ahead_in_each_tile(steps);
     }
   }
 
-  JAXQ_INLINE void fetch(int line) const { prefetch_near(reinterpret_cast<const void*>(next_), offsets_[line]); }
+  JAXQ_INLINE void fetch(int line) const {
+    const void* const address = reinterpret_cast<const void*>(next_ + offsets_[line]);
+    if (kLone && !is_in_parts_) {
+      // A lone token reads each weight once and at once, so it need not push all else out of the caches.
+      __builtin_prefetch(address, 0, 0);
+    } else {
+      prefetch_near(address, 0);
+    }
+  }
 
   JAXQ_INLINE void step() {
     next_ += step_bytes_;
@@ -78,14 +86,16 @@ class ReadAhead {
   }
 
   // At its tile's end, each stream goes on to its tile in the next band.
-  JAXQ_INLINE void a_page_ahead_in_each_tile(int64_t steps) {
+  JAXQ_INLINE void ahead_in_each_tile(int64_t steps) {
     divide(steps, kTileLines);
-    const int64_t lead = smaller<int64_t>(steps, kPrefetchBytes / step_bytes_);
+    int64_t lead = 2 * kPrefetchBytes / (kLines * kLineBytes);
+    if (kTiles > 1) lead = smaller(lead, steps);
     steps_in_band_ = steps - lead;
     to_next_band_ = (kTiles - 1) * steps * step_bytes_;
     next_ += lead * step_bytes_ + (steps_in_band_ == 0 ? to_next_band_ : 0);
   }
 
+  const bool is_in_parts_ = prefers_many_streams();
   uintptr_t next_, offsets_[kLines], step_bytes_, to_next_band_ = 0;
   int64_t steps_in_band_ = 0;
 };
