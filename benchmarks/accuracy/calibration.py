@@ -1,8 +1,8 @@
 """What calibration gains and costs: on SmolLM2, and for the FP8 scales of the tests' tiny FLUX.1.
 
-python -m benchmarks.calibration int3|int2 PROSE_TO_SCORE
+python -m benchmarks.calibration int3 PROSE_TO_SCORE
 python -m benchmarks.calibration peers PROSE_TO_SCORE PYTHON
-python -m benchmarks.calibration gguf|mixed CALIBRATION_TEXT PROSE_TO_SCORE
+python -m benchmarks.calibration int2|gguf|mixed CALIBRATION_TEXT PROSE_TO_SCORE
 python -m benchmarks.calibration memory|scales
 
 Calibrated models are kept in `--out`, so a second run only scores them. PYTHON must have llmcompressor and
@@ -18,7 +18,6 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -96,14 +95,24 @@ def run_unless_there(product: Path, *command: object) -> None:
         subprocess.run(list(map(str, command)), check=True, capture_output=True)
 
 
-def low_bits(recipe: str, folder: Path, prose: Path) -> str:
-    """With the default data and settings, and beside it the GPTQ stage alone, and rotated layers."""
-    runs = {folder / f"{recipe}-blocks": {"steps": 0}, folder / recipe: {}}
-    runs[folder / f"{recipe}-rotated"] = {"rotate": True}
-    reports = {out: calibrated(SMOLLM2, recipe, None, out, **settings) for out, settings in runs.items()}
-    return scored(
-        Reference(SMOLLM2, folder, prose), {out: size_of(report) for out, report in reports.items()}
-    )
+def int3(folder: Path, prose: Path) -> str:
+    """The default data with the default settings, and with rotated layers."""
+    return compared("int3", None, {"int3": {}, "int3-rotated": {"rotate": True}}, folder, prose)
+
+
+def int2(folder: Path, calibration: Path, prose: Path) -> str:
+    """What rotations give to a short run, and then 45 minutes."""
+    runs = {"int2-short": CLOSED_FORM, "int2-short-rotated": CLOSED_FORM | {"rotate": True}}
+    runs["int2-rotated"] = {"minutes": 45, "rotate": True}
+    return compared("int2", calibration, runs, folder, prose)
+
+
+def compared(recipe: str, data: Path | None, runs: Mapping[str, Any], folder: Path, prose: Path) -> str:
+    sizes = {
+        folder / name: size_of(calibrated(SMOLLM2, recipe, data, folder / name, **settings))
+        for name, settings in runs.items()
+    }
+    return scored(Reference(SMOLLM2, folder, prose), sizes)
 
 
 def mixed(folder: Path, calibration: Path, prose: Path) -> str:
@@ -207,8 +216,7 @@ def scales(folder: Path) -> str:
 
 
 def main() -> None:
-    parts = {recipe: partial(low_bits, recipe) for recipe in ("int3", "int2")}
-    parts |= {part.__name__: partial(part) for part in (mixed, peers, gguf, memory, scales)}
+    parts = {part.__name__: part for part in (int3, int2, mixed, peers, gguf, memory, scales)}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.calibration", usage=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("paths", nargs="*", type=Path)
