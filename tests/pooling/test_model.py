@@ -162,7 +162,8 @@ def test_the_context_may_rise_to_the_models_positions():
 def test_commands_that_cannot_use_one_say_so(command, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert run(command[0], DATA / "bert", *command[1:]) == 2
-    assert ("is an encoder" if command[0] == "convert" else "is an embedding model") in capsys.readouterr().err
+    message = "is an encoder" if command[0] == "convert" else "is an embedding model"
+    assert message in capsys.readouterr().err
 
 
 def test_inspect_shows_the_pipeline(capsys):
