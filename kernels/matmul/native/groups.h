@@ -35,6 +35,18 @@ JAXQ_INLINE void with_type(const Factors& factors, Use use) {
 // One group of some rows, each lane a row. A code that is read as `n` stands for `n * slope + intercept`.
 template <int kRows>
 struct Affine {
+  Affine() = default;
+  JAXQ_INLINE Affine(const Affine& other) { *this = other; }
+
+  // GCC's own copy moves 16 bytes at a time, and a wider load of those stalls until they reach the cache.
+  JAXQ_INLINE Affine& operator=(const Affine& other) {
+    JAXQ_UNROLL for (int vector = 0; vector < kRows / kLanes; ++vector) {
+      slopes[vector] = other.slopes[vector];
+      intercepts[vector] = other.intercepts[vector];
+    }
+    return *this;
+  }
+
   F32 slopes[kRows / kLanes], intercepts[kRows / kLanes];
 };
 
