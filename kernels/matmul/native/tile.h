@@ -54,8 +54,9 @@ class ReadAhead {
 
   JAXQ_INLINE void fetch(int line) const {
     const void* const address = reinterpret_cast<const void*>(next_ + offsets_[line]);
-    if (kLone && !is_in_parts_) {
+    if (kLone && kIsAvx512 && !is_in_parts_) {
       // A lone token reads each weight once and at once, so it need not push all else out of the caches.
+      // That pays on Zen 5, but not on Zen 3, which has no AVX-512.
       __builtin_prefetch(address, 0, 0);
     } else {
       prefetch_near(address, 0);
@@ -88,7 +89,8 @@ class ReadAhead {
   // At its tile's end, each stream goes on to its tile in the next band.
   JAXQ_INLINE void ahead_in_each_tile(int64_t steps) {
     divide(steps, kTileLines);
-    int64_t lead = 2 * kPrefetchBytes / (kLines * kLineBytes);
+    constexpr int kLeadBytes = kIsAvx512 ? 2 * kPrefetchBytes : kPrefetchBytes / 2;
+    int64_t lead = kLeadBytes / (kLines * kLineBytes);
     if (kTiles > 1) lead = smaller(lead, steps);
     steps_in_band_ = steps - lead;
     to_next_band_ = (kTiles - 1) * steps * step_bytes_;
