@@ -37,7 +37,7 @@ FLUX_TINY = Path(__file__).parents[2] / "tests" / "data" / "flux-tiny"
 CLOSED_FORM = {"samples": 32, "steps": 0}
 PEERS_CHUNKS = 24
 # Its iterations and batch. For a fair table, it must take no less CPU time than jaxq.
-AUTO_ROUND = 24, 1
+AUTO_ROUND = 32, 1
 
 SUBJECTS = ("a red fox", "an old lighthouse", "two children", "a bowl of plums")
 MANNERS = ("at dawn, oil on canvas", "in heavy rain, a photograph")
