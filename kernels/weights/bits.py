@@ -38,14 +38,24 @@ def unpack_bits(words: Any, bits: int, count: int) -> Any:
         codes = runs >> shift
     else:
         # Shifted in two steps, since a shift by the whole word is undefined.
-        spill = runs[..., np.minimum(word + 1, word[-1])] << 1 << (WORD_BITS - 1 - shift)
-        codes = runs[..., word] >> shift | spill
+        spill = _words_at(runs, np.minimum(word + 1, word[-1])) << 1 << (WORD_BITS - 1 - shift)
+        codes = _words_at(runs, word) >> shift | spill
     return _joined((codes & (2**bits - 1)).astype(np.uint8))[..., :count]
 
 
 def _period(bits: int) -> tuple[np.ndarray, np.ndarray]:
     """The word and the shift of each code, up to the first that ends with its word."""
     return np.divmod(np.arange(0, math.lcm(bits, WORD_BITS), bits, dtype=np.uint32), WORD_BITS)
+
+
+def _words_at(runs: Any, indices: np.ndarray) -> Any:
+    if isinstance(runs, np.ndarray):
+        return runs[..., indices]
+    # On a GPU, XLA writes a gather's result out in full, but fuses a choice among slices.
+    chosen = runs[..., :1]
+    for index in range(1, runs.shape[-1]):
+        chosen = runs.__array_namespace__().where(indices == index, runs[..., index : index + 1], chosen)
+    return chosen
 
 
 def _in_runs(rows: Any, length: int) -> Any:
