@@ -112,20 +112,24 @@ def _packed(seed: jax.Array, leaves: tuple[jax.ShapeDtypeStruct, ...], structure
         name: a.astype(like.dtype) for name, a in arrays.items() if (like := getattr(spec, name)) is not None
     }
     if spec.compact:
-        typed |= _compact_arrays(seed, spec, typed.get("super_biases"))
+        typed |= _compact_arrays(seed, spec, typed)
     return dataclasses.replace(spec, **typed)
 
 
-def _compact_arrays(seed: jax.Array, spec: PackedWeight, super_biases: jax.Array | None) -> dict[str, Any]:
+def _compact_arrays(seed: jax.Array, spec: PackedWeight, typed: Mapping[str, jax.Array]) -> dict[str, Any]:
     """Codes and small scales that the weight's compact form can hold."""
     assert spec.compact
     form, narrow = COMPACT_FORMS[spec.compact], narrowing.describe_narrow(spec)
     described = {name: getattr(narrow, name) for name in narrowing.narrowed_names(form)}
     bits = {name: _words(~seed - 1, like.shape[::-1]).astype(like.dtype) for name, like in described.items()}
     arrays = {name: array.T for name, array in narrowing.widen(bits, form, spec.shape[1]).items()}
-    if super_biases is not None:
+    if "super_biases" in typed:
         # Its biases are never positive.
-        arrays |= {"biases": -arrays["scales"], "super_biases": -super_biases}
+        arrays |= {"biases": -arrays["scales"], "super_biases": -typed["super_biases"]}
+    elif "super_scales" in typed:
+        # Its small scales have a range of their own, which the upper ones make up for.
+        ratio = typed["scales"].mean() / jnp.abs(arrays["scales"]).mean()
+        arrays["super_scales"] = (typed["super_scales"] * ratio).astype(typed["super_scales"].dtype)
     return arrays
 
 

@@ -72,7 +72,9 @@ def test_the_reply_survives_in_a_file_of_the_bases_types_and_codes(tmp_path, sch
     tuned = jaxq.finetune(model, CHATS, rank=2, steps=30, learning_rate=0.03)
     folded = jaxq.fold(tuned, CHATS, out, steps=100, learning_rate=0.1)
     assert folded.generate(QUESTION, 5) == " yes!" != model.generate(QUESTION, 5)
-    assert_same_types(out, base)
+    # The `gguf` package does not know the ternary type, Q2_0.
+    old, new = ({name: t.spec for name, t in open_checkpoint(one).tensors.items()} for one in (base, out))
+    assert new == old
     before, after = (
         open_checkpoint(one).tensors["model.layers.0.mlp.up_proj.weight"].read() for one in (base, out)
     )
