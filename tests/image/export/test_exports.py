@@ -1,7 +1,10 @@
 """Pipelines and denoisers for diffusers and ComfyUI: their names, their values, and what is refused."""
 
 import json
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import gguf
 import ml_dtypes
@@ -20,6 +23,7 @@ from tests.image.export import export_cases as cases
 from tests.image.tiny_pipelines import EDIT, FLUX, QWEN, assert_within, change_json, distance
 from tests.kernels.quick import compiled_quickly
 
+ROOT = Path(__file__).parents[3]
 SINGLE_STREAM = ("z-image", "qwen-image-2.1", "krea-2")
 DTYPES = {"F32": np.float32, "F8_E4M3": ml_dtypes.float8_e4m3fn, "I8": np.int8, "U8": np.uint8}
 
@@ -55,8 +59,10 @@ def test_diffusers_makes_jaxqs_picture_from_each_export(family, tmp_path):
     )
     if family in cases.EDITING:
         call |= {"images": cases.reference(), "reference_area": cases.REFERENCE_SIDE**2}
+    # As for diffusers, in a process with XLA's optimisations: without them a few weights round otherwise.
+    subprocess.run([sys.executable, "-m", cases.__name__, tmp_path, family], check=True, cwd=ROOT)
+    outputs = {ending: tmp_path / f"{family}.{ending}" for ending in cases.EXPORTS}
     with compiled_quickly():
-        outputs = {ending: cases.export(family, ending, tmp_path) for ending in cases.EXPORTS}
         for ending, out in outputs.items():
             checkpoint = loading.open_pipeline(
                 outputs["hf"], [] if ending == "hf" else [("transformer", out)]
